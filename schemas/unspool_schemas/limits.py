@@ -1,0 +1,12 @@
+"""The limits on a job. docs/jobs.md lists them for users."""
+
+MAX_JOB_BYTES = 16 << 20
+MAX_NESTING = 64
+MAX_TOOLS = 512
+MAX_ID_LENGTH = 128
+MAX_NAME_LENGTH = 256
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_METADATA_BYTES = 64 << 10
+MAX_TOKENS = 2**31 - 1
+MAX_TIMEOUT = 30 * 24 * 3600

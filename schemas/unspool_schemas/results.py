@@ -1,0 +1,113 @@
+"""A job's outcome in one piece."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+
+from unspool_schemas.chat import Message
+from unspool_schemas.events import (
+    Content,
+    Event,
+    Failed,
+    Finished,
+    FinishReason,
+    Reasoning,
+    ToolCallArguments,
+    ToolCallEnd,
+    ToolCallStart,
+    Usage,
+)
+
+JobState = Literal["queued", "running", "finished", "failed", "cancelled"]
+
+
+class ToolCall(msgspec.Struct):
+    """Unless `complete`, `arguments` is only as much JSON as the model wrote."""
+
+    id: str
+    name: str
+    arguments: str
+    complete: bool
+
+
+class Timings(msgspec.Struct, frozen=True):
+    """Unix times in seconds, by Redis's clock. None where the job never got that far."""
+
+    submitted_at: float
+    ended_at: float
+    started_at: float | None = None
+    first_token_at: float | None = None
+
+
+class Result(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A failed or cancelled job keeps what it had produced."""
+
+    job_id: str
+    model: str
+    status: Literal["finished", "failed", "cancelled"]
+    reasoning: str
+    content: str
+    tool_calls: list[ToolCall]
+    finish_reason: FinishReason | None
+    usage: Usage
+    error: Failed | None
+    metadata: dict[str, Any]
+    # Redis adds these two as it stores the result.
+    attempts: int = 0
+    timings: Timings | None = None
+
+    def to_message(self) -> Message:
+        """The assistant turn to append to the history, without incomplete calls."""
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        if calls := [call for call in self.tool_calls if call.complete]:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in calls
+            ]
+        return message
+
+
+def build_result(
+    events: Iterable[Event], *, job_id: str, model: str, usage: Usage, metadata: dict[str, Any]
+) -> Result:
+    """Fold all of a job's events, the terminal one last."""
+    reasoning: list[str] = []
+    content: list[str] = []
+    calls: list[ToolCall] = []
+    arguments: list[list[str]] = []
+    event = None
+    for event in events:
+        if isinstance(event, Content):
+            content.append(event.text)
+        elif isinstance(event, Reasoning):
+            reasoning.append(event.text)
+        elif isinstance(event, ToolCallArguments):
+            arguments[event.index].append(event.text)
+        elif isinstance(event, ToolCallStart):
+            calls.append(ToolCall(event.id, event.name, "", complete=False))
+            arguments.append([])
+        elif isinstance(event, ToolCallEnd):
+            calls[event.index].complete = True
+    for call, pieces in zip(calls, arguments, strict=True):
+        call.arguments = "".join(pieces)
+    finished = event if isinstance(event, Finished) else None
+    error = event if isinstance(event, Failed) else None
+    return Result(
+        job_id=job_id,
+        model=model,
+        status="finished" if finished else "failed" if error else "cancelled",
+        reasoning="".join(reasoning),
+        content="".join(content),
+        tool_calls=calls,
+        finish_reason=finished.finish_reason if finished else None,
+        usage=usage,
+        error=error,
+        metadata=metadata,
+    )

@@ -1,0 +1,48 @@
+"""What generators write and parsers read: an opening, any number of deltas, and a closing.
+
+A job that ends before it starts has only the closing. Records are msgpack arrays, so a new field
+goes last and has a default.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from unspool_schemas.events import Enforcement
+
+
+class _Record(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Opening(_Record, frozen=True, tag="open"):
+    """How to parse what follows."""
+
+    prompt_tokens: int
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
+    in_reasoning: bool | None = None
+    closer_is_token: bool = False
+
+
+class Delta(_Record, frozen=True, tag="d"):
+    """`text` can lag `ids`, by half a character or a possible stop string."""
+
+    ids: list[int]
+    text: str
+    closer_at: int | None = None  # where in `text` the reasoning closer's token stands
+    enforcements: tuple[Enforcement, ...] = ()
+
+
+class Closing(_Record, frozen=True, tag="close"):
+    status: Literal["finished", "failed", "cancelled"]
+    reason: str = ""  # the finish reason, or the failure's code
+    message: str = ""
+    reasoning_tokens: int = 0
+    cached_tokens: int = 0
+
+
+TokenRecord = Opening | Delta | Closing
+
+encode_record = msgspec.msgpack.Encoder().encode
+decode_record = msgspec.msgpack.Decoder(TokenRecord).decode
