@@ -1,0 +1,49 @@
+"""What the reply scanner needs of a tool format."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unspool.parsing.output import Output
+from unspool.parsing.patterns import Shape, literal, tag, template
+from unspool.parsing.tape import Scan, Tape
+
+Schemas = Mapping[str, Any]  # each tool's `parameters`, by its name
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """A block of calls stands between `opener` and `closer`, anywhere in the content."""
+
+    opener: str = ""
+    closer: str = ""
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener,) if self.opener else ()
+
+    def scan_start(self, tape: Tape, output: Output) -> Scan[None]:
+        """Read what has a meaning only at the very start of the content."""
+        yield from ()
+
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
+        """Read the calls after an opener, and return whether the block was closed.
+
+        What is left unread is content. So is the opener, if no call was started.
+        """
+        raise NotImplementedError
+
+    def scan_closer(self, tape: Tape) -> Scan[bool]:
+        return not self.closer or (yield from tape.match(tag(self.closer))) is not None
+
+
+def through_name(markup: str) -> Shape:
+    """The start of a call's head, up to the character or tag that ends the name."""
+    before, placeholder, after = re.split(r"(\{name\}|\{id\})", markup, maxsplit=1)
+    atoms = template(before + placeholder)
+    if after.startswith('"'):
+        return Shape([*atoms, "[\"'>]"])
+    if after.startswith("<"):
+        return Shape([*atoms, *template(after[: after.index(">") + 1])])
+    return Shape([*atoms, *literal(after[:1])])

@@ -1,0 +1,137 @@
+"""Turning Python's and Gemma's argument syntax into JSON, word by word. Nothing is evaluated."""
+
+import json
+import re
+import unicodedata
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from json.encoder import encode_basestring
+
+from unspool.parsing.json_check import is_json
+from unspool.parsing.output import Output
+from unspool.parsing.patterns import SPACE, Shape, literal, markers_for
+from unspool.parsing.tape import Scan, Sink, Tape
+from unspool_schemas import Event, ToolCallArguments
+
+_HEX = "[0-9a-fA-F]"
+_PYTHON_ESCAPE = Shape(
+    [r"[\n\\'\"abfnrtv]"],
+    ["x", _HEX, _HEX],
+    ["u", *[_HEX] * 4],
+    ["U", *[_HEX] * 8],
+    ["[0-7]"] * 3,
+    ["[0-7]{1,2}", "(?=[^0-7])"],
+    ["N", r"\{", r"(?P<name>[\w -]+)", r"\}"],
+)
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_CLOSERS = {"{": "}", "[": "]", "(": ")"}
+
+
+class StringBody(Sink):
+    """Writes raw text into an open JSON string."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+
+    def write(self, text: str) -> None:
+        self._output.write(encode_basestring(text)[1:-1])
+
+    def shortcut(self, text: str) -> list[Event] | None:
+        first, second = self.leads
+        if first in text or second in text or not text:
+            return None
+        text = encode_basestring(text)[1:-1]
+        self._output.arguments.append(text)
+        return [ToolCallArguments(self._output.index, text)]
+
+
+@dataclass(frozen=True)
+class Syntax:
+    quotes: tuple[str, ...]
+    punctuation: str
+    word: str  # a bare key or value
+    has_escapes: bool
+
+    @cached_property
+    def token(self) -> Shape:
+        return Shape(
+            [SPACE, f"[{re.escape(self.punctuation)}]"],
+            *([SPACE, *literal(quote)] for quote in self.quotes),
+            [SPACE, f"(?P<word>{self.word})", f"(?=[{re.escape(self.punctuation)}])"],
+        )
+
+
+PYTHON = Syntax(("'", '"'), "{}[](),:=", r"[-+.\w]+\s*", has_escapes=True)
+GEMMA = Syntax(('<|"|>',), "{}[],:", r"[^\s{}\[\],:<][^{}\[\],:<]*", has_escapes=False)
+_TWO_MORE_QUOTES = {quote: Shape(literal(quote * 2)) for quote in PYTHON.quotes}
+
+
+def copy_arguments(tape: Tape, output: Output, syntax: Syntax, closer: str) -> Scan[bool]:
+    """Translate keys and values up to `closer`; their opening bracket has been read."""
+    output.write("{")
+    nesting = [(closer, True)]  # for each open bracket: its closer, and whether it holds keys
+    at_key, comma = True, ""
+    while nesting:
+        token = yield from tape.match(syntax.token)
+        if token is None:
+            if tape.ends_inside(syntax.token) and (rest := tape.take_rest().strip()):
+                output.write(comma + encode_basestring(rest)[:-1])
+            return False
+        text = token[0].strip()
+        closer, holds_keys = nesting[-1]
+        if text == "," and not comma:
+            at_key, comma = holds_keys, ", "  # written later, since a trailing one is not JSON
+            continue
+        if text == closer:
+            output.write("}" if nesting.pop()[1] else "]")
+        elif text in _CLOSERS:
+            output.write(comma + ("{" if text == "{" else "["))
+            nesting.append((_CLOSERS[text], text == "{"))
+        elif text in (":", "="):
+            output.write(comma + ": ")
+        elif text in syntax.quotes:
+            output.write(comma + '"')
+            if not (yield from _copy_string(tape, output, syntax, text)):
+                return False
+        elif token.lastgroup == "word" and (at_key or _scalar(text)):
+            output.write(f"{comma}{encode_basestring(text) if at_key else _scalar(text)}")
+        else:
+            tape.position = token.start()
+            return False
+        at_key, comma = text == "{", ""
+    return True
+
+
+def _copy_string(tape: Tape, output: Output, syntax: Syntax, quote: str) -> Scan[bool]:
+    body, ends = StringBody(output), markers_for(quote)
+    if syntax.has_escapes:
+        if (yield from tape.match(_TWO_MORE_QUOTES[quote])):
+            quote *= 3
+        ends = markers_for(quote, "\\")
+    while (marker := (yield from tape.copy_until(ends, body))) == "\\":
+        escape = yield from tape.match(_PYTHON_ESCAPE)
+        if text := _unescape(escape) if escape else "\\\\":
+            output.write(text)
+    if marker:
+        output.write('"')
+    return bool(marker)
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    text = "\\" + escape[0]
+    with suppress(KeyError, ValueError):  # Python keeps no such escape, but text is never lost
+        name = escape["name"]
+        text = unicodedata.lookup(name) if name else text.encode().decode("unicode_escape")
+    return json.dumps(text)[1:-1]
+
+
+def _scalar(word: str) -> str | None:
+    word = _CONSTANTS.get(word, word)
+    if is_json(word):
+        return word
+    with suppress(ValueError):
+        return str(int(word, 0))
+    with suppress(ValueError):
+        return json.dumps(float(word), allow_nan=False)
+    return None

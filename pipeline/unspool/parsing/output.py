@@ -1,0 +1,116 @@
+"""The output side of a scanner: the only place where events are made."""
+
+import os
+from base64 import b32encode
+from hashlib import blake2b
+
+from unspool.parsing.json_check import is_json
+from unspool.parsing.tape import Sink
+from unspool_schemas import (
+    Content,
+    Event,
+    Reasoning,
+    ToolCallArguments,
+    ToolCallEnd,
+    ToolCallStart,
+)
+
+MAX_FRAMING = 256  # a longer run of whitespace is text
+
+
+class Field(Sink):
+    """Reasoning or content. Whitespace at either end is dropped where it touches a marker."""
+
+    def __init__(self, kind: type[Reasoning | Content], events: list[Event]) -> None:
+        self._kind = kind
+        self._events = events
+        self._held = ""  # trailing whitespace, until it is known what follows
+        self._begun = False
+        self.at_marker = False
+
+    def write(self, text: str) -> None:
+        text = self._held + text
+        if not self._begun:
+            body = text.lstrip()
+            space = text[: len(text) - len(body)]
+            self._begun = bool(body) or len(space) > MAX_FRAMING
+            if body and self.at_marker and len(space) <= MAX_FRAMING:
+                # The first line's indentation belongs to the text.
+                text = space.rpartition("\n")[2] + body if "\n" in space else body
+        if end := len(text.rstrip()):
+            self.at_marker = False
+        end = max(end, len(text) - MAX_FRAMING)
+        self._held = text[end:]
+        if end:
+            self._events.append(self._kind(text[:end]))
+
+    def shortcut(self, text: str) -> list[Event] | None:
+        first, second = self.leads
+        if first in text or second in text or not self._begun or self.at_marker:
+            return None
+        if self._held:
+            text = self._held + text
+        body = text.rstrip()
+        if body is text and body:  # nothing was stripped
+            self._held = ""
+            return [self._kind(text)]
+        if len(text) - len(body) > MAX_FRAMING:
+            return None
+        self._held = text[len(body) :]
+        return [self._kind(body)] if body else []
+
+    def close(self) -> None:
+        if self._held and not self.at_marker:
+            self._events.append(self._kind(self._held))
+        self._held = ""
+
+
+class Output(Sink):
+    """A reply's two fields and its calls. Text written to it extends the open call's arguments."""
+
+    def __init__(self, call_id_seed: str | None) -> None:
+        self.events: list[Event] = []
+        self.reasoning = Field(Reasoning, self.events)
+        self.content = Field(Content, self.events)
+        self.index = -1  # of the latest call
+        self.arguments: list[str] = []
+        self.has_whole_call = False
+        self._seed = os.urandom(8).hex() if call_id_seed is None else call_id_seed
+        self._id = self._name = ""
+
+    def start_call(self, name: str, call_id: str | None = None) -> None:
+        self.content.at_marker = True
+        self.index += 1
+        self._id, self._name = call_id or "call_" + self._digest(self.index).hex(), name
+        self.arguments = []
+        self.events.append(ToolCallStart(self.index, self._id, name))
+
+    def short_id(self) -> str:
+        """Nine letters and digits, for the next call."""
+        return b32encode(self._digest(self.index + 1))[:9].decode()
+
+    def write(self, text: str) -> None:
+        self.arguments.append(text)
+        self.events.append(ToolCallArguments(self.index, text))
+
+    def end_call(self) -> None:
+        """End the open call, unless its arguments are not a JSON object."""
+        if not self.arguments:
+            self.write("{}")
+        arguments = "".join(self.arguments)
+        if arguments[0] == "{" and is_json(arguments):
+            self.has_whole_call = True
+            self.events.append(ToolCallEnd(self.index, self._id, self._name, arguments))
+
+    def repeat_calls(self, events: list[Event]) -> None:
+        """Report as its own the calls among another output's events, unless text is among them."""
+        if not any(isinstance(event, Content) for event in events):
+            for event in events:
+                if isinstance(event, ToolCallStart):
+                    self.start_call(event.name)
+                elif isinstance(event, ToolCallEnd):
+                    self.write(event.arguments)
+                    self.end_call()
+
+    def _digest(self, index: int) -> bytes:
+        return blake2b(f"{self._seed}/{index}".encode(), digest_size=12).digest()

@@ -1,0 +1,89 @@
+"""Text in, events out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from unspool.parsing.formats import find_formats
+from unspool.parsing.output import Output
+from unspool.parsing.reply import CLOSER_TOKEN, Reply
+from unspool.parsing.tape import Shortcut, Tape, no_shortcut
+from unspool_schemas import Event, Finished, Usage
+
+
+class Parser:
+    """Splits one model output into reasoning, content and tool calls, as it arrives.
+
+    The result is the same however the text is cut, and no text makes it raise.
+
+    Args:
+        reasoning_parser: A reasoning format's name. An unknown name is a ValueError.
+        tool_call_parser: A tool format's name. It applies only if there are `tools`.
+        tools: The request's tools, in OpenAI's shape. Some formats type values by their schemas.
+        chat_template_kwargs: The request's template switches, such as `enable_thinking`.
+        in_reasoning: Whether the prompt ends inside reasoning, where it shows that.
+        call_id_seed: Makes call ids repeatable. Random if unset.
+        closer_is_token: The reasoning closer is one token, which will come through `feed_closer`.
+            The same letters in ordinary text then close nothing.
+    """
+
+    def __init__(
+        self,
+        reasoning_parser: str | None = None,
+        tool_call_parser: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        in_reasoning: bool | None = None,
+        call_id_seed: str | None = None,
+        closer_is_token: bool = False,
+    ) -> None:
+        reasoning, calls = find_formats(reasoning_parser, tool_call_parser)
+        start = (
+            reasoning.start_state(chat_template_kwargs or {}, in_reasoning) if reasoning else "off"
+        )
+        functions = [tool.get("function", tool) for tool in tools or ()]
+        schemas = {function.get("name"): function.get("parameters") for function in functions}
+        self._closer = reasoning.closer if reasoning else ""
+        self._closer_is_token = closer_is_token
+        self._tape = Tape()
+        self._output = Output(call_id_seed)
+        self._reply = Reply(self._tape, self._output, calls if tools else None, schemas)
+        self._scanner = self._reply.scan(reasoning, start, closer_is_token)
+        self._shortcut: Shortcut = next(self._scanner)
+        if self._output.events:  # a format that begins by writing: the first feed returns that
+            self._shortcut = no_shortcut
+
+    def feed(self, text: str) -> list[Event]:
+        """Take the next piece of the output, and return the events that it settles."""
+        events = self._shortcut(text)
+        if events is None:
+            tape = self._tape
+            tape.text += text
+            self._shortcut = next(self._scanner)
+            tape.drop_what_was_read()
+            events = self._output.events.copy()
+            self._output.events.clear()
+        return events
+
+    def feed_closer(self) -> list[Event]:
+        """Take the reasoning closer's own token, in place of its text."""
+        closes = self._closer_is_token and self._reply.is_reasoning
+        return self.feed(CLOSER_TOKEN if closes else self._closer)
+
+    def finish(
+        self, finish_reason: Literal["stop", "length"] = "stop", usage: Usage | None = None
+    ) -> list[Event]:
+        """End the output. Return what was held back, then `Finished`."""
+        if finish_reason not in ("stop", "length"):
+            raise ValueError(f'finish_reason must be "stop" or "length", not {finish_reason!r}.')
+        if self._tape.ended:
+            _refuse_more("")
+        self._tape.ended, self._tape.stopped = True, finish_reason == "stop"
+        next(self._scanner, None)
+        self._shortcut = _refuse_more
+        has_calls = self._tape.stopped and self._output.has_whole_call
+        return [*self._output.events, Finished("tool_calls" if has_calls else finish_reason, usage)]
+
+
+def _refuse_more(text: str) -> None:
+    raise RuntimeError("This parser has finished. Make a new Parser for each output.")

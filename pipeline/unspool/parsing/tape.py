@@ -1,0 +1,162 @@
+"""The input side of a scanner.
+
+Scanners are generators that read like parsers of a whole text, and yield when the tape runs dry.
+A read never answers until more text could not change the answer, so no result depends on how the
+text was cut.
+
+Waking a generator costs several times as much as passing a plain token on. So what a scanner
+yields is a shortcut: a function that deals with the next delta on its own if nothing in it needs a
+decision, and otherwise returns None.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+from unspool.parsing.patterns import Markers, Shape
+from unspool_schemas import Event
+
+MAX_MARKUP = 1024  # characters in one shape, its whitespace included
+MAX_HEAD = 1 << 20  # characters between a call's opener and its name
+_PATIENCE = 48  # how much markup is held without its hint, before it is looked at anyway
+
+_Answer = TypeVar("_Answer")
+Shortcut: TypeAlias = Callable[[str], list[Event] | None]
+Scan: TypeAlias = Generator[Shortcut, None, _Answer]
+
+
+def no_shortcut(text: str) -> None:
+    return None
+
+
+class Sink:
+    """Where running text goes."""
+
+    leads = ("", "")  # of the markers that would end this run of text
+
+    def write(self, text: str) -> None:
+        raise NotImplementedError
+
+    def shortcut(self, text: str) -> list[Event] | None:
+        return None
+
+
+class Notes(Sink):
+    """Keeps text whose use is not known yet."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+
+    def write(self, text: str) -> None:
+        self.pieces.append(text)
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.text = ""
+        self.position = 0
+        self.ended = False  # no more text will come
+        self.stopped = False  # and the model chose to stop, rather than being cut off
+        self._hint = ""
+        self._hold_up_to = 0
+        self._prefixes: set[str] = set()
+        self._mark: int | None = None
+        self._marked: list[str] = []
+        self._marked_size = 0
+
+    def drop_what_was_read(self) -> None:
+        if self._mark is not None:
+            self._marked.append(self.text[self._mark : self.position])
+            self._marked_size += self.position - self._mark
+            self._mark = 0
+        self.text = self.text[self.position :]
+        self.position = 0
+
+    def match(self, shape: Shape) -> Scan[re.Match[str] | None]:
+        """Read `shape` if it comes next. Otherwise read nothing."""
+        while True:
+            text, start = self.text, self.position
+            if unread := len(text) - start:
+                if found := shape.match(text, start, start + MAX_MARKUP):
+                    self.position = found.end()
+                    return found
+                if unread >= MAX_MARKUP:
+                    return None
+                worth_a_look = unread > _PATIENCE or text.find(shape.hint, start) >= 0
+                if worth_a_look and not shape.may_follow(text, start):
+                    return None
+            if self.ended:
+                return None
+            self._hint, self._hold_up_to = shape.hint, unread + _PATIENCE
+            yield self._hold_markup
+
+    def peek(self, shape: Shape) -> Scan[re.Match[str] | None]:
+        if found := (yield from self.match(shape)):
+            self.position = found.start()
+        return found
+
+    def copy_until(self, markers: Markers, sink: Sink) -> Scan[str]:
+        """Pass text on up to the next marker, and read and return that. Return "" at the end."""
+        sink.leads = markers.leads
+        while True:
+            text, start = self.text, self.position
+            found = (markers.find if self.ended else markers.find_even_if_cut)(text, start)
+            self.position = found.start() if found else len(text)
+            if self.position > start:
+                sink.write(text[start : self.position])
+            if not found:
+                if self.ended:
+                    return ""
+                yield sink.shortcut
+            elif found[0] in markers.whole:
+                self.position = found.end()
+                return found[0]
+            else:
+                self._prefixes = markers.prefixes
+                yield self._hold_half_marker
+
+    def unread(self, marker: str) -> None:
+        """Put back the marker that `copy_until` has just returned."""
+        self.position -= len(marker)
+
+    def ends_inside(self, shape: Shape) -> bool:
+        """Whether the output is over, and all that is left is the start of this shape."""
+        return (
+            self.ended
+            and len(self.text) - self.position < MAX_MARKUP
+            and shape.may_follow(self.text, self.position) is not None
+        )
+
+    def take_rest(self) -> str:
+        start, self.position = self.position, len(self.text)
+        return self.text[start:]
+
+    def mark(self) -> None:
+        """Keep all that is read from here on, since it may turn out not to be a call."""
+        self._mark, self._marked, self._marked_size = self.position, [], 0
+
+    def unmark(self) -> None:
+        self._mark = None
+
+    @property
+    def too_far_from_mark(self) -> bool:
+        return self._mark is not None and self._marked_size + self.position - self._mark > MAX_HEAD
+
+    def rewind(self) -> None:
+        """Go back to the mark, if it still stands."""
+        if self._mark is not None:
+            if self._marked:
+                self.text = "".join(self._marked) + self.text
+            self.position, self._mark = self._mark, None
+
+    def _hold_markup(self, text: str) -> list[Event] | None:
+        if self._hint in text or len(held := self.text + text) > self._hold_up_to:
+            return None
+        self.text = held
+        return []
+
+    def _hold_half_marker(self, text: str) -> list[Event] | None:
+        if (held := self.text + text) not in self._prefixes:
+            return None
+        self.text = held
+        return []

@@ -1,0 +1,127 @@
+"""Where reasoning ends, in token ids. The parser itself decides, so the two cannot disagree."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from unspool.parsing.formats import find_formats
+from unspool.parsing.parser import Parser
+
+_MAX_BYTES_IN_A_CHARACTER = 4
+
+
+class Tokenizer(Protocol):
+    """The part of a transformers tokenizer that is needed."""
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, ids: list[int], /, *, skip_special_tokens: bool) -> Any: ...
+
+
+class ReasoningTokens:
+    """A reasoning format, for one tokenizer and one request.
+
+    Pass `tool_call_parser` if the request has tools, since in some formats a call ends reasoning.
+    The other arguments are `Parser`'s. Ids are always the output's, without the prompt.
+    """
+
+    def __init__(
+        self,
+        reasoning_parser: str | None,
+        tokenizer: Tokenizer,
+        *,
+        tool_call_parser: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        in_reasoning: bool | None = None,
+    ) -> None:
+        reasoning, _ = find_formats(reasoning_parser, tool_call_parser)
+        self.tokenizer = tokenizer
+        self.closer = reasoning.closer if reasoning else ""
+        self.closer_ids = tokenizer.encode(self.closer, add_special_tokens=False)
+        self.closer_id = self.closer_ids[0] if len(self.closer_ids) == 1 else None
+        self._arguments = (reasoning_parser, tool_call_parser, [{}], chat_template_kwargs)
+        self._in_reasoning = in_reasoning
+
+    def watch(self) -> "ReasoningWatch":
+        """Follow one output, at a constant cost for each token."""
+        parser = Parser(
+            *self._arguments,
+            in_reasoning=self._in_reasoning,
+            call_id_seed="",
+            closer_is_token=self.closer_id is not None,
+        )
+        return ReasoningWatch(self, parser)
+
+    def is_reasoning_end(self, ids: Iterable[int]) -> bool:
+        """Whether the tokens after these are no longer reasoning."""
+        return self.watch().extend(ids)
+
+    def extract_content_ids(self, ids: Sequence[int]) -> list[int]:
+        """The tokens after the reasoning; none if it has not ended."""
+        watch = self.watch()
+        return list(ids[watch.reasoning_tokens :]) if watch.extend(ids) else []
+
+
+class ReasoningWatch:
+    def __init__(self, tokens: ReasoningTokens, parser: Parser) -> None:
+        self._tokens = tokens
+        self._parser = parser
+        self._reply = parser._reply
+        self._undecoded: list[int] = []
+        self._texts: list[str] = []  # one for each token, until reasoning ends
+        self._content_starts_at: int | None = None
+        self._check()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._content_starts_at is not None
+
+    @property
+    def is_reasoning(self) -> bool:
+        """False after reasoning, and also before it is clear that the model will reason."""
+        return self._reply.is_reasoning
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens so far are reasoning, its markers included."""
+        if self._content_starts_at is not None:
+            return self._content_starts_at
+        return len(self._texts) if self._reply.has_reasoned else 0
+
+    def step(self, token_id: int, text: str | None = None) -> bool:
+        """Take the next token, and its text if that is at hand. Return whether reasoning is over."""
+        if self._content_starts_at is not None:
+            return True
+        if text is None:
+            text = self._decode(token_id)
+        self._texts.append(text)
+        if token_id == self._tokens.closer_id:
+            self._parser.feed(text.removesuffix(self._tokens.closer))
+            self._parser.feed_closer()
+        else:
+            self._parser.feed(text)
+        return self._check()
+
+    def extend(self, ids: Iterable[int]) -> bool:
+        return self.has_ended or any(map(self.step, ids))
+
+    def _decode(self, token_id: int) -> str:
+        self._undecoded.append(token_id)
+        text: str = self._tokens.tokenizer.decode(self._undecoded, skip_special_tokens=False)
+        if text.endswith("\ufffd") and len(self._undecoded) < _MAX_BYTES_IN_A_CHARACTER:
+            return ""
+        self._undecoded.clear()
+        return text
+
+    def _check(self) -> bool:
+        left = self._reply.left_when_reasoning_ended
+        if left is None:
+            return False
+        count = len(self._texts) if self._reply.has_reasoned else 0
+        # Give back the tokens that hold what was left, except one that only adds whitespace.
+        while count and left > 0:
+            text = self._texts[count - 1]
+            if left < len(text) and text[-left:].isspace():
+                break
+            count, left = count - 1, left - len(text)
+        self._content_starts_at, self._texts = count, []
+        return True

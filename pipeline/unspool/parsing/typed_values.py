@@ -1,0 +1,129 @@
+"""Values that a model writes as raw text, typed by the tool's JSON schema."""
+
+import re
+from collections.abc import Iterator
+from json.encoder import encode_basestring
+from typing import Any
+from urllib.parse import unquote
+
+from unspool.parsing.json_check import is_json
+from unspool.parsing.literals import StringBody
+from unspool.parsing.output import Output
+from unspool_schemas import Event
+
+STRING = frozenset({"string"})
+ANY_JSON = frozenset({"null", "boolean", "number", "object", "array", "quoted"})
+
+_MAX_UNDECIDED = 1024  # characters held back while a value's type is open
+_BRACKETS = {"{": "object", "[": "array", '"': "quoted"}
+_WORDS = {
+    "null": "null",
+    "true": "boolean",
+    "false": "boolean",
+    "True": "boolean",
+    "False": "boolean",
+}
+_may_be_scalar = re.compile(r"\s*(?:[-+.0-9EFTaeflnrstu]+\s*)?").fullmatch
+_number = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?").fullmatch
+
+
+def allowed_types(parameters: Any, key: str) -> frozenset[str]:
+    """The JSON types that a tool's `parameters` allow for `key`. Never raises."""
+    types: list[Any] = []
+    for holder in _alternatives(parameters, parameters):
+        if isinstance(properties := holder.get("properties"), dict):
+            for schema in _alternatives(properties.get(key), parameters):
+                named = schema.get("type")
+                types += named if isinstance(named, list) else [named]
+    return frozenset(name for name in types if isinstance(name, str)) or STRING
+
+
+def _alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
+    """A schema, and all that it combines or refers to, each once."""
+    seen, waiting = set(), [schema]
+    while waiting:
+        schema = waiting.pop()
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                if keyword in schema and isinstance(schema[keyword], list):
+                    waiting += schema[keyword]
+            if "$ref" in schema:
+                waiting.append(_resolve(str(schema["$ref"]), root))
+
+
+def _resolve(reference: str, target: Any) -> Any:
+    start, *steps = reference.split("/")
+    for step in steps:
+        name = unquote(step).replace("~1", "/").replace("~0", "~")
+        target = target.get(name) if isinstance(target, dict) else None
+    return target if start == "#" else None
+
+
+class TypedValue(StringBody):
+    """Writes one value as JSON, from the moment that its type is clear."""
+
+    def __init__(self, output: Output, types: frozenset[str], skips_newline: bool) -> None:
+        self._output = output
+        self._types = types
+        self._skips_newline = skips_newline
+        self._held = ""
+        self._json: list[str] | None = None  # once it is clearly an object or an array
+        self._is_string = types == STRING
+        if self._is_string:
+            output.write('"')
+
+    def write(self, text: str) -> None:
+        if self._skips_newline:
+            self._skips_newline = False
+            if not (text := text.removeprefix("\n")):
+                return
+        if self._is_string:
+            super().write(text)
+        elif self._json is not None:
+            self._json.append(text)
+            self._output.write(text)
+        else:
+            self._held += text
+            self._decide()
+
+    def shortcut(self, text: str) -> list[Event] | None:
+        if self._is_string and not self._skips_newline:
+            return StringBody.shortcut(self, text)
+        return None
+
+    def close(self) -> bool:
+        """Finish the value, and return whether it is valid."""
+        if self._is_string:
+            self._output.write('"')
+        elif self._json is not None:
+            return is_json("".join(self._json))
+        else:
+            self._output.write(self._as_json(self._held.strip()) or encode_basestring(self._held))
+        return True
+
+    def abandon(self) -> None:
+        """The output ended inside this value."""
+        if self._held:
+            self._output.write(encode_basestring(self._held)[:-1])
+
+    def _decide(self) -> None:
+        held = self._held
+        is_long = len(held) > _MAX_UNDECIDED
+        if _BRACKETS.get(held[:_MAX_UNDECIDED].lstrip()[:1]) in self._types:
+            if "string" in self._types and not is_long:
+                return  # `[draft] Hello` may yet turn out to be a string
+            self._json, self._held = [], ""
+            self.write(held.lstrip())
+        elif is_long or not _may_be_scalar(held):
+            self._is_string, self._held = True, ""
+            self._output.write(encode_basestring(held)[:-1])
+
+    def _as_json(self, text: str) -> str | None:
+        if _WORDS.get(text) in self._types:
+            return text.lower()
+        if _number(text):
+            is_whole = "integer" in self._types and float(text).is_integer()
+            return text if is_whole or "number" in self._types else None
+        return text if _BRACKETS.get(text[:1]) in self._types and is_json(text) else None

@@ -1,0 +1,1 @@
+"""What runs as a process: generators, parsers, the gateway and the command line."""
