@@ -17,7 +17,7 @@ FailureCode = Literal[
 
 
 class Usage(msgspec.Struct, frozen=True, kw_only=True):
-    """Token counts. `reasoning_tokens` are part of the completion, `cached_tokens` of the prompt."""
+    """`reasoning_tokens` are part of the completion, `cached_tokens` of the prompt."""
 
     prompt_tokens: int = 0
     completion_tokens: int = 0

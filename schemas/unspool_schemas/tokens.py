@@ -30,6 +30,7 @@ class Delta(_Record, frozen=True, tag="d"):
 
     ids: list[int]
     text: str
+    reasoning_tokens: int = 0  # in the whole output so far
     closer_at: int | None = None  # where in `text` the reasoning closer's token stands
     enforcements: tuple[Enforcement, ...] = ()
 
@@ -38,7 +39,6 @@ class Closing(_Record, frozen=True, tag="close"):
     status: Literal["finished", "failed", "cancelled"]
     reason: str = ""  # the finish reason, or the failure's code
     message: str = ""
-    reasoning_tokens: int = 0
     cached_tokens: int = 0
 
 

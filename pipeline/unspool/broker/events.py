@@ -1,0 +1,99 @@
+"""Reading one job's events, from its start or from a cursor."""
+
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
+
+from unspool.broker import scripts
+from unspool.broker.deployment import Deployment
+from unspool.broker.following import Follower, stream_lost
+from unspool.broker.jobs import Jobs, not_found
+from unspool.broker.streams import PAGE, Chain, Entry, is_last, position_of, read_page
+from unspool_schemas import Event, JobNotFound, Result, StreamLost
+from unspool_schemas.events import decode_events
+
+# An entry's position, an event's index in it, and the checksum up to and including that entry.
+_CURSOR = re.compile(r"([1-9]\d{0,11})-(\d{1,9})-(\d{1,10})", re.ASCII)
+
+
+class Events:
+    """`on_wait` is told the model and state of a job that a reader will have to wait for."""
+
+    def __init__(
+        self, deployment: Deployment, on_wait: Callable[[str, str], Awaitable[None]]
+    ) -> None:
+        self._jobs = Jobs(deployment)
+        self._followers = {shard: Follower(shard) for shard in deployment.shards}
+        self._on_wait = on_wait
+
+    async def read(self, job_id: str, after: str | None) -> AsyncGenerator[tuple[str, Event]]:
+        shard = self._jobs.shard_of(job_id)
+        follower = self._followers[shard]
+        position, index, checksum = _parse_cursor(after) if after is not None else (0, 0, 0)
+        try:
+            seed, entries = await self._open(job_id, position, PAGE)
+        except JobNotFound:
+            if position:
+                raise stream_lost(job_id) from None
+            raise
+        chain, is_behind = Chain(seed), len(entries) == PAGE
+        if position:
+            if not entries or (position_of(entries[0]), int(entries[0][1][1])) != (
+                position,
+                checksum,
+            ):
+                raise stream_lost(job_id)
+            chain, entry = Chain(checksum, position), entries.pop(0)
+            for number, event in enumerate(decode_events(entry[1][3])):
+                if event is not None and number > index:
+                    yield f"{position}-{number}-{checksum}", event
+            if is_last(entry):
+                return
+        while True:
+            for entry in entries:
+                try:
+                    events = decode_events(chain.follow(entry))
+                except StreamLost:
+                    raise stream_lost(job_id) from None
+                for number, event in enumerate(events):
+                    if event is not None:
+                        yield f"{chain.position}-{number}-{chain.sum}", event
+            if entries and is_last(entries[-1]):
+                return
+            if is_behind:  # catch up alone, rather than hold back others on the same job
+                entries = await read_page(shard.link, shard.events_key(job_id), chain.position)
+            else:
+                entries = await follower.next_entries(job_id, seed, chain)
+            is_behind = len(entries) == PAGE
+
+    async def result(self, job_id: str) -> Result:
+        seed, result = await self._jobs.result(job_id)
+        while result is None:
+            try:
+                await self._open(job_id, 0, 1)
+                await self._followers[self._jobs.shard_of(job_id)].wait_for_end(job_id, seed)
+                seed_now, result = await self._jobs.result(job_id)
+            except JobNotFound:
+                raise stream_lost(job_id) from None
+            if seed_now != seed:
+                raise stream_lost(job_id)
+        return result
+
+    async def aclose(self) -> None:
+        for follower in self._followers.values():
+            await follower.aclose()
+
+    async def _open(self, job_id: str, first: int, count: int) -> tuple[int, list[Entry]]:
+        reply = await self._jobs.shard_of(job_id).run(scripts.OPEN, job_id, first, count)
+        if reply is None:
+            raise not_found(job_id)
+        seed, state, model, entries = reply
+        if not entries:
+            await self._on_wait(model.decode(), state.decode())
+        return int(seed), entries
+
+
+def _parse_cursor(cursor: str) -> tuple[int, int, int]:
+    parts = _CURSOR.fullmatch(cursor)
+    if parts is None:
+        raise StreamLost(f"{cursor[:80]!r} is not a cursor. Pass one that came with an event.")
+    return int(parts[1]), int(parts[2]), int(parts[3])

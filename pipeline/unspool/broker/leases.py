@@ -1,0 +1,169 @@
+"""How a worker holds jobs, and writes to their streams while it does.
+
+A lease only decides when another worker may take a job. What keeps the old holder out is the
+fence: a random value, minted for each claim, that every write must show.
+"""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Literal
+
+import msgspec
+
+from unspool.broker import scripts
+from unspool.broker.servers import Argument
+from unspool.broker.settings import DEFAULTS
+from unspool.broker.shard import PARSERS, Shard, pool_for
+from unspool.broker.streams import Chain, Reader, read_all
+from unspool_schemas import Event, Result
+from unspool_schemas.job import Lane
+from unspool_schemas.tokens import Closing, TokenRecord, encode_record
+
+_encode_json = msgspec.json.Encoder().encode
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    job_id: str
+    fence: str
+    body: bytes
+    seed: int
+    is_batch: bool
+    is_suspect: bool  # its last holder died without progress on it, and this one has made none
+    has_turn: bool  # it was started as the batch lane's share
+    note: bytes | None  # for a generator, the job's plan; for a parser, why it must fail the job
+    written: int  # entries that Redis is known to have in the stream that this holder writes
+    chain: Chain  # after the last entry that this holder has queued for that stream
+
+    @property
+    def lane(self) -> Lane:
+        return "batch" if self.is_batch else "interactive"
+
+    @property
+    def name(self) -> str:
+        """Tells this stay of the job from any other."""
+        return f"{self.job_id}/{self.fence}"
+
+
+class Pool:
+    """The jobs that one worker takes from one shard."""
+
+    def __init__(self, shard: Shard, worker: str, lease: float, model: str | None) -> None:
+        self.shard = shard
+        self._role: Literal["parser", "generator"] = "parser" if model is None else "generator"
+        self._name = PARSERS if model is None else pool_for(model)
+        self._worker = worker
+        self._lease = lease
+        self._fence = secrets.token_hex(8)
+        self._interactive_streak = 0
+        self._outbox: list[Argument] = []
+        self._writers: dict[Claim, int] = {}
+        self.reader = Reader(shard.link, f"{shard.base}{self._name}:bell")
+
+    async def claim(self, free: int, *, preemptible: int = 0, takes_suspect: bool) -> list[Claim]:
+        """Take up to `free` jobs, and up to `preemptible` more from the interactive lane.
+
+        This is tried once. After a failure the same fence is sent again, so no claim is lost.
+        """
+        # After an outage every lease looks dead. Give the holders one lease's time to renew.
+        may_reap = monotonic() - self.shard.link.troubled_at > self._lease
+        self._interactive_streak, jobs = await self.shard.run(
+            scripts.CLAIM,
+            *(self._role, self._name, self._worker, self._fence, int(self._lease * 1000)),
+            *(free, preemptible, self._interactive_streak, int(may_reap), int(takes_suspect)),
+            patience=0,
+        )
+        fence, self._fence = self._fence, secrets.token_hex(8)
+        return [
+            Claim(
+                job_id=job_id.decode(),
+                fence=fence,
+                body=body,
+                seed=int(seed),
+                is_batch=lane == b"batch",
+                is_suspect=bool(suspect),
+                has_turn=bool(has_turn),
+                note=note,
+                written=written,
+                chain=Chain(int(seed)),
+            )
+            for job_id, has_turn, written, body, seed, lane, suspect, note in jobs
+        ]
+
+    async def read_written(self, claim: Claim) -> list[bytes]:
+        """What earlier holders wrote. Call this before writing to a stream that is not empty."""
+        key_of = self.shard.events_key if self._role == "parser" else self.shard.tokens_key
+        return await read_all(self.shard.link, key_of(claim.job_id), claim.chain)
+
+    async def renew(self, claims: Sequence[Claim], seconds: float) -> list[Claim]:
+        """Extend the leases to `seconds` from now. Return the claims that are lost."""
+        if not claims:
+            return []
+        places = (part for claim in claims for part in (claim.job_id, claim.fence, claim.written))
+        lost = await self.shard.run(
+            scripts.RENEW, self._role, self._name, int(seconds * 1000), *places
+        )
+        return _among(claims, lost)
+
+    async def release(self, claims: Sequence[Claim], *, death: str = "", delay: float = 0) -> None:
+        """Hand jobs back. With `death`, which says how the worker died, they may be to blame."""
+        if claims:
+            fences = (part for claim in claims for part in (claim.job_id, claim.fence))
+            await self.shard.run(scripts.RELEASE, self._role, death, int(delay * 1000), *fences)
+
+    def put_record(self, claim: Claim, record: TokenRecord, plan: bytes = b"") -> None:
+        """Queue a token record for the next flush. An opening comes with the job's plan."""
+        self._put(claim, encode_record(record), b"last" if isinstance(record, Closing) else plan)
+
+    def put_events(self, claim: Claim, events: list[Event]) -> None:
+        """Queue one entry for the next flush."""
+        self._put(claim, _encode_json(events), b"", b"")
+
+    def put_last_events(
+        self, claim: Claim, events: list[Event], result: Result, tool_format: str
+    ) -> None:
+        """Queue the entry with the terminal event. It and the result are one write."""
+        broken = sum(not call.complete for call in result.tool_calls)
+        summary = {
+            "status": result.status,
+            "tokens": result.usage.completion_tokens,
+            "tool_format": tool_format,
+            "calls": len(result.tool_calls),
+            # A call that was cut off is not the format's fault.
+            "broken_calls": broken if result.finish_reason in ("stop", "tool_calls") else 0,
+        }
+        self._put(claim, _encode_json(events), _encode_json(summary), _encode_json(result))
+
+    async def flush(self) -> list[Claim]:
+        """Write all that is queued, in one call. Return the claims that are lost."""
+        outbox, writers = self._outbox, self._writers
+        if not outbox:
+            return []
+        self._outbox, self._writers = [], {}
+        if self._role == "parser":
+            retention = (DEFAULTS.retention_interactive, DEFAULTS.retention_batch)
+            lost = await self.shard.run(scripts.EMIT, *retention, *outbox)
+        else:
+            lost = await self.shard.run(scripts.PUBLISH, *outbox)
+        for claim, position in writers.items():
+            claim.written = position
+            if position > 1 or self._role == "parser":  # an opening record is no progress
+                claim.is_suspect = False
+        return _among(writers, lost)
+
+    async def housekeep(self) -> None:
+        while await self.shard.run(scripts.HOUSEKEEP):
+            pass
+
+    def _put(self, claim: Claim, data: bytes, *extra: Argument) -> None:
+        chain = claim.chain
+        chain.extend(data)
+        self._outbox += (claim.job_id, claim.fence, chain.position, chain.sum, data, *extra)
+        self._writers[claim] = chain.position
+
+
+def _among(claims: Iterable[Claim], job_ids: list[bytes]) -> list[Claim]:
+    lost = {job_id.decode() for job_id in job_ids}
+    return [claim for claim in claims if claim.job_id in lost] if lost else []

@@ -1,0 +1,110 @@
+"""Sending commands until they get through. Every command here is safe to send twice."""
+
+import asyncio
+import logging
+import random
+from time import monotonic
+from typing import Any
+
+from redis import exceptions
+
+from unspool.broker.scripts import Script
+from unspool.broker.servers import Argument, servers_at, without_password
+from unspool_schemas import Unavailable
+
+log = logging.getLogger("unspool")
+
+REPLY_TIMEOUT = 5.0
+_SLOW_REPLY = 0.5
+_MAX_BACKOFF = 0.4
+_PASSING_FAULTS = (
+    OSError,  # timeouts included
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.ClusterError,
+    exceptions.TryAgainError,
+    exceptions.AskError,
+    exceptions.RedisClusterException,
+)
+_PASSING_REPLIES = (
+    "BUSY ",
+    "MISCONF",
+    "NOREPLICAS",
+    "UNBLOCKED",
+    "Can not run script",
+    "MASTERDOWN",
+)
+
+
+class Link:
+    """`patience` is how many seconds a command is retried, before it raises `Unavailable`."""
+
+    def __init__(self, url: str, patience: float) -> None:
+        self.address = without_password(url)
+        self.patience = patience
+        self.troubled_at = -float("inf")  # when Redis last failed, or was slow to answer
+        self._servers = servers_at(url)
+        self._is_down = False
+        self._is_closed = False
+
+    async def run(
+        self, script: Script, key: str, *arguments: Argument, patience: float | None = None
+    ) -> Any:
+        try:
+            return await self.call(
+                key, "EVALSHA", script.sha, 1, key, *arguments, patience=patience
+            )
+        except exceptions.NoScriptError:
+            return await self.call(
+                key, "EVAL", script.source, 1, key, *arguments, patience=patience
+            )
+
+    async def call(
+        self, key: str, *command: Argument, blocks_for: float = 0, patience: float | None = None
+    ) -> Any:
+        """Send a command to the server that holds `key`, and return its raw reply."""
+        give_up_at, backoff = None, 0.01
+        while not self._is_closed:
+            sent_at = monotonic()
+            try:
+                async with asyncio.timeout(REPLY_TIMEOUT + blocks_for):
+                    reply = await self._servers.execute(key, command, blocks_for > 0)
+            except exceptions.NoScriptError:
+                raise
+            except (exceptions.RedisError, *_PASSING_FAULTS) as error:
+                if not _will_pass(error):
+                    raise Unavailable(f"Redis at {self.address} refused: {error}") from error
+                self.troubled_at = monotonic()
+                why = str(error) or "no answer"
+                give_up_at = give_up_at or sent_at + (
+                    self.patience if patience is None else patience
+                )
+                if monotonic() >= give_up_at:
+                    raise Unavailable(
+                        f"Cannot reach Redis at {self.address} ({why}). Start it, or name "
+                        "another with --redis-url or UNSPOOL_REDIS_URL."
+                    ) from error
+                if not self._is_down and backoff > 0.02:
+                    self._is_down = True
+                    log.warning("Cannot reach Redis at %s (%s). Retrying.", self.address, why)
+                await asyncio.sleep(backoff * random.uniform(0.5, 1))
+                backoff = min(2 * backoff, _MAX_BACKOFF)
+            else:
+                if monotonic() - sent_at > _SLOW_REPLY + blocks_for:
+                    self.troubled_at = monotonic()
+                if self._is_down:
+                    self._is_down = False
+                    log.warning("Redis at %s is back.", self.address)
+                return reply
+        raise Unavailable("This client has been closed.")
+
+    async def aclose(self) -> None:
+        self._is_closed = True
+        await self._servers.aclose()
+
+
+def _will_pass(error: Exception) -> bool:
+    if isinstance(error, exceptions.AuthenticationError):
+        return False
+    return isinstance(error, _PASSING_FAULTS) or str(error).startswith(_PASSING_REPLIES)

@@ -1,0 +1,47 @@
+-- Append events for many jobs. Returns the ids whose parser is fenced off.
+-- Beside a terminal event stand a summary of the job and its result; otherwise both are empty.
+local retention = { interactive = ARGV[1], batch = ARGV[2] }
+
+local function with_timings(result, id)
+  local attempts, submitted, started, first_token, ended = unpack(redis.call(
+    'HMGET', job_key(id), 'attempts', 'submitted', 'started', 'first_token', 'ended'))
+  local function seconds(ms) return ms and string.format('%.3f', ms / 1000) or 'null' end
+  return result:sub(1, -2) .. string.format(
+    ',"attempts":%d,"timings":{"submitted_at":%s,"started_at":%s,"first_token_at":%s,"ended_at":%s}}',
+    attempts, seconds(submitted), seconds(started), seconds(first_token), seconds(ended))
+end
+
+local function settle(id, summary, result)
+  local job = job_key(id)
+  close(id, 'failed', 'parser_error', '') -- if the parser gave up first, stop the generator
+  leave_pool('parser', id)
+  local lane, seed, dead_cause = unpack(redis.call('HMGET', job, 'lane', 'seed', 'dead_cause'))
+  local expiry = now + setting('retention_' .. lane, retention[lane]) * 1000
+  local reference = redis.call('XADD', base .. 'results', '*', 'job', id, 'seed', seed)
+  redis.call('ZADD', base .. 'results:expiry', expiry, reference)
+  if dead_cause then redis.call('ZADD', base .. 'dead', expiry, id) end
+  redis.call('HSET', job,
+    'state', summary.status, 'result', with_timings(result, id), 'reference', reference)
+  count(id, 1, 'jobs', lane .. ':' .. summary.status)
+  count(id, summary.tokens, 'tokens', lane)
+  if summary.calls > 0 then
+    count(id, summary.calls, 'tool_calls', summary.tool_format)
+    count(id, summary.broken_calls, 'broken_tool_calls', summary.tool_format)
+  end
+  for _, key in ipairs({ job, tokens_key(id), events_key(id) }) do
+    redis.call('PEXPIREAT', key, expiry)
+  end
+end
+
+return for_each_job(3, 7, function(id, fence, position, sum, data, summary, result)
+  local allowed = may_write('parser', id, fence, tonumber(position))
+  if not allowed then return allowed end
+  summary = summary ~= '' and cjson.decode(summary)
+  local has_failed = summary and summary.status == 'failed'
+  if not has_failed and redis.call('XLEN', tokens_key(id)) < tonumber(position) then
+    give_up('parser', id) -- Redis lost the record that these events came from
+    return false
+  end
+  append(events_key(id), position, summary, sum, data)
+  if summary then settle(id, summary, result) end
+end)

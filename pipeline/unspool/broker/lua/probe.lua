@@ -1,0 +1,14 @@
+-- A missing or rewound stream reads as merely quiet, so idle readers ask whether what they have
+-- read is still there. Returns the indexes, from 0, of those for whom it is not.
+
+local lost = {}
+for i = 1, #ARGV, 4 do
+  local id, seed, position, sum = unpack(ARGV, i, i + 3)
+  local is_intact = redis.call('HGET', job_key(id), 'seed') == seed
+  if is_intact and position ~= '0' then
+    local entry = redis.call('XRANGE', events_key(id), '0-' .. position, '0-' .. position)[1]
+    is_intact = entry and entry[2][2] == sum
+  end
+  if not is_intact then lost[#lost + 1] = (i - 1) / 4 end
+end
+return lost

@@ -1,0 +1,25 @@
+-- Append token records for many jobs. Returns the ids whose generator is fenced off.
+-- `extra` is the job's plan beside its opening, 'last' beside its closing, and otherwise empty.
+
+local function note_first_token(id)
+  redis.call('HSET', job_key(id), 'first_token', now)
+  local lane, submitted = unpack(redis.call('HMGET', job_key(id), 'lane', 'submitted'))
+  local waited, bucket = now - submitted, 10
+  while bucket < waited do bucket = bucket * 2 end
+  count(id, 1, 'first_token_within_ms', lane .. ':' .. bucket)
+  count(id, waited, 'first_token_ms', lane)
+end
+
+return for_each_job(1, 6, function(id, fence, position, sum, data, extra)
+  local allowed = may_write('generator', id, fence, tonumber(position))
+  if not allowed then return allowed end
+  append(tokens_key(id), position, extra == 'last', sum, data)
+  if extra == 'last' then
+    after_closing(id)
+  elseif position == '1' then
+    redis.call('HSET', job_key(id), 'plan', extra, 'started', now)
+    enqueue('parser', id)
+  elseif position == '2' then
+    note_first_token(id)
+  end
+end)

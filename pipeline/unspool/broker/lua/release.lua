@@ -1,0 +1,12 @@
+-- Hand jobs back. `death` is set if they may be to blame; `delay` keeps them from the queue a while.
+local role, death, delay = ARGV[1], ARGV[2] ~= '' and ARGV[2], tonumber(ARGV[3])
+
+return for_each_job(4, 2, function(id, fence)
+  if not holds(role, id, fence) then return false end
+  if delay == 0 then return give_up(role, id, death) end
+  -- A lease without a fence: whoever reaps it queues the job, with no blame.
+  redis.call('HDEL', job_key(id), role .. '_fence')
+  redis.call('HSET', job_key(id), 'state', 'queued')
+  redis.call('HINCRBY', job_key(id), 'attempts', -1)
+  redis.call('ZADD', pool_of(role, id) .. ':leases', now + delay, id)
+end)

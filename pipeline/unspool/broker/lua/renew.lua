@@ -1,0 +1,7 @@
+-- Extend leases, even expired ones that nobody has taken. Returns the ids that are lost.
+local role, leases, deadline = ARGV[1], base .. ARGV[2] .. ':leases', now + ARGV[3]
+
+return for_each_job(4, 3, function(id, fence, written)
+  if may_write(role, id, fence, written + 1) == false then return false end
+  redis.call('ZADD', leases, deadline, id)
+end)

@@ -1,0 +1,24 @@
+"""What operators can tune for a whole deployment. Scripts read it from their own shard."""
+
+from typing import Annotated
+
+import msgspec
+
+_Seconds = Annotated[int, msgspec.Meta(ge=1, le=365 * 24 * 3600)]
+_Length = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
+_Percent = Annotated[int, msgspec.Meta(ge=1, le=100)]
+
+DEFAULT_TIMEOUT = {"interactive": 3600, "batch": 24 * 3600}
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    retention_interactive: _Seconds = 3600
+    retention_batch: _Seconds = 24 * 3600
+    max_queued_interactive: _Length = 10_000
+    max_queued_batch: _Length = 1_000_000
+    # Batch work stops first, so that it cannot get chat refused.
+    max_memory_percent_interactive: _Percent = 80
+    max_memory_percent_batch: _Percent = 50
+
+
+DEFAULTS = Settings()

@@ -1,0 +1,148 @@
+"""The client, for producers and consumers with an event loop."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from time import monotonic
+from typing import Self
+
+from unspool.broker.deployment import Deployment
+from unspool.broker.events import Events
+from unspool.broker.feed import Delivery, Subscription
+from unspool.broker.jobs import Jobs
+from unspool_schemas import Event, Job, Result
+from unspool_schemas.results import JobState
+
+log = logging.getLogger("unspool")
+
+_WORKER_CHECK_INTERVAL = 10.0
+
+
+@dataclass(frozen=True)
+class _Connection:
+    deployment: Deployment
+    jobs: Jobs
+    events: Events
+
+
+class Client:
+    """Submits jobs and follows them. One client serves any number of tasks on one event loop.
+
+    Args:
+        url: The Redis URL. By default `UNSPOOL_REDIS_URL`, or else the socket of `unspool serve`.
+        prefix: Stands before every key. By default `UNSPOOL_PREFIX`, or else "unspool".
+        reconnect_for: How many seconds a call waits for a Redis that has gone away, before it
+            raises `Unavailable`. The first connection is tried only once.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, prefix: str | None = None, reconnect_for: float = 30
+    ) -> None:
+        self._url, self._prefix, self._reconnect_for = url, prefix, reconnect_for
+        self._connection: _Connection | None = None
+        self._connecting = asyncio.Lock()
+        self._subscriptions: set[Subscription] = set()
+        self._checked_at: dict[str, float] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Let go of the connections. Jobs go on."""
+        while self._subscriptions:
+            await self._subscriptions.pop().aclose()
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.events.aclose()
+            await connection.deployment.aclose()
+
+    async def submit(self, job: Job) -> str:
+        """Queue a job and return its id. Submitting the same id and body again does nothing.
+
+        Raises `InvalidJob`, `JobConflict` or `QueueFull`.
+        """
+        return await (await self._connect()).jobs.submit(job)
+
+    async def events(
+        self, job_id: str, after: str | None = None
+    ) -> AsyncGenerator[tuple[str, Event]]:
+        """Yield each event with its cursor, up to the terminal one. `after` resumes from a cursor.
+
+        Raises `JobNotFound`, or `StreamLost` rather than skip or repeat an event.
+        """
+        async with aclosing((await self._connect()).events.read(job_id, after)) as events:
+            async for item in events:
+                yield item
+
+    async def stream(self, job: Job) -> AsyncGenerator[Event]:
+        """Submit a job and yield its events. Leaving early does not cancel it."""
+        async with aclosing(self.events(await self.submit(job))) as events:
+            async for _, event in events:
+                yield event
+
+    async def result(self, job_id: str) -> Result:
+        """Wait for the job to end. A failed job returns a result too: see its `status`."""
+        return await (await self._connect()).events.result(job_id)
+
+    async def status(self, job_id: str) -> JobState:
+        """The job's state now: queued, running, finished, failed or cancelled."""
+        return await (await self._connect()).jobs.state(job_id)
+
+    async def cancel(self, job_id: str) -> bool:
+        """End a job. Return False if it had already ended."""
+        return await (await self._connect()).jobs.cancel(job_id)
+
+    async def delete(self, job_id: str) -> None:
+        """Remove an ended job's data, if there is any. Raises `JobConflict` for a live job."""
+        await (await self._connect()).jobs.delete(job_id)
+
+    async def subscribe(
+        self, group: str, *, redeliver_after: float = 30
+    ) -> AsyncGenerator[Delivery]:
+        """Yield all jobs' results, shared out among the subscribers of `group`, without end.
+
+        A result comes again if it is not acknowledged within `redeliver_after` seconds, or by
+        the time its subscriber leaves. Raises `StreamLost`, once, if results expired unread.
+        """
+        subscription = Subscription((await self._connect()).deployment, group, redeliver_after)
+        self._subscriptions.add(subscription)
+        try:
+            while True:
+                yield await subscription.next()
+        finally:
+            await subscription.aclose()
+            self._subscriptions.discard(subscription)
+
+    async def _connect(self) -> _Connection:
+        if self._connection is None:
+            async with self._connecting:
+                if self._connection is None:
+                    deployment = await Deployment.connect(
+                        self._url, self._prefix, patience=self._reconnect_for
+                    )
+                    events = Events(deployment, on_wait=self._warn_if_nobody_works)
+                    self._connection = _Connection(deployment, Jobs(deployment), events)
+        return self._connection
+
+    async def _warn_if_nobody_works(self, model: str, state: str) -> None:
+        now = monotonic()
+        if now < self._checked_at.get(model, -_WORKER_CHECK_INTERVAL) + _WORKER_CHECK_INTERVAL:
+            return
+        self._checked_at = {
+            name: at for name, at in self._checked_at.items() if now - at < _WORKER_CHECK_INTERVAL
+        } | {model: now}
+        workers = await (await self._connect()).deployment.workers()
+        served = sorted({worker.model for worker in workers if worker.role == "generator"})
+        if state == "queued" and model not in served:
+            log.warning(
+                "No generator serves the model %r, so the job waits for one. Live models: %s.",
+                model,
+                ", ".join(map(repr, served)) or "none",
+            )
+        if not any(worker.role == "parser" for worker in workers):
+            log.warning("No parser is alive, so no events will come. Start one: unspool parser")
