@@ -1,0 +1,60 @@
+"""Jobs through the whole path, on the echo engine."""
+
+import asyncio
+import random
+
+from tests.corpus import CASES, fold, summary, typed
+from tests.support import echo_job, echo_pipeline, wait_until
+
+
+def job_for(case):
+    return echo_job(
+        case["output"],
+        tools=case["tools"],
+        chat_template_kwargs=case["chat_template_kwargs"],
+        reasoning_parser=case["reasoning_parser"],
+        tool_call_parser=case["tool_parser"],
+        max_tokens=len(case["output"].encode()) if case["finish_reason"] == "length" else None,
+    )
+
+
+async def test_the_corpus_reads_the_same_through_redis(server, client):
+    async def check(case):
+        job_id = await client.submit(job_for(case))
+        events = [event async for _, event in client.events(job_id)]
+        assert summary(fold(events)) == typed(case["expected"]), case["id"]
+        assert summary(await client.result(job_id)) == typed(case["expected"]), case["id"]
+
+    async with echo_pipeline(server.url, rate=300):
+        await asyncio.gather(*map(check, CASES))
+
+
+async def test_two_generators_and_two_parsers_get_a_thousand_jobs_exact(
+    client, processes, deployment
+):
+    for _ in range(2):
+        processes.start("generator", "echo", "--engine", "echo", "--echo-rate", 400)
+        processes.start("parser")
+
+    async def all_are_up():
+        return len(await deployment.workers()) == 4
+
+    async def check(number):
+        rng = random.Random(number)
+        thought, answer = ("".join(rng.choices("ab<é日🌊", k=rng.randint(1, 60))) for _ in "12")
+        text = f"{thought}</think>{answer}"
+        job = echo_job(text, reasoning_parser="deepseek_r1", id=f"job-{number}")
+        events = [event async for event in client.stream(job)]
+        result = await client.result(job.id)
+        assert (fold(events).reasoning, fold(events).content) == (thought, answer)
+        assert (result.reasoning, result.content, result.attempts) == (thought, answer, 1)
+        assert result.usage.completion_tokens == len(text.encode())
+        assert result.usage.reasoning_tokens == len(f"{thought}</think>".encode())
+
+    await wait_until(all_are_up)
+    await asyncio.gather(*map(check, range(1000)))
+
+    redis = deployment.shards[0]
+    for role in ("generator", "parser"):
+        keys = (redis.job_key(f"job-{number}") for number in range(1000))
+        assert len({await redis.call("HGET", key, f"{role}_owner") for key in keys}) == 2

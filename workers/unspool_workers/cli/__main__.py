@@ -1,0 +1,3 @@
+from unspool_workers.cli import main
+
+main(prog_name="unspool")

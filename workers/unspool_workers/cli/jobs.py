@@ -1,0 +1,65 @@
+"""The client, for shells."""
+
+from typing import IO
+
+import click
+import msgspec
+
+from unspool import Client, Job
+from unspool_workers.cli.common import async_command, json_option, read_object
+from unspool_workers.cli.display import Display
+from unspool_workers.terminal import json_line
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@click.option("--follow", is_flag=True, help="Show the job's events, too.")
+@json_option
+@async_command
+async def submit(file: IO[bytes], follow: bool, as_json: bool, redis_url: str, prefix: str) -> int:
+    """Queue the chat request in FILE, and print its job id. "-" is standard input."""
+    job = Job.from_openai(read_object(file))
+    async with Client(redis_url, prefix=prefix) as client:
+        job_id = await client.submit(job)
+        click.echo(json_line({"job_id": job_id}) if as_json and not follow else job_id, err=follow)
+        if follow:
+            return await Display(as_json).follow(event async for _, event in client.events(job_id))
+    return 0
+
+
+@click.command()
+@click.argument("job")
+@click.option("--after", metavar="CURSOR", help="Resume after this cursor.")
+@click.option("--cursors", is_flag=True, help="Print JSON, with a `cursor` in each event.")
+@json_option
+@async_command
+async def tail(
+    job: str, after: str | None, cursors: bool, as_json: bool, redis_url: str, prefix: str
+) -> int:
+    """Show a job's events as they come. Exits with 1 unless the job finishes."""
+    display = Display(as_json or cursors)
+    async with Client(redis_url, prefix=prefix) as client:
+        async for cursor, event in client.events(job, after):
+            display.show(event, cursor if cursors else None)
+    return display.exit_code
+
+
+@click.command()
+@click.argument("job")
+@json_option
+@async_command
+async def result(job: str, as_json: bool, redis_url: str, prefix: str) -> int:
+    """Wait for a job, and print its result as JSON. Exits with 1 unless it finished."""
+    async with Client(redis_url, prefix=prefix) as client:
+        outcome = await client.result(job)
+    click.echo(json_line(outcome) if as_json else msgspec.json.format(json_line(outcome)))
+    return int(outcome.status != "finished")
+
+
+@click.command()
+@click.argument("job")
+@async_command
+async def cancel(job: str, redis_url: str, prefix: str) -> None:
+    """End a job, wherever it is. What it has produced is kept."""
+    async with Client(redis_url, prefix=prefix) as client:
+        click.echo("Cancelled." if await client.cancel(job) else "It had already ended.")

@@ -1,0 +1,57 @@
+"""What the generator needs of an engine: token ids in, token ids out.
+
+Templates, text, stop strings and `max_tokens` are the generator's business. It aborts a request as
+soon as that has ended, so an engine may run past the end, but need not.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import msgspec
+
+from unspool_schemas import Enforcement
+from unspool_workers.params import JobFailure, SamplingParams
+
+
+class Request(msgspec.Struct, frozen=True):
+    id: str  # never used twice, even for the same job
+    prompt_ids: list[int]
+    output_ids: list[int]  # already published; the engine continues after them
+    params: SamplingParams
+
+
+class Output(msgspec.Struct, gc=False):
+    request_id: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"] | None = None
+    failure: JobFailure | None = None
+    enforcements: tuple[Enforcement, ...] = ()
+    cached_tokens: int = 0
+
+
+class Engine(ABC):
+    # The `time.monotonic()` of the last sign of life within a step. A step that takes long, such
+    # as a prefill, must move it, or its jobs' leases run out as if the engine hung.
+    pulse = 0.0
+
+    @abstractmethod
+    async def add(self, request: Request) -> None:
+        """Take a request on, or raise `JobFailure` for what this engine cannot do."""
+
+    @abstractmethod
+    def abort(self, request_id: str) -> None:
+        """Free a request's slot. An unknown id is ignored."""
+
+    @abstractmethod
+    async def step(self) -> list[Output]:
+        """Wait for the next tokens. Called only while there are requests; may return nothing.
+
+        An exception means that the engine is dead.
+        """
+
+    def room(self, free_slots: int) -> int:
+        """How many more requests could start soon."""
+        return free_slots
+
+    async def aclose(self) -> None:  # noqa: B027 (most engines hold nothing to release)
+        """Release the device and any processes."""

@@ -1,0 +1,63 @@
+"""An engine without a model: it "generates" its prompt again."""
+
+import asyncio
+from dataclasses import dataclass
+from time import monotonic
+
+from unspool_workers.engines.base import Engine, Output, Request
+from unspool_workers.params import JobFailure
+
+_FLAT_OUT_TOKENS = 64  # for each job in one step
+_LONGEST_STEP = 0.05
+
+
+@dataclass(slots=True)
+class _Echo:
+    ids: list[int]
+    position: int
+    next_tick: int
+
+
+class EchoEngine(Engine):
+    """As in a real batch, all jobs get their next token at once, `rate` times a second."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self._echoes: dict[str, _Echo] = {}
+        self._tick = 0
+
+    async def add(self, request: Request) -> None:
+        params = request.params
+        needs_logits = {
+            "a constraint (`response_format`, `structured_outputs`, a forced call or a `strict` "
+            "tool)": params.constraint,
+            "`thinking_token_budget`": params.thinking_token_budget is not None,
+            "`logit_bias`": params.logit_bias,
+        }
+        for feature, is_asked_for in needs_logits.items():
+            if is_asked_for:
+                raise JobFailure(
+                    "invalid_request",
+                    f"The echo engine has no logits, so it cannot apply {feature}. "
+                    "Leave that out, or use a real engine.",
+                )
+        next_tick = int(monotonic() * self._rate) + 1
+        self._echoes[request.id] = _Echo(request.prompt_ids, len(request.output_ids), next_tick)
+
+    def abort(self, request_id: str) -> None:
+        self._echoes.pop(request_id, None)
+
+    async def step(self) -> list[Output]:
+        wait = (self._tick + 1) / self._rate - monotonic() if self._rate else 0
+        await asyncio.sleep(min(max(wait, 0.001), _LONGEST_STEP) if wait > 0 else 0)
+        tick = self._tick = int(monotonic() * self._rate)
+        outputs = []
+        for request_id, echo in self._echoes.items():
+            count = tick + 1 - echo.next_tick if self._rate else _FLAT_OUT_TOKENS
+            if count > 0:
+                start = echo.position
+                end = echo.position = start + count
+                echo.next_tick = tick + 1
+                is_over = end >= len(echo.ids)
+                outputs.append(Output(request_id, echo.ids[start:end], "stop" if is_over else None))
+        return outputs

@@ -1,0 +1,1 @@
+"""The generation worker: claim, render, decode, publish."""

@@ -1,0 +1,120 @@
+"""One job's output as it grows: tokens in, token records out. No I/O."""
+
+from collections.abc import Iterable, Sequence
+
+from unspool_schemas import Enforcement
+from unspool_schemas.tokens import Closing, Delta, Opening, TokenRecord
+from unspool_workers.engines.base import Output
+from unspool_workers.generator.plan import Plan
+from unspool_workers.models.base import Model
+
+
+class Draft:
+    """Continuing a job is the ordinary path: its `published` deltas are decoded once more."""
+
+    def __init__(self, plan: Plan, model: Model, published: Sequence[Delta] = ()) -> None:
+        params = self._params = plan.params
+        reasoning = params.reply_format.reasoning_tokens(model.tokenizer)
+        self.opening = Opening(
+            len(plan.prompt_ids),
+            params.reply_format.reasoning_parser,
+            params.reply_format.tool_call_parser,
+            params.reply_format.in_reasoning,
+            closer_is_token=reasoning.closer_id is not None,
+        )
+        self.closing: Closing | None = None
+        self.token_count = 0
+        self._detokenizer = model.detokenizer(plan.prompt_ids)
+        self._reasoning = reasoning
+        self._watch = reasoning.watch()
+        self._is_watching = not self._watch.has_ended
+        self._stop_strings = plan.stop_strings
+        self._cached_tokens = 0
+        # What is not published yet:
+        self._ids: list[int] = []
+        self._text = ""
+        self._closer_at: int | None = None
+        self._enforcements: tuple[Enforcement, ...] = ()
+
+        for delta in published:
+            self._add(delta.ids)
+            self._forget(len(delta.text))
+
+    def accept(self, output: Output) -> None:
+        self._cached_tokens = output.cached_tokens or self._cached_tokens
+        self._add(output.token_ids)
+        if output.enforcements:
+            kept = (each for each in output.enforcements if each.position < self.token_count)
+            self._enforcements += tuple(kept)
+        if not self.closing:
+            if output.failure:
+                self.closing = Closing("failed", output.failure.code, str(output.failure))
+            elif output.finish_reason:
+                self._finish(output.finish_reason)
+
+    def take_records(self) -> list[TokenRecord]:
+        """All that can be published now. Text that may begin a stop string waits."""
+        end, closer_at = len(self._text), self._closer_at
+        if self._stop_strings and not self.closing:
+            end -= max(_overlap(self._text, stop) for stop in self._stop_strings)
+        if closer_at is not None and end < closer_at + len(self._reasoning.closer):
+            # The parser must get the closer in one piece.
+            end, closer_at = end if self.closing else min(end, closer_at), None
+        records: list[TokenRecord] = []
+        if self._ids or end:
+            text, reasoning_tokens = self._text[:end], self._watch.reasoning_tokens
+            records.append(Delta(self._ids, text, reasoning_tokens, closer_at, self._enforcements))
+            self._forget(end)
+        if self.closing:
+            records.append(self.closing)
+        return records
+
+    def _add(self, token_ids: Iterable[int]) -> None:
+        for token_id in token_ids:
+            self._ids.append(token_id)
+            self.token_count += 1
+            if token_id in self._params.stop_token_ids:
+                return self._finish("stop")
+            text = self._detokenizer.step(token_id)
+            self._text += text
+            if self._is_watching:
+                self._follow_reasoning(token_id, text)
+            if self._stop_strings and self._cut_at_stop_string(len(text)):
+                self.closing = Closing("finished", "stop", cached_tokens=self._cached_tokens)
+                return None
+            if self.token_count >= self._params.max_tokens:
+                return self._finish("length")
+        return None
+
+    def _follow_reasoning(self, token_id: int, text: str) -> None:
+        if token_id == self._reasoning.closer_id and self._watch.is_reasoning:
+            self._closer_at = len(self._text) - len(self._reasoning.closer)
+        self._is_watching = not self._watch.step(token_id, text)
+
+    def _cut_at_stop_string(self, new_characters: int) -> bool:
+        if self.token_count <= self._params.min_tokens:
+            return False
+        old_end = len(self._text) - new_characters
+        found = (self._text.find(s, max(old_end - len(s) + 1, 0)) for s in self._stop_strings)
+        if (start := min((start for start in found if start >= 0), default=None)) is not None:
+            self._text = self._text[:start]
+        return start is not None
+
+    def _finish(self, reason: str) -> None:
+        self._text += self._detokenizer.flush()
+        self.closing = Closing("finished", reason, cached_tokens=self._cached_tokens)
+
+    def _forget(self, characters: int) -> None:
+        self._ids, self._text, self._enforcements = [], self._text[characters:], ()
+        if self._closer_at is not None:
+            self._closer_at = (
+                self._closer_at - characters if self._closer_at >= characters else None
+            )
+
+
+def _overlap(text: str, stop: str) -> int:
+    """The length of the longest end of `text` that `stop` begins with."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) - start if start >= 0 else 0

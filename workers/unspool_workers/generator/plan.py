@@ -1,0 +1,129 @@
+"""A job's plan: its prompt and settings, fixed at the first claim and stored beside it.
+
+Whoever continues the job uses the plan as it is. Rendering again could give another prompt, since
+templates can hold today's date, and another generator may have other defaults.
+"""
+
+import secrets
+
+import msgspec
+
+from unspool.parsing.formats import find_formats
+from unspool.parsing.reasoning import ReasoningFormat
+from unspool_schemas import Job
+from unspool_schemas.chat import text_of
+from unspool_workers.models.base import Model
+from unspool_workers.params import Constraint, JobFailure, ReplyFormat, SamplingParams
+
+_COPIED_FIELDS = (
+    "temperature", "top_p", "top_k", "min_p", "min_tokens", "seed", "presence_penalty",
+    "frequency_penalty", "repetition_penalty", "logit_bias", "extra_args", "explain",
+)  # fmt: skip
+
+
+class Plan(msgspec.Struct, frozen=True):
+    fingerprint: str
+    prompt_ids: list[int]
+    stop_strings: list[str]
+    params: SamplingParams
+
+
+def make_plan(job: Job, model: Model) -> Plan:
+    prompt = model.render(job)
+    room = model.context_length - len(prompt.ids)
+    if room <= 0:
+        raise JobFailure(
+            "prompt_too_long",
+            f"The prompt has {len(prompt.ids):,} tokens, and the model's context holds "
+            f"{model.context_length:,}, the answer included. Shorten the messages.",
+        )
+    if any(token_id >= model.vocab_size for token_id in job.logit_bias or ()):
+        raise JobFailure(
+            "invalid_request", f"`logit_bias` takes token ids below {model.vocab_size:,}."
+        )
+    reply_format = _reply_format(job, model, prompt.text)
+    budget = None if job.thinking_token_budget == -1 else job.thinking_token_budget
+    if budget is not None and not reply_format.reasoning_parser:
+        raise JobFailure(
+            "invalid_request",
+            "`thinking_token_budget` needs a reasoning format, and none is known for this model. "
+            "Set `reasoning_parser`, or leave the budget out.",
+        )
+    settings = {"seed": secrets.randbits(63), **model.sampling_defaults}
+    settings |= {
+        name: value for name in _COPIED_FIELDS if (value := getattr(job, name)) is not None
+    }
+    settings["top_k"] = max(settings.get("top_k", 0), 0)
+    params = SamplingParams(
+        **settings,
+        max_tokens=min(job.max_tokens or room, room),
+        stop_token_ids=list(model.stop_token_ids),
+        thinking_token_budget=budget,
+        constraint=_constraint(job),
+        reply_format=reply_format,
+    )
+    return Plan(model.fingerprint, prompt.ids, job.stop_strings, params)
+
+
+def stored_plan(data: bytes, model: Model, tokens_so_far: int) -> Plan:
+    plan = msgspec.json.decode(data, type=Plan)
+    room = model.context_length - len(plan.prompt_ids)
+    if plan.fingerprint != model.fingerprint or room <= tokens_so_far:
+        raise JobFailure(
+            "model_changed",
+            "The job was begun on a model with another tokenizer or a longer context, under the "
+            "same name, so it cannot be continued. Submit it again.",
+        )
+    params = msgspec.structs.replace(plan.params, max_tokens=min(plan.params.max_tokens, room))
+    return msgspec.structs.replace(plan, params=params)
+
+
+def _reply_format(job: Job, model: Model, prompt: str) -> ReplyFormat:
+    reasoning_name = job.reasoning_parser or model.reasoning_parser
+    tool_name = job.tool_call_parser or model.tool_call_parser
+    if job.offered_tools and tool_name is None:
+        raise JobFailure(
+            "invalid_request",
+            "The job has tools, but no tool format is known for this model. Set the job's "
+            "`tool_call_parser`, or start the generator with --tool-call-parser.",
+        )
+    try:
+        reasoning, calls = find_formats(reasoning_name, tool_name)
+    except ValueError as error:
+        raise JobFailure("invalid_request", str(error)) from None
+    if reasoning and reasoning_name in (None, "none"):
+        reasoning_name = "openai_gptoss"  # which its tool format implies
+    return ReplyFormat(
+        reasoning_parser=reasoning_name if reasoning else None,
+        tool_call_parser=tool_name if calls and job.offered_tools else None,
+        chat_template_kwargs=job.chat_template_kwargs,
+        in_reasoning=_state_after_prompt(job, prompt, reasoning) if reasoning and prompt else None,
+    )
+
+
+def _state_after_prompt(job: Job, prompt: str, reasoning: ReasoningFormat) -> bool | None:
+    """Only the reply's own beginning counts: earlier turns may mention the markers."""
+    prefill = text_of(job.messages[-1]).strip() if job.continue_final_message else ""
+    if (state := reasoning.state_after(prefill)) is not None:
+        return state
+    before = prompt.rstrip().removesuffix(prefill).rstrip()
+    if before.endswith(reasoning.opener.rstrip()):
+        return True
+    return False if prefill or before.endswith(reasoning.closer) else None
+
+
+def _constraint(job: Job) -> Constraint | None:
+    tools = job.offered_tools
+    if isinstance(job.tool_choice, dict):
+        tools = [t for t in tools if t["function"]["name"] == job.tool_choice["function"]["name"]]
+    if not (
+        job.answer_form or job.forces_a_call or any(t["function"].get("strict") for t in tools)
+    ):
+        return None
+    return Constraint(
+        answer=job.answer_form,
+        tools=tools,
+        forces_a_call=job.forces_a_call,
+        allows_many_calls=job.parallel_tool_calls is not False
+        and not isinstance(job.tool_choice, dict),
+    )

@@ -1,0 +1,85 @@
+"""Getting tokens to one shard, in as few calls as their lanes allow. The engine never waits."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+
+from unspool.broker.leases import Claim, Pool
+from unspool_schemas import Unavailable
+from unspool_workers.generator.draft import Draft
+
+INTERACTIVE_INTERVAL = 0.05
+BATCH_INTERVAL = 1.0
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One stay of one job in this generator."""
+
+    claim: Claim
+    publisher: "Publisher"
+    admission: "asyncio.Task[None] | None" = None
+    draft: Draft | None = None  # set once the engine has the job
+    new_tokens: int = 0
+
+
+@dataclass(slots=True)
+class _Lane:
+    interval: float
+    due_at: float = 0
+    runs: set[Run] = field(default_factory=set)
+
+
+class Publisher:
+    """`after_flush` is told which claims each flush found to be lost."""
+
+    def __init__(self, pool: Pool, after_flush: Callable[[list[Claim]], None]) -> None:
+        self.pool = pool
+        self._after_flush = after_flush
+        self._lanes = _Lane(INTERACTIVE_INTERVAL), _Lane(BATCH_INTERVAL)
+        self._due: set[Run] = set()
+        self._leaving: list[Run] = []
+        self._has_work = asyncio.Event()
+
+    def publish_soon(self, run: Run) -> None:
+        lane = self._lanes[run.claim.is_batch]
+        if not lane.runs:
+            delay = max(lane.due_at - monotonic(), 0)
+            asyncio.get_running_loop().call_later(delay, self._make_due, lane)
+        lane.runs.add(run)
+
+    def publish_now(self, run: Run) -> None:
+        self._due.add(run)
+        self._has_work.set()
+
+    def hand_back(self, run: Run) -> None:
+        """Publish what the run has, and then queue its job again."""
+        self._leaving.append(run)
+        self.publish_now(run)
+
+    async def keep_publishing(self) -> None:
+        while True:
+            await self._has_work.wait()
+            await self.flush()
+
+    async def flush(self, death: str = "") -> None:
+        self._has_work.clear()
+        due, self._due, leaving = self._due, set(), self._leaving.copy()
+        for run in due:
+            if draft := run.draft:
+                for record in draft.take_records():
+                    self.pool.put_record(run.claim, record)
+                if draft.closing or run in leaving:
+                    run.draft = None  # its lane may still name it
+        try:
+            self._after_flush(await self.pool.flush())
+            await self.pool.release([run.claim for run in leaving], death=death)
+        except Unavailable:
+            self._after_flush([run.claim for run in due])
+        del self._leaving[: len(leaving)]
+
+    def _make_due(self, lane: _Lane) -> None:
+        self._due |= lane.runs
+        lane.runs, lane.due_at = set(), monotonic() + lane.interval
+        self._has_work.set()

@@ -1,0 +1,1 @@
+"""Everything about a model but its weights: template, tokenizer and defaults."""

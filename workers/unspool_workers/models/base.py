@@ -1,0 +1,39 @@
+"""What the generator needs to know of a model, whichever engine runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from unspool.parsing.token_ids import Tokenizer
+from unspool_schemas import Job
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str  # as the template rendered it; empty if there is no template
+
+
+class Detokenizer(Protocol):
+    def step(self, token_id: int) -> str:
+        """The text that this token completes; nothing, in the middle of a character."""
+
+    def flush(self) -> str:
+        """What is left of an unfinished character."""
+
+
+class Model(ABC):
+    tokenizer: Tokenizer
+    fingerprint: str  # equal for tokenizers whose ids mean the same
+    vocab_size: int
+    context_length: int
+    stop_token_ids: Sequence[int] = ()
+    sampling_defaults: Mapping[str, Any] = {}
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
+
+    @abstractmethod
+    def render(self, job: Job) -> Prompt:
+        """Raises `JobFailure`."""
+
+    @abstractmethod
+    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer: ...

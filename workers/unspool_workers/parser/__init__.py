@@ -1,0 +1,1 @@
+"""The parser worker: token records in, events and results out."""

@@ -1,0 +1,113 @@
+"""One job's token records, turned into its events. The same records give the same events."""
+
+from typing import Any
+
+import msgspec
+
+from unspool.parsing import Parser
+from unspool.parsing.formats import find_formats
+from unspool_schemas import (
+    Cancelled,
+    Event,
+    Failed,
+    Result,
+    Started,
+    ToolCallArguments,
+    ToolCallEnd,
+    ToolCallStart,
+    Usage,
+)
+from unspool_schemas.results import build_result
+from unspool_schemas.tokens import Closing, Delta, Opening, TokenRecord
+
+
+class JobFacts(msgspec.Struct):
+    """The fields of a job that parsing needs. Others are skipped, known or not."""
+
+    model: str = ""
+    tools: list[dict[str, Any]] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
+
+
+class Transcriber:
+    def __init__(self, job_id: str, job: JobFacts) -> None:
+        self.tool_format = ""
+        self._job_id = job_id
+        self._job = job
+        self._parser: Parser | None = None
+        self._closer_length = 0
+        self._prompt_tokens = self._completion_tokens = 0
+        self._reasoning_tokens = self._cached_tokens = 0
+
+    def events_of(self, record: TokenRecord) -> list[Event]:
+        if isinstance(record, Delta):
+            events = self._parse(record)
+        elif isinstance(record, Opening):
+            events = self._open(record)
+        else:
+            events = self._close(record)
+        if self._job.parallel_tool_calls is False:
+            return [event for event in events if not _is_of_a_later_call(event)]
+        return events
+
+    def result_of(self, all_events: list[Event]) -> Result:
+        return build_result(
+            all_events,
+            job_id=self._job_id,
+            model=self._job.model,
+            usage=self._usage(),
+            metadata=self._job.metadata or {},
+        )
+
+    def _open(self, opening: Opening) -> list[Event]:
+        self._prompt_tokens = opening.prompt_tokens
+        self.tool_format = opening.tool_call_parser or ""
+        self._parser = Parser(
+            opening.reasoning_parser,
+            opening.tool_call_parser,
+            self._job.tools,
+            self._job.chat_template_kwargs,
+            in_reasoning=opening.in_reasoning,
+            call_id_seed=self._job_id,
+            closer_is_token=opening.closer_is_token,
+        )
+        reasoning, _ = find_formats(opening.reasoning_parser, opening.tool_call_parser)
+        self._closer_length = len(reasoning.closer) if reasoning else 0
+        return [Started(self._job_id, self._job.model, opening.prompt_tokens)]
+
+    def _parse(self, delta: Delta) -> list[Event]:
+        assert self._parser, "a delta came before the opening"
+        self._completion_tokens += len(delta.ids)
+        self._reasoning_tokens = delta.reasoning_tokens
+        if delta.closer_at is None:
+            events = self._parser.feed(delta.text)
+        else:
+            events = self._parser.feed(delta.text[: delta.closer_at])
+            events += self._parser.feed_closer()
+            events += self._parser.feed(delta.text[delta.closer_at + self._closer_length :])
+        return [*delta.enforcements, *events] if delta.enforcements else events
+
+    def _close(self, closing: Closing) -> list[Event]:
+        self._cached_tokens = closing.cached_tokens
+        if self._parser and closing.status == "finished":
+            return self._parser.finish(
+                "stop" if closing.reason == "stop" else "length", self._usage()
+            )
+        held_back = self._parser.finish("length")[:-1] if self._parser else []
+        if closing.status == "cancelled":
+            return [*held_back, Cancelled()]
+        return [*held_back, Failed(closing.message, closing.reason)]
+
+    def _usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._completion_tokens,
+            reasoning_tokens=self._reasoning_tokens,
+            cached_tokens=self._cached_tokens,
+        )
+
+
+def _is_of_a_later_call(event: Event) -> bool:
+    return isinstance(event, ToolCallStart | ToolCallArguments | ToolCallEnd) and event.index > 0

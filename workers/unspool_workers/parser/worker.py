@@ -1,0 +1,112 @@
+"""The parser worker's loop: claim, read, parse, write. It also does the housekeeping."""
+
+import asyncio
+from collections import Counter
+from time import monotonic
+
+from unspool.broker.deployment import Announcement, Deployment
+from unspool.broker.leases import Claim, Pool
+from unspool_schemas import StreamLost, Unavailable
+from unspool_workers.parser.session import Session
+from unspool_workers.service import DEFAULT_LEASE, Worker, job_log
+
+DEFAULT_MAX_JOBS = 4096
+_CLAIM_SIZE = 64
+
+
+class ParserWorker(Worker):
+    def __init__(
+        self,
+        deployment: Deployment,
+        *,
+        lease: float = DEFAULT_LEASE,
+        max_jobs: int = DEFAULT_MAX_JOBS,
+    ) -> None:
+        super().__init__(deployment, lease)
+        self._max_jobs = max_jobs
+        # For each shard, its sessions by the keys of their token streams.
+        self._sessions: dict[Pool, dict[str, Session]] = {
+            Pool(shard, self.name, lease, model=None): {} for shard in deployment.shards
+        }
+        self._is_claiming_a_suspect = False
+
+    def announcement(self) -> Announcement:
+        lanes = (claim.lane for pool in self._sessions for claim in self._claims(pool))
+        return Announcement(
+            name=self.name, role="parser", slots=self._max_jobs, jobs=Counter(lanes)
+        )
+
+    async def work(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for pool in self._sessions:
+                tasks.create_task(self._serve(pool))
+
+    async def _serve(self, pool: Pool) -> None:
+        sessions, tick_at = self._sessions[pool], 0.0
+        while not self.is_stopping:
+            try:
+                # Leases are renewed in this very loop, so a parser that hangs loses them.
+                if monotonic() >= tick_at:
+                    tick_at = monotonic() + self.tick
+                    self._drop(pool, await pool.renew(self._claims(pool), self.lease))
+                    await pool.housekeep()
+                    pool.reader.has_rung = True  # expired leases ring no bell
+                if pool.reader.has_rung:
+                    await self._claim(pool)
+                await self._parse_what_arrives(pool, 0 if pool.reader.has_rung else self.tick / 2)
+            except Unavailable:
+                sessions.clear()
+                await asyncio.sleep(self.tick)
+        await pool.release(self._claims(pool))
+
+    async def _claim(self, pool: Pool) -> None:
+        pool.reader.has_rung = False
+        free = min(self._max_jobs - self._held(), _CLAIM_SIZE)
+        if free <= 0:
+            return
+        # One suspect at a time over all shards, so that a death points at one job.
+        takes_suspect = not self._is_claiming_a_suspect and not any(
+            claim.is_suspect for each in self._sessions for claim in self._claims(each)
+        )
+        self._is_claiming_a_suspect |= takes_suspect
+        try:
+            claims = await pool.claim(free, takes_suspect=takes_suspect)
+        except Unavailable:
+            claims = []  # the jobs in hand are worth keeping through a short outage
+        else:
+            for claim in claims:
+                await self._adopt(pool, claim)
+        finally:
+            self._is_claiming_a_suspect &= not takes_suspect
+        pool.reader.has_rung = len(claims) == free or any(claim.is_suspect for claim in claims)
+
+    async def _adopt(self, pool: Pool, claim: Claim) -> None:
+        try:
+            session = Session(pool, claim, await pool.read_written(claim) if claim.written else [])
+        except (StreamLost, ValueError):
+            job_log(claim.job_id).error("Its published events are damaged.")
+            await pool.release([claim], delay=self.lease)
+        else:
+            if not session.is_over:
+                self._sessions[pool][pool.shard.tokens_key(claim.job_id)] = session
+
+    async def _parse_what_arrives(self, pool: Pool, wait: float) -> None:
+        sessions = self._sessions[pool]
+        await pool.reader.pause()
+        positions = {key: session.tokens_read.position for key, session in sessions.items()}
+        for key, entries in (await pool.reader.read(positions, wait)).items():
+            session = sessions[key]
+            session.take(entries)
+            if session.is_over:
+                del sessions[key]
+        self._drop(pool, await pool.flush())
+
+    def _drop(self, pool: Pool, lost: list[Claim]) -> None:
+        for claim in lost:
+            self._sessions[pool].pop(pool.shard.tokens_key(claim.job_id), None)
+
+    def _claims(self, pool: Pool) -> list[Claim]:
+        return [session.claim for session in self._sessions[pool].values()]
+
+    def _held(self) -> int:
+        return sum(map(len, self._sessions.values()))
