@@ -1,6 +1,7 @@
 """The conformance cases, and the means to compare a parse with what a case expects."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 from unspool.parsing import Parser
@@ -34,7 +35,7 @@ def fold(events):
 
 def cut(text, points):
     edges = [0, *sorted(point % (len(text) + 1) for point in points), len(text)]
-    return [text[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    return [text[start:end] for start, end in pairwise(edges)]
 
 
 def typed(value):

@@ -4,6 +4,7 @@ import json
 import re
 
 _STRING_OR_BRACKET = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}])')
+_cut_short = re.compile(r'[-+.\w\\]*|"(?:[^"\\]|\\.?)*').fullmatch
 
 
 def _refuse(constant: str) -> None:
@@ -21,6 +22,18 @@ def is_json(text: str) -> bool:
         return False
     except RecursionError:
         return _is_deep_json(text)
+
+
+def may_become_json(text: str) -> bool:
+    """Whether this has no fault, except in a last word or string that may be cut short."""
+    try:
+        return not text[_decode(text)[1] :].strip()
+    except json.JSONDecodeError as error:
+        return _cut_short(text, error.pos) is not None
+    except ValueError:
+        return False
+    except RecursionError:
+        return True
 
 
 def _is_deep_json(text: str) -> bool:

@@ -14,105 +14,115 @@ from unspool_schemas import Event, ToolCallArguments
 
 _PLAIN = r'[^"\\\x00-\x1f]*'
 _STRING = rf'{_PLAIN}(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{{4}}){_PLAIN})*'
-_BARE = r"[-+.,:0-9 \t\r\nEaeflnrstu]*"
+# Between strings, a fault stays with the arguments, unless it may be the start of a marker.
+_BARE = r'[^"\\\[\]{}<`]*'
 _FROM_OUTSIDE = rf'{_BARE}(?:"{_STRING}"{_BARE})*("{_STRING})?'
 # Both run to the next bracket or fault. A group takes part only if that is inside a string.
 _run_from_outside = re.compile(_FROM_OUTSIDE).match
 _run_from_inside = re.compile(rf'{_STRING}(?:"{_FROM_OUTSIDE}|())').match
-_half_escape = re.compile(r"\\(?:u[0-9a-fA-F]{0,3})?").fullmatch
+_bracket = re.compile(r"[\]{}]|\[(?=[^A-Z])").match  # not the start of `[TOOL_CALLS]`
+_undecided = re.compile(r"\[|\\(?:u[0-9a-fA-F]{0,3})?|").fullmatch
+_SHORT_ESCAPES = frozenset("\\" + letter for letter in '"\\/bfnrt')
 
 _VALUE = Shape(
-    [SPACE, r"(?=[\[{])", label("container")],
+    [SPACE, r"(?=\{|\[\s*[^\s\]])", label("container")],
     [SPACE, '"', label("string")],
-    [SPACE, *literal("null"), label("null")],
+    [SPACE, *literal("null")],
+    [SPACE, r"\[", SPACE, r"\]"],
     [SPACE, r"(?P<scalar>[-\dtf][-+.\w]*)", r"(?=[\s,}])"],
 )
 _QUOTE_OR_ESCAPE = Markers('"', "\\")
 _ESCAPE = Shape([r'["\\/bfnrt]'], ["u", *["[0-9a-fA-F]"] * 4])
 
 
-def copy_value(tape: Tape, sink: Sink) -> Scan[bool | None]:
-    """Copy a value as arguments: null is nothing, and a string is unwrapped.
+def copy_value(tape: Tape, sink: Sink) -> Scan[bool]:
+    """Copy a value as arguments, and return whether it is whole.
 
-    Return whether the value is whole, or None if no value starts here.
+    `null` and `[]` are nothing, and a string is unwrapped.
     """
     found = yield from tape.match(_VALUE)
     if found is None:
-        return None
+        if tape.ends_inside(_VALUE) and (rest := tape.take_rest().strip()):
+            sink.write(rest)
+        return False
     if found.lastgroup == "container":
-        return (yield from _Container(tape, sink).copy())
+        return (yield from Container(tape, sink).copy())
     if found.lastgroup == "string":
-        return (yield from _unwrap_string(tape, sink))
+        inside = _Unwrapped(sink)
+        is_whole = yield from copy_string(tape, inside)
+        inside.close()
+        return is_whole
     if found.lastgroup == "scalar":
         sink.write(found["scalar"])
     return True
 
 
-class _Container:
+class Container:
+    """An object or array whose first bracket comes next."""
+
     def __init__(self, tape: Tape, sink: Sink) -> None:
         self._tape = tape
         self._sink = sink
         self._in_string = False
+        self._index, self._arguments = (
+            (sink.index, sink.arguments) if isinstance(sink, Output) else (-1, [])
+        )
 
     def copy(self) -> Scan[bool]:
+        """Return whether it is whole."""
         tape, depth = self._tape, 0
         while True:
             text, start = tape.text, tape.position
             end = start
             while end < len(text):
-                if not self._in_string and text[end] in "[]{}":
+                if not self._in_string and _bracket(text, end):
                     depth += 1 if text[end] in "[{" else -1
                     end += 1
                     if not depth:
                         break
-                elif (run_end := self._run(text, end)) > end:
-                    end = run_end
-                else:
+                    continue
+                run = (_run_from_inside if self._in_string else _run_from_outside)(text, end)
+                assert run
+                if run.end() == end:
                     break
+                self._in_string, end = run.lastindex is not None, run.end()
             tape.position = end
             if end > start:
                 self._sink.write(text[start:end])
-            if not depth:
-                return True
-            if end == len(text) or (self._in_string and _half_escape(text, end)):
+                if not depth:
+                    return True
+            if _undecided(text, end):
+                if tape.ended and end < len(text):
+                    self._sink.write(tape.take_rest())
                 if tape.ended or tape.too_far_from_mark:
-                    if tape.ended and end < len(text):
-                        self._sink.write(tape.take_rest())
                     return False
-                yield self._shortcut if isinstance(self._sink, Output) else no_shortcut
+                yield self._shortcut if self._index >= 0 else no_shortcut
             elif self._in_string:
                 self._sink.write(json.dumps(text[end])[1:-1])
                 tape.position += 1
             else:
                 return False
 
-    def _run(self, text: str, start: int) -> int:
-        run = (_run_from_inside if self._in_string else _run_from_outside)(text, start)
-        assert run
-        self._in_string = run.lastindex is not None
-        return run.end()
-
     def _shortcut(self, text: str) -> list[Event] | None:
-        output: Output = self._sink  # type: ignore[assignment]
         tape = self._tape
-        if (
-            tape.text
-            or not self._in_string
-            or '"' in text
-            or "\\" in text
-            or not text.isprintable()
-        ):
-            was_in_string = self._in_string
+        if tape.text or '"' in text or "\\" in text or not (self._in_string and text.isprintable()):
             text = tape.text + text
-            end = self._run(text, 0)
-            if end < len(text) and not (self._in_string and text[end:] == "\\"):
-                self._in_string = was_in_string
-                return None
-            text, tape.text = text[:end], text[end:]
+            if self._in_string and text == "\\":
+                tape.text = text
+                return []
+            if self._in_string and text in _SHORT_ESCAPES:
+                tape.text = ""
+            else:
+                run = (_run_from_inside if self._in_string else _run_from_outside)(text)
+                assert run
+                rest = text[run.end() :]
+                if rest and rest != "\\":
+                    return None
+                self._in_string, tape.text, text = run.lastindex is not None, rest, run[0]
         if not text:
             return []
-        output.arguments.append(text)
-        return [ToolCallArguments(output.index, text)]
+        self._arguments.append(text)
+        return [ToolCallArguments(self._index, text)]
 
 
 class _Unwrapped(Sink):
@@ -136,32 +146,16 @@ class _Unwrapped(Sink):
             self._sink.write(self._head)
 
 
-def _unwrap_string(tape: Tape, sink: Sink) -> Scan[bool]:
-    inside = _Unwrapped(sink)
-    while (marker := (yield from _copy_plain(tape, inside))) == "\\":
+def copy_string(tape: Tape, sink: Sink) -> Scan[bool]:
+    """Decode a string whose first quote has been read, and return whether it is whole."""
+    while (marker := (yield from tape.copy_until(_QUOTE_OR_ESCAPE, sink))) == "\\":
         escape = yield from tape.match(_ESCAPE)
         if escape is None:
-            inside.write("\\")
+            sink.write("\\")
         elif escape[0][:2] in ("ud", "uD"):
-            inside.write("\\" + escape[0])  # half a pair; it means the same to the inner JSON
+            sink.write("\\" + escape[0])  # maybe half a pair; it means the same to the inner JSON
         else:
-            inside.write(json.loads(f'"\\{escape[0]}"'))
+            sink.write(json.loads(f'"\\{escape[0]}"'))
         if tape.too_far_from_mark:
             return False
-    inside.close()
     return marker == '"'
-
-
-def _copy_plain(tape: Tape, sink: Sink) -> Scan[str]:
-    """Copy up to a quote or a backslash, giving up on a call whose name is too long in coming."""
-    while True:
-        text, start = tape.text, tape.position
-        found = _QUOTE_OR_ESCAPE.find(text, start)
-        tape.position = found.end() if found else len(text)
-        if plain := text[start : found.start() if found else None]:
-            sink.write(plain)
-        if found:
-            return found[0]
-        if tape.ended or tape.too_far_from_mark:
-            return ""
-        yield no_shortcut

@@ -33,6 +33,7 @@ class StringBody(Sink):
 
     def __init__(self, output: Output) -> None:
         self._output = output
+        self._index, self._arguments = output.index, output.arguments
 
     def write(self, text: str) -> None:
         self._output.write(encode_basestring(text)[1:-1])
@@ -42,8 +43,8 @@ class StringBody(Sink):
         if first in text or second in text or not text:
             return None
         text = encode_basestring(text)[1:-1]
-        self._output.arguments.append(text)
-        return [ToolCallArguments(self._output.index, text)]
+        self._arguments.append(text)
+        return [ToolCallArguments(self._index, text)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,12 @@ def copy_arguments(tape: Tape, output: Output, syntax: Syntax, closer: str) -> S
         if text == "," and not comma:
             at_key, comma = holds_keys, ", "  # written later, since a trailing one is not JSON
             continue
-        if text == closer:
+        if token.lastgroup == "word":
+            if not (written := encode_basestring(text) if at_key else _scalar(text)):
+                tape.position = token.start()
+                return False
+            output.write(comma + written)
+        elif text == closer:
             output.write("}" if nesting.pop()[1] else "]")
         elif text in _CLOSERS:
             output.write(comma + ("{" if text == "{" else "["))
@@ -94,8 +100,6 @@ def copy_arguments(tape: Tape, output: Output, syntax: Syntax, closer: str) -> S
             output.write(comma + '"')
             if not (yield from _copy_string(tape, output, syntax, text)):
                 return False
-        elif token.lastgroup == "word" and (at_key or _scalar(text)):
-            output.write(f"{comma}{encode_basestring(text) if at_key else _scalar(text)}")
         else:
             tape.position = token.start()
             return False
@@ -119,6 +123,8 @@ def _copy_string(tape: Tape, output: Output, syntax: Syntax, quote: str) -> Scan
 
 
 def _unescape(escape: re.Match[str]) -> str:
+    if escape[0].isdigit():  # the codec warns about those above 0o377
+        return json.dumps(chr(int(escape[0], 8)))[1:-1]
     text = "\\" + escape[0]
     with suppress(KeyError, ValueError):  # Python keeps no such escape, but text is never lost
         name = escape["name"]

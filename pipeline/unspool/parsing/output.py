@@ -46,8 +46,13 @@ class Field(Sink):
 
     def shortcut(self, text: str) -> list[Event] | None:
         first, second = self.leads
-        if first in text or second in text or not self._begun or self.at_marker:
+        if first in text or second in text:
             return None
+        if self.at_marker or not self._begun:
+            if not text.isspace() or len(held := self._held + text) > MAX_FRAMING:
+                return None
+            self._held = held
+            return []
         if self._held:
             text = self._held + text
         body = text.rstrip()
@@ -75,7 +80,7 @@ class Output(Sink):
         self.index = -1  # of the latest call
         self.arguments: list[str] = []
         self.has_whole_call = False
-        self._seed = os.urandom(8).hex() if call_id_seed is None else call_id_seed
+        self.seed = os.urandom(8).hex() if call_id_seed is None else call_id_seed
         self._id = self._name = ""
 
     def start_call(self, name: str, call_id: str | None = None) -> None:
@@ -103,14 +108,15 @@ class Output(Sink):
             self.events.append(ToolCallEnd(self.index, self._id, self._name, arguments))
 
     def repeat_calls(self, events: list[Event]) -> None:
-        """Report as its own the calls among another output's events, unless text is among them."""
-        if not any(isinstance(event, Content) for event in events):
-            for event in events:
-                if isinstance(event, ToolCallStart):
-                    self.start_call(event.name)
-                elif isinstance(event, ToolCallEnd):
-                    self.write(event.arguments)
-                    self.end_call()
+        """Report another output's calls as its own, if all are whole and no text is among them."""
+        ends = [event for event in events if isinstance(event, ToolCallEnd)]
+        starts = sum(isinstance(event, ToolCallStart) for event in events)
+        has_text = any(isinstance(event, Content) and event.text.strip() for event in events)
+        if starts == len(ends) and not has_text:
+            for call in ends:
+                self.start_call(call.name, call.id)
+                self.write(call.arguments)
+                self.end_call()
 
     def _digest(self, index: int) -> bytes:
-        return blake2b(f"{self._seed}/{index}".encode(), digest_size=12).digest()
+        return blake2b(f"{self.seed}/{index}".encode(), digest_size=12).digest()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from unspool.parsing.formats import find_formats
 from unspool.parsing.output import Output
-from unspool.parsing.reply import CLOSER_TOKEN, Reply
+from unspool.parsing.reply import Reply
 from unspool.parsing.tape import Shortcut, Tape, no_shortcut
 from unspool_schemas import Event, Finished, Usage
 
@@ -44,11 +44,12 @@ class Parser:
         functions = [tool.get("function", tool) for tool in tools or ()]
         schemas = {function.get("name"): function.get("parameters") for function in functions}
         self._closer = reasoning.closer if reasoning else ""
-        self._closer_is_token = closer_is_token
         self._tape = Tape()
         self._output = Output(call_id_seed)
-        self._reply = Reply(self._tape, self._output, calls if tools else None, schemas)
-        self._scanner = self._reply.scan(reasoning, start, closer_is_token)
+        self._reply = Reply(
+            self._tape, self._output, calls if tools else None, schemas, closer_is_token
+        )
+        self._scanner = self._reply.scan(reasoning, start)
         self._shortcut: Shortcut = next(self._scanner)
         if self._output.events:  # a format that begins by writing: the first feed returns that
             self._shortcut = no_shortcut
@@ -67,8 +68,10 @@ class Parser:
 
     def feed_closer(self) -> list[Event]:
         """Take the reasoning closer's own token, in place of its text."""
-        closes = self._closer_is_token and self._reply.is_reasoning
-        return self.feed(CLOSER_TOKEN if closes else self._closer)
+        if self._reply.awaits_closer and not self._tape.ended:
+            self._tape.token_end = len(self._tape.text) + len(self._closer)
+            self._shortcut = no_shortcut
+        return self.feed(self._closer)
 
     def finish(
         self, finish_reason: Literal["stop", "length"] = "stop", usage: Usage | None = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-SPACE = r"\s*"
+SPACE = r"\s*+"  # never given back, so that a long run of it cannot make a pattern backtrack
 NAME = r"(?P<name>[\w.-]+)"
 
 # A shape is a list of atoms: regular expressions for one character, or for one run of a class.
@@ -21,9 +21,10 @@ _TEMPLATE_PIECE = re.compile(r"\{\w+\}|\s+|.")
 
 
 class Markers:
-    """Literal strings to look for in running text."""
+    """Literal strings to look for in running text. Empty ones are left out."""
 
-    def __init__(self, *markers: str) -> None:
+    def __init__(self, *texts: str) -> None:
+        markers = [text for text in texts if text]
         self.whole = frozenset(markers)
         self.prefixes = {marker[:size] for marker in markers for size in range(1, len(marker))}
         self.prefixes -= self.whole
@@ -42,14 +43,24 @@ markers_for = cache(Markers)
 class Shape:
     """A short piece of markup, expected at one place. It must end in a way that shows its end.
 
-    `hint` is a character that every match has near its end. Until it arrives, nothing is tried.
+    Every match holds `hint` at least `hints` times; until then, nothing is tried. If `before` is
+    given, one of those texts must follow, and is left unread.
     """
 
-    def __init__(self, *choices: Atoms, hint: str = "") -> None:
-        self.hint = hint
-        self.match = re.compile("|".join("".join(atoms) for atoms in choices)).match
-        begun = ("".join(f"(?:{atom}|\\Z)" for atom in atoms) for atoms in choices)
-        self.may_follow = re.compile(re.sub(r"\(\?P<\w+>", "(?:", "|".join(begun))).fullmatch
+    def __init__(
+        self, *choices: Atoms, hint: str = "", hints: int = 1, before: Sequence[str] = ("",)
+    ) -> None:
+        self.hint, self.hints = hint, hints
+        whole = "|".join("".join(atoms) for atoms in choices)
+        if any(before):
+            whole = f"(?:{whole})(?={'|'.join(map(re.escape, before))})"
+        begun = "|".join(
+            "".join(f"(?:{atom}|\\Z)" for atom in [*atoms, *literal(following)])
+            for atoms in choices
+            for following in before
+        )
+        self.match = re.compile(whole).match
+        self.may_follow = re.compile(re.sub(r"\(\?P<\w+>", "(?:", begun)).fullmatch
 
 
 def literal(text: str) -> list[str]:
@@ -75,6 +86,11 @@ def template(markup: str) -> list[str]:
         if piece == ">":
             atoms.append(SPACE)
     return atoms[:-1] if atoms[-1] == SPACE else atoms
+
+
+def lead(markup: str) -> str:
+    """The fixed start of a template, by which it is found in running text."""
+    return re.split(r"[ {]", markup.strip())[0]
 
 
 @cache

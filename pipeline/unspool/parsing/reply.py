@@ -1,49 +1,60 @@
 """The course of a whole reply: reasoning first, then content with calls in it."""
 
 from unspool.parsing.families.base import Schemas, ToolFormat
-from unspool.parsing.families.channels import Channels
+from unspool.parsing.families.channels import scan_messages
 from unspool.parsing.formats import REASONING_FORMATS
 from unspool.parsing.output import Field, Output
-from unspool.parsing.patterns import SPACE, Shape, markers_for, next_is
+from unspool.parsing.patterns import SPACE, Markers, Shape, markers_for, next_is
 from unspool.parsing.reasoning import ReasoningFormat, Start
-from unspool.parsing.tape import MAX_HEAD, Scan, Sink, Tape
+from unspool.parsing.tape import MAX_HEAD, Scan, Sink, Tape, settled
 from unspool_schemas import Content, Event
 
-# Stands for the closer's own token. No decoded text holds a lone surrogate.
-CLOSER_TOKEN = "\ud800"
 _MORE_TEXT = Shape([SPACE, r"\S"])
 
 
 class Reply:
     def __init__(
-        self, tape: Tape, output: Output, calls: ToolFormat | None, schemas: Schemas
+        self,
+        tape: Tape,
+        output: Output,
+        calls: ToolFormat | None,
+        schemas: Schemas,
+        closer_is_token: bool = False,
     ) -> None:
         self._tape = tape
         self._output = output
         self._calls = calls
         self._schemas = schemas
-        self._last_block: int | None = None  # the first call of a whole block with nothing after it
+        self._closer_is_token = closer_is_token
+        self._closer = ""  # of reasoning, for as long as it is still to come
         self.is_reasoning = False
         self.has_reasoned = False
         self.left_when_reasoning_ended: int | None = None  # characters that were still unread
 
-    def scan(
-        self, reasoning: ReasoningFormat | None, start: Start, closer_is_token: bool
-    ) -> Scan[None]:
-        tape, output = self._tape, self._output
+    @property
+    def awaits_closer(self) -> bool:
+        return bool(self._closer)
+
+    def scan(self, reasoning: ReasoningFormat | None, start: Start) -> Scan[None]:
+        tape, output, calls = self._tape, self._output, self._calls
         if reasoning is REASONING_FORMATS["openai_gptoss"]:
             self.is_reasoning = self.has_reasoned = True
-            yield from Channels().scan_reply(tape, output, bool(self._calls), self._end_reasoning)
+            yield from scan_messages(
+                tape, output, bool(calls), start == "open", self._end_reasoning
+            )
         elif reasoning and start != "off":
-            late_closer = yield from self._scan_reasoning(reasoning, start, closer_is_token)
-            if reasoning.answer_opener and (
-                yield from tape.match(next_is(reasoning.answer_opener))
-            ):
+            yield from self._scan_reasoning(reasoning, start)
+            wrapper = reasoning.answer_opener
+            if wrapper and (yield from tape.match(next_is(wrapper))):
                 output.content.at_marker = True
-            yield from self._scan_content(late_closer, reasoning.answer_closer)
+            if calls:
+                yield from calls.scan_start(tape, output, after_reasoning=True)
+            yield from self._scan_content(reasoning.answer_closer)
         else:
             self._end_reasoning()
-            yield from self._scan_content() if self._calls else self._pass_through()
+            if calls:
+                yield from calls.scan_start(tape, output, after_reasoning=False)
+            yield from self._scan_content() if calls else self._pass_through()
         output.reasoning.close()
         output.content.close()
 
@@ -52,81 +63,111 @@ class Reply:
             self.is_reasoning = False
             self.left_when_reasoning_ended = len(self._tape.text) - self._tape.position
 
-    def _scan_reasoning(
-        self, reasoning: ReasoningFormat, start: Start, closer_is_token: bool
-    ) -> Scan[str]:
-        """Return the closer if it is still to come, because a call ended the reasoning."""
+    def _scan_reasoning(self, reasoning: ReasoningFormat, start: Start) -> Scan[None]:
         tape, output = self._tape, self._output
         field = output.content if reasoning.stays_in_content else output.reasoning
-        self.is_reasoning = start == "open"
+        self._closer = closer = reasoning.closer
+        self.is_reasoning = self.has_reasoned = start == "open"
         if reasoning.stays_in_content and self.is_reasoning:
             field.write(reasoning.opener)
         elif opener := (yield from tape.match(next_is(reasoning.opener))):
-            self.is_reasoning = True
+            self.is_reasoning = self.has_reasoned = True
             if reasoning.stays_in_content:
                 field.write(opener[0])
         if not self.is_reasoning:
+            self._closer = ""
             self._end_reasoning()
-            return ""
+            return
 
-        self.has_reasoned = True
         field.at_marker = not reasoning.stays_in_content
-        closer = CLOSER_TOKEN if closer_is_token else reasoning.closer
         call_opener = self._calls.opener if self._calls else ""
         watches_calls = call_opener and (reasoning.ended_by_call or reasoning.may_end_in_calls)
         markers = markers_for(closer, call_opener) if watches_calls else markers_for(closer)
-        marker = yield from tape.copy_until(markers, field)
+        marker = yield from self._copy_reasoning(markers, field)
         if marker and marker != closer:
             tape.unread(marker)
             if reasoning.may_end_in_calls:
-                marker = yield from self._scan_drafts(field, closer)
+                marker = yield from self._scan_drafts(field)
         if not marker:
-            return ""
+            return
 
         if not reasoning.stays_in_content:
             field.at_marker = output.content.at_marker = True
         elif marker == closer:
-            field.write(reasoning.closer)
+            field.write(closer)
+        if marker == closer:
+            self._closer = ""
         self._end_reasoning()
-        return "" if marker == closer else reasoning.closer
 
-    def _scan_drafts(self, field: Field, closer: str) -> Scan[str]:
-        """Read on in reasoning that holds call markup. If it stops at a block, those are calls."""
-        drafts = _Drafts(field)
-        marker = yield from self._tape.copy_until(markers_for(closer), drafts)
-        if not marker and self._tape.stopped:
-            field.close()
-            self._report_last_block("".join(drafts.pieces)[-MAX_HEAD:])
+    def _copy_reasoning(self, markers: Markers, sink: Sink) -> Scan[str]:
+        while self._is_only_spelled(marker := (yield from self._tape.copy_until(markers, sink))):
+            sink.write(marker)
         return marker
 
-    def _report_last_block(self, text: str) -> None:
-        tape, trial = Tape(), Output("")
+    def _is_only_spelled(self, marker: str) -> bool:
+        """Whether the marker just read has the closer's letters, but is not its token."""
+        tape = self._tape
+        return self._closer_is_token and marker == self._closer and tape.position != tape.token_end
+
+    def _scan_drafts(self, field: Field) -> Scan[str]:
+        """Read on in reasoning that holds call markup. If it stops at a block, those are calls."""
+        drafts = _Drafts(field)
+        marker = yield from self._copy_reasoning(markers_for(self._closer), drafts)
+        if not marker and self._tape.stopped:
+            field.close()
+            self._output.repeat_calls(self._last_block_in(drafts.text()))
+        return marker
+
+    def _last_block_in(self, text: str) -> list[Event]:
+        """The events from the start of the last block on, if that block was closed."""
+        tape, trial = Tape(), Output(self._output.seed)
         tape.text, tape.ended = text, True
         reply = Reply(tape, trial, self._calls, self._schemas)
-        next(reply._scan_content(), None)
-        if reply._last_block is not None:
-            self._output.repeat_calls(trial.events[reply._last_block :])
+        block: list[Event] = []
+        assert self._calls
+        while marker := settled(tape.copy_until(markers_for(*self._calls.openers), trial.content)):
+            trial.events.clear()
+            is_closed = settled(reply._scan_block(self._calls, marker))
+            block = trial.events if is_closed else []
+        return block
 
-    def _scan_content(self, late_closer: str = "", answer_closer: str = "") -> Scan[None]:
-        tape, output, calls = self._tape, self._output, self._calls
-        if calls:
-            yield from calls.scan_start(tape, output)
-        openers = calls.openers if calls else ()
-        markers = markers_for(*openers, *filter(None, (late_closer, answer_closer)))
-        while marker := (yield from tape.copy_until(markers, output.content)):
-            if calls and marker in openers:
-                earlier, first_event = output.index, len(output.events)
-                is_closed = yield from calls.scan_block(tape, output, self._schemas, marker)
-                self._last_block = first_event if is_closed else None
-                if output.index == earlier:
-                    output.content.write(marker)
-            elif marker == late_closer:
-                late_closer, output.content.at_marker = "", True
-                markers = markers_for(*openers, *filter(None, (answer_closer,)))
-            elif (yield from tape.peek(_MORE_TEXT)):
-                output.content.write(marker)
+    def _scan_content(self, answer_closer: str = "") -> Scan[None]:
+        tape, content, calls = self._tape, self._output.content, self._calls
+        openers = starts = calls.openers if calls else ()
+        block_closer = ""  # of a block that text has interrupted
+        while True:
+            markers = markers_for(*starts, block_closer, self._closer, answer_closer)
+            marker = yield from tape.copy_until(markers, content)
+            if not marker:
+                return
+            if calls and marker in starts:
+                is_closed = yield from self._scan_block(calls, marker)
+                if is_closed is False:
+                    starts, block_closer = (*openers, calls.call_lead), calls.closer.strip()
+                elif is_closed or marker == calls.opener:
+                    starts, block_closer = openers, ""
+            elif marker == block_closer:
+                starts, block_closer, content.at_marker = openers, "", True
+            elif marker == self._closer and not self._is_only_spelled(marker):
+                self._closer, content.at_marker = "", True
+            elif marker == answer_closer and not (yield from tape.peek(_MORE_TEXT)):
+                content.at_marker = True
             else:
-                output.content.at_marker = True
+                content.write(marker)
+
+    def _scan_block(self, calls: ToolFormat, marker: str) -> Scan[bool | None]:
+        """Return whether the block at `marker` was closed, or None if the marker was only text."""
+        tape, output = self._tape, self._output
+        earlier, is_part_of_call = output.index, marker != calls.opener
+        if is_part_of_call:
+            tape.unread(marker)
+        is_closed = yield from calls.scan_block(tape, output, self._schemas)
+        if output.index > earlier:
+            return is_closed
+        if is_part_of_call:
+            tape.position += len(marker)
+        output.content.write(marker)
+        return None
 
     def _pass_through(self) -> Scan[None]:
         while not self._tape.ended:
@@ -143,11 +184,23 @@ class _Drafts(Sink):
     def __init__(self, field: Field) -> None:
         self._field = field
         self._size = 0
-        self.pieces: list[str] = []
+        self._pieces: list[str] = []
 
     def write(self, text: str) -> None:
         self._field.write(text)
-        self.pieces.append(text)
+        self._keep(text)
+
+    def shortcut(self, text: str) -> list[Event] | None:
+        self._field.leads = self.leads
+        if (events := self._field.shortcut(text)) is not None:
+            self._keep(text)
+        return events
+
+    def text(self) -> str:
+        return "".join(self._pieces)[-MAX_HEAD:]
+
+    def _keep(self, text: str) -> None:
+        self._pieces.append(text)
         self._size += len(text)
         if self._size > 2 * MAX_HEAD:
-            self.pieces, self._size = ["".join(self.pieces)[-MAX_HEAD:]], MAX_HEAD
+            self._pieces, self._size = [self.text()], MAX_HEAD

@@ -29,6 +29,16 @@ def no_shortcut(text: str) -> None:
     return None
 
 
+def settled(scan: Scan[_Answer]) -> _Answer:
+    """The answer of a scanner whose tape has ended, so that it has nothing to wait for."""
+    try:
+        next(scan)
+    except StopIteration as stop:
+        answer: _Answer = stop.value
+        return answer
+    raise AssertionError("A scanner waited on a tape that has ended.")
+
+
 class Sink:
     """Where running text goes."""
 
@@ -57,7 +67,8 @@ class Tape:
         self.position = 0
         self.ended = False  # no more text will come
         self.stopped = False  # and the model chose to stop, rather than being cut off
-        self._hint = ""
+        self.token_end = -1  # where in `text` the reasoning closer's own token last ended
+        self._hint, self._hints = "", 1
         self._hold_up_to = 0
         self._prefixes: set[str] = set()
         self._mark: int | None = None
@@ -70,6 +81,7 @@ class Tape:
             self._marked_size += self.position - self._mark
             self._mark = 0
         self.text = self.text[self.position :]
+        self.token_end -= self.position
         self.position = 0
 
     def match(self, shape: Shape) -> Scan[re.Match[str] | None]:
@@ -82,12 +94,13 @@ class Tape:
                     return found
                 if unread >= MAX_MARKUP:
                     return None
-                worth_a_look = unread > _PATIENCE or text.find(shape.hint, start) >= 0
+                worth_a_look = unread > _PATIENCE or text.count(shape.hint, start) >= shape.hints
                 if worth_a_look and not shape.may_follow(text, start):
                     return None
             if self.ended:
                 return None
-            self._hint, self._hold_up_to = shape.hint, unread + _PATIENCE
+            self._hint, self._hints = shape.hint, shape.hints
+            self._hold_up_to = unread + _PATIENCE
             yield self._hold_markup
 
     def peek(self, shape: Shape) -> Scan[re.Match[str] | None]:
@@ -96,7 +109,10 @@ class Tape:
         return found
 
     def copy_until(self, markers: Markers, sink: Sink) -> Scan[str]:
-        """Pass text on up to the next marker, and read and return that. Return "" at the end."""
+        """Pass text on up to the next marker, and read and return that.
+
+        Return "" at the end of the output, or too far from a mark.
+        """
         sink.leads = markers.leads
         while True:
             text, start = self.text, self.position
@@ -105,7 +121,7 @@ class Tape:
             if self.position > start:
                 sink.write(text[start : self.position])
             if not found:
-                if self.ended:
+                if self.ended or (self._mark is not None and self.too_far_from_mark):
                     return ""
                 yield sink.shortcut
             elif found[0] in markers.whole:
@@ -127,6 +143,10 @@ class Tape:
             and shape.may_follow(self.text, self.position) is not None
         )
 
+    @property
+    def is_spent(self) -> bool:
+        return self.ended and self.position == len(self.text)
+
     def take_rest(self) -> str:
         start, self.position = self.position, len(self.text)
         return self.text[start:]
@@ -143,14 +163,23 @@ class Tape:
         return self._mark is not None and self._marked_size + self.position - self._mark > MAX_HEAD
 
     def rewind(self) -> None:
-        """Go back to the mark, if it still stands."""
+        """Go back to the mark, if it still stands.
+
+        Reading again stays linear. A scanner passes an opener only inside a JSON string, and a
+        scanner that starts there sees strings just where the first saw none, so the next opener
+        stops one of the two.
+        """
         if self._mark is not None:
             if self._marked:
                 self.text = "".join(self._marked) + self.text
+                self.token_end += self._marked_size
             self.position, self._mark = self._mark, None
 
     def _hold_markup(self, text: str) -> list[Event] | None:
-        if self._hint in text or len(held := self.text + text) > self._hold_up_to:
+        held = self.text + text
+        if self._hint in text and held.count(self._hint) >= self._hints:
+            return None
+        if len(held) > self._hold_up_to:
             return None
         self.text = held
         return []

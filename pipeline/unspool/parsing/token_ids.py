@@ -1,6 +1,7 @@
 """Where reasoning ends, in token ids. The parser itself decides, so the two cannot disagree."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from unspool.parsing.formats import find_formats
@@ -38,18 +39,20 @@ class ReasoningTokens:
         self.closer = reasoning.closer if reasoning else ""
         self.closer_ids = tokenizer.encode(self.closer, add_special_tokens=False)
         self.closer_id = self.closer_ids[0] if len(self.closer_ids) == 1 else None
-        self._arguments = (reasoning_parser, tool_call_parser, [{}], chat_template_kwargs)
-        self._in_reasoning = in_reasoning
-
-    def watch(self) -> "ReasoningWatch":
-        """Follow one output, at a constant cost for each token."""
-        parser = Parser(
-            *self._arguments,
-            in_reasoning=self._in_reasoning,
+        self._make_parser = partial(
+            Parser,
+            reasoning_parser,
+            tool_call_parser,
+            [{}],  # any tool, since only the place of a call matters
+            chat_template_kwargs,
+            in_reasoning=in_reasoning,
             call_id_seed="",
             closer_is_token=self.closer_id is not None,
         )
-        return ReasoningWatch(self, parser)
+
+    def watch(self) -> "ReasoningWatch":
+        """Follow one output, at a constant cost for each token."""
+        return ReasoningWatch(self, self._make_parser())
 
     def is_reasoning_end(self, ids: Iterable[int]) -> bool:
         """Whether the tokens after these are no longer reasoning."""
@@ -88,7 +91,7 @@ class ReasoningWatch:
         return len(self._texts) if self._reply.has_reasoned else 0
 
     def step(self, token_id: int, text: str | None = None) -> bool:
-        """Take the next token, and its text if that is at hand. Return whether reasoning is over."""
+        """Take the next token, and its text if at hand. Return whether reasoning is over."""
         if self._content_starts_at is not None:
             return True
         if text is None:

@@ -6,10 +6,10 @@ from json.encoder import encode_basestring
 from typing import Any
 from urllib.parse import unquote
 
-from unspool.parsing.json_check import is_json
+from unspool.parsing.json_check import is_json, may_become_json
 from unspool.parsing.literals import StringBody
 from unspool.parsing.output import Output
-from unspool_schemas import Event
+from unspool_schemas import Event, ToolCallArguments
 
 STRING = frozenset({"string"})
 ANY_JSON = frozenset({"null", "boolean", "number", "object", "array", "quoted"})
@@ -23,7 +23,7 @@ _WORDS = {
     "True": "boolean",
     "False": "boolean",
 }
-_may_be_scalar = re.compile(r"\s*(?:[-+.0-9EFTaeflnrstu]+\s*)?").fullmatch
+_may_be_scalar = re.compile(r"\s*+[-+.0-9EFTaeflnrstu]*+\s*").fullmatch
 _number = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?").fullmatch
 
 
@@ -65,7 +65,7 @@ class TypedValue(StringBody):
     """Writes one value as JSON, from the moment that its type is clear."""
 
     def __init__(self, output: Output, types: frozenset[str], skips_newline: bool) -> None:
-        self._output = output
+        super().__init__(output)
         self._types = types
         self._skips_newline = skips_newline
         self._held = ""
@@ -89,9 +89,20 @@ class TypedValue(StringBody):
             self._decide()
 
     def shortcut(self, text: str) -> list[Event] | None:
-        if self._is_string and not self._skips_newline:
-            return StringBody.shortcut(self, text)
-        return None
+        first, second = self.leads
+        if first in text or second in text or self._skips_newline or not text:
+            return None
+        if self._is_string:
+            text = encode_basestring(text)[1:-1]
+        elif self._json is not None:
+            self._json.append(text)
+        elif text.isascii() and text.isdigit() and len(self._held) + len(text) <= _MAX_UNDECIDED:
+            self._held += text
+            return []
+        else:
+            return None
+        self._arguments.append(text)
+        return [ToolCallArguments(self._index, text)]
 
     def close(self) -> bool:
         """Finish the value, and return whether it is valid."""
@@ -110,20 +121,24 @@ class TypedValue(StringBody):
 
     def _decide(self) -> None:
         held = self._held
-        is_long = len(held) > _MAX_UNDECIDED
-        if _BRACKETS.get(held[:_MAX_UNDECIDED].lstrip()[:1]) in self._types:
-            if "string" in self._types and not is_long:
-                return  # `[draft] Hello` may yet turn out to be a string
-            self._json, self._held = [], ""
-            self.write(held.lstrip())
-        elif is_long or not _may_be_scalar(held):
+        is_long, start = len(held) > _MAX_UNDECIDED, held[:_MAX_UNDECIDED].lstrip()
+        if _BRACKETS.get(start[:1]) in self._types:
+            may_be_string = "string" in self._types  # as `[draft] Hello` is
+            if may_be_string and not is_long:
+                return
+            if not may_be_string or may_become_json(start):
+                self._json, self._held = [], ""
+                self.write(held.lstrip())
+                return
+        if is_long or not _may_be_scalar(held):
             self._is_string, self._held = True, ""
             self._output.write(encode_basestring(held)[:-1])
 
     def _as_json(self, text: str) -> str | None:
         if _WORDS.get(text) in self._types:
             return text.lower()
-        if _number(text):
-            is_whole = "integer" in self._types and float(text).is_integer()
-            return text if is_whole or "number" in self._types else None
+        if number := _number(text):
+            is_whole = not number.lastindex or float(text).is_integer()
+            fits = "number" in self._types or (is_whole and "integer" in self._types)
+            return text if fits else None
         return text if _BRACKETS.get(text[:1]) in self._types and is_json(text) else None

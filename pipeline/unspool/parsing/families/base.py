@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from unspool.parsing.output import Output
@@ -23,14 +24,22 @@ class ToolFormat:
     def openers(self) -> tuple[str, ...]:
         return (self.opener,) if self.opener else ()
 
-    def scan_start(self, tape: Tape, output: Output) -> Scan[None]:
-        """Read what has a meaning only at the very start of the content."""
+    @property
+    def call_lead(self) -> str:
+        """How a further call begins, in a block that text has interrupted."""
+        return ""
+
+    def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
+        """Read what has a meaning only at the very start of the content.
+
+        `after_reasoning` says that a reasoning format has already taken its part.
+        """
         yield from ()
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
         """Read the calls after an opener, and return whether the block was closed.
 
-        What is left unread is content. So is the opener, if no call was started.
+        What is left unread is content. If no call starts, nothing may be read.
         """
         raise NotImplementedError
 
@@ -38,6 +47,7 @@ class ToolFormat:
         return not self.closer or (yield from tape.match(tag(self.closer))) is not None
 
 
+@cache
 def through_name(markup: str) -> Shape:
     """The start of a call's head, up to the character or tag that ends the name."""
     before, placeholder, after = re.split(r"(\{name\}|\{id\})", markup, maxsplit=1)

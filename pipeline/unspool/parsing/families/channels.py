@@ -7,48 +7,90 @@ from dataclasses import dataclass
 from unspool.parsing.families.base import ToolFormat
 from unspool.parsing.families.named_calls import scan_json_arguments
 from unspool.parsing.output import Field, Output
-from unspool.parsing.patterns import Markers, Shape, literal
+from unspool.parsing.patterns import SPACE, Markers, Shape, literal
 from unspool.parsing.tape import Scan, Sink, Tape
 from unspool_schemas import Event
 
+_START = "<|start|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_BODY_ENDS = Markers(*_ENDS, "<|start|>")
-_HEADER = Shape([r"(?:(?!<\|(?:message|end|call|return)\|>)[\s\S])*", *literal("<|message|>")])
+_BODY_ENDS = Markers(*_ENDS, _START)
+_END_OF_CALL = Shape(*([SPACE, *literal(end)] for end in _ENDS))
+
+_WORDS = r"(?:(?!<\|(?:start|message|end|call|return)\|>)[\s\S])*"
+_HEADER = Shape(
+    [SPACE, *literal("<|message|>")],
+    *(
+        [SPACE, *literal(first), _WORDS, *literal("<|message|>")]
+        for first in (_START, "<|channel|>", "<|constrain|>", "to=")
+    ),
+    hint=">",
+)
 _recipient = re.compile(r"to=functions\.([\w.-]+)(?=[\s<])").search
 _is_analysis = re.compile(r"<\|channel\|>\s*analysis").search
-_CUT_HEADER = Shape([r"\s*", *literal("<|"), r"(?:start|channel)", r"[\w<|>=. -]*", "(?!)"])
+
+# A header that the output ends in is dropped only if it holds nothing but these.
+_USUAL_WORDS = Markers(
+    *(_START, "<|channel|>", "<|constrain|>", "<|message|>", "to="),
+    *("assistant", "analysis", "commentary", "final", "json", "code"),
+)
+_usual_words = re.compile(
+    rf"(?:\s|to=[\w.-]+|{'|'.join(map(re.escape, sorted(_USUAL_WORDS.whole)))})*"
+).match
 
 
 @dataclass(frozen=True, kw_only=True)
 class Channels(ToolFormat):
-    """Stands in both tables, since it cannot be paired with any other format."""
+    """Harmony's calls. They are read with its reasoning, by `scan_messages`."""
 
-    def scan_reply(
-        self, tape: Tape, output: Output, has_tools: bool, end_reasoning: Callable[[], None]
-    ) -> Scan[None]:
-        bodies = _Body(output.reasoning), _Body(output.content)
-        while not tape.ended or tape.position < len(tape.text):
-            header = yield from tape.match(_HEADER)
-            if header is None and not tape.stopped and tape.ends_inside(_CUT_HEADER):
-                if has_tools and (called := _recipient(tape.take_rest())):
-                    output.start_call(called[1])
-                return
-            called = _recipient(header[0]) if header else None
-            is_reasoning = header and _is_analysis(header[0]) and not called
-            if not is_reasoning:
+
+def scan_messages(
+    tape: Tape,
+    output: Output,
+    has_tools: bool,
+    in_analysis: bool,
+    end_reasoning: Callable[[], None],
+) -> Scan[None]:
+    reasoning, content = _Body(output.reasoning), _Body(output.content)
+    body = reasoning if in_analysis else content
+    at_start = in_analysis and (yield from _scan_body(tape, body))
+    while not tape.is_spent:
+        if header := (yield from tape.match(_HEADER)):
+            called = _recipient(header[0])
+            body = reasoning if _is_analysis(header[0]) and not called else content
+            body.is_new = True
+            if body is content:
                 end_reasoning()
             if called and has_tools:
                 output.start_call(called[1])
                 yield from scan_json_arguments(tape, output, *_ENDS)
-            body = bodies[0 if is_reasoning else 1]
-            body.is_new = True
-            if header is None and (yield from tape.match(_START)):
-                body.write("<|start|>")
-            if (yield from tape.copy_until(_BODY_ENDS, body)) == "<|start|>":
-                tape.unread("<|start|>")
+                if (yield from tape.match(_END_OF_CALL)):
+                    at_start = False
+                    continue
+        elif tape.ends_inside(_HEADER) and _is_usual(tape.text[tape.position :]):
+            if (called := _recipient(tape.take_rest())) and has_tools:
+                output.start_call(called[1])
+            return
+        elif at_start:  # it was only text, in the body that it seemed to end
+            tape.position += len(_START)
+            body.write(_START)
+        else:
+            body, content.is_new = content, True
+            end_reasoning()
+        at_start = yield from _scan_body(tape, body)
 
 
-_START = Shape(literal("<|start|>"))
+def _scan_body(tape: Tape, body: Sink) -> Scan[bool]:
+    """Return whether it stopped before a `<|start|>`, for want of an end."""
+    at_start = (yield from tape.copy_until(_BODY_ENDS, body)) == _START
+    if at_start:
+        tape.unread(_START)
+    return at_start
+
+
+def _is_usual(cut_header: str) -> bool:
+    usual = _usual_words(cut_header)
+    assert usual
+    return usual.end() == len(cut_header) or cut_header[usual.end() :] in _USUAL_WORDS.prefixes
 
 
 class _Body(Sink):

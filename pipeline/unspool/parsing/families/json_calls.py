@@ -5,18 +5,28 @@ import re
 from dataclasses import dataclass
 
 from unspool.parsing.families.base import Schemas, ToolFormat
-from unspool.parsing.json_values import copy_value
+from unspool.parsing.json_values import Container, copy_string, copy_value
 from unspool.parsing.output import Output
-from unspool.parsing.patterns import SPACE, Shape, label, literal, markers_for, next_is
+from unspool.parsing.patterns import NAME, SPACE, Shape, label, literal, markers_for, next_is
 from unspool.parsing.tape import Notes, Scan, Tape
 
 _TEXT = r'(?P<text>[^"\\]*(?:\\(?:.|\Z)[^"\\]*)*)'
-_KEY = [SPACE, '"', _TEXT, '"', SPACE, ":"]
-_FIRST_KEY = Shape([SPACE, r"\{", *_KEY], hint=":")
-_NEXT_KEY = Shape([SPACE, ",", *_KEY], hint=":")
+_STRING = Shape([SPACE, '"', _TEXT, '"'], hint='"', hints=2)
+_FIRST_KEY = Shape([SPACE, r"\{", SPACE, '"'])
+_NEXT_KEY = Shape([SPACE, ",", SPACE, '"'])
+_COLON = next_is(":")
 _AFTER_VALUE = Shape([SPACE, r"\}", label("end")], [SPACE, "(?=,)"])
-_STRING = Shape([SPACE, '"', _TEXT, '"'], hint='"')
 _AFTER_ELEMENT = Shape([SPACE, ",", label("more")], [SPACE, r"\]"])
+
+
+def _member(key: str) -> list[str]:
+    return [SPACE, *literal(f'"{key}"'), SPACE, ":", SPACE]
+
+
+# The usual order of keys, which takes fewer steps to read than the general way.
+_NAME_FIRST = Shape([SPACE, r"\{", *_member("name"), '"', NAME, '"'], hint='"', hints=4)
+_ARGUMENTS_NEXT = Shape([",", *_member("arguments")], before=["{"], hint="{")
+_ANY_ARGUMENTS_KEY = Shape([",", *_member("arguments")], [",", *_member("parameters")])
 
 
 def mistral_id(written: str | None, output: Output) -> str:
@@ -31,39 +41,85 @@ def scan_call_object(
 
     The caller marks the tape. If no name turns up, it is rewound to that mark.
     """
-    early, is_named, has_arguments, call_id = Notes(), False, False, None
-    shape = _FIRST_KEY
-    while (member := (yield from tape.match(shape))) and not tape.too_far_from_mark:
-        key, shape = _text_of(member), _NEXT_KEY
-        if key == "name" and not is_named:
-            name = _text_of((yield from tape.match(_STRING)))
-            if not name or not name.isprintable() or tape.too_far_from_mark:
-                break
-            tape.unmark()
-            is_named = True
-            output.start_call(name, mistral_id(call_id, output) if has_ids else None)
-            if early.pieces:
-                output.write("".join(early.pieces))
-        elif key == "id" and has_ids and (written := (yield from tape.match(_STRING))):
-            call_id = written["text"]
-        else:
-            are_arguments = key in keys and not has_arguments
-            has_arguments |= are_arguments
-            sink = Notes() if not are_arguments else output if is_named else early
-            if not (yield from copy_value(tape, sink)):
-                break
-        after = yield from tape.match(_AFTER_VALUE)
-        if after and after.lastgroup == "end" and is_named:
+    usual = yield from tape.match(_NAME_FIRST)
+    name, call_id, early = (
+        (usual["name"], None, None) if usual else (yield from _scan_to_name(tape, keys))
+    )
+    if not name:
+        tape.rewind()
+        return False
+    tape.unmark()
+    output.start_call(name, mistral_id(call_id, output) if has_ids else None)
+    if early:
+        keys = ()
+        if early.pieces:
+            output.write("".join(early.pieces))
+
+    while after := (yield from tape.match(_AFTER_VALUE)):
+        if after.lastgroup == "end":
             output.end_call()
             return True
-    tape.rewind()
-    if is_named and tape.ends_inside(_ANY_MARKUP):
-        tape.take_rest()
+        if keys and (yield from tape.match(_ARGUMENTS_NEXT)):
+            keys, is_whole = (), (yield from Container(tape, output).copy())
+        else:
+            tape.mark()
+            key = yield from _scan_key(tape, _NEXT_KEY)
+            if key in keys and not tape.too_far_from_mark:
+                tape.unmark()
+                keys, is_whole = (), (yield from copy_value(tape, output))
+            else:
+                is_whole = key is not None and (yield from copy_value(tape, Notes()))
+                if not is_whole or tape.too_far_from_mark:
+                    _give_back_member(tape, output)
+                    return False
+                tape.unmark()
+        if not is_whole:
+            break
     return False
 
 
-# Where a cut can leave an unfinished call: in a key, or in a `null`.
-_ANY_MARKUP = Shape([SPACE, ",", *_KEY], [SPACE, *literal("null")])
+def _scan_to_name(tape: Tape, keys: tuple[str, ...]) -> Scan[tuple[str, str | None, Notes | None]]:
+    """Return the name, or "" if there is none, and any id and arguments that came before it."""
+    call_id, early, shape = None, None, _FIRST_KEY
+    while (key := (yield from _scan_key(tape, shape))) is not None and not tape.too_far_from_mark:
+        shape, notes = _NEXT_KEY, Notes()
+        if key == "name":
+            name = _text_of((yield from tape.match(_STRING)))
+            if name.isprintable() and not tape.too_far_from_mark:
+                return name, call_id, early
+            break
+        if not (yield from copy_value(tape, notes)):
+            break
+        if key == "id":
+            call_id = "".join(notes.pieces)
+        elif key in keys and not early:
+            early = notes
+    return "", None, None
+
+
+def _scan_key(tape: Tape, start: Shape) -> Scan[str | None]:
+    key = Notes()
+    if not (yield from tape.match(start)):
+        expected = start
+    elif not (yield from copy_string(tape, key)):
+        return None
+    elif not (yield from tape.match(_COLON)):
+        expected = _COLON
+    else:
+        return "".join(key.pieces)
+    if tape.ends_inside(expected):
+        tape.take_rest()
+    return None
+
+
+def _give_back_member(tape: Tape, output: Output) -> None:
+    """A broken member is content. One that the output ends in stays with its unfinished call."""
+    is_cut = tape.is_spent and not tape.too_far_from_mark
+    tape.rewind()
+    if tape.ends_inside(_ANY_ARGUMENTS_KEY):
+        tape.take_rest()
+    elif is_cut:
+        output.write(tape.take_rest())
 
 
 def _text_of(string: re.Match[str] | None) -> str:
@@ -92,7 +148,7 @@ def scan_call_array(tape: Tape, output: Output, has_ids: bool = False) -> Scan[b
 class JsonObject(ToolFormat):
     """One call object in each block."""
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
         tape.mark()
         yield from scan_call_object(tape, output)
@@ -105,30 +161,24 @@ class JsonArray(ToolFormat):
 
     reply_prefix: str = ""  # what the model is told to put before a plain reply
 
-    def scan_start(self, tape: Tape, output: Output) -> Scan[None]:
+    def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
         if not self.reply_prefix:
             return
-        # These tags are still here only if no reasoning parser took them.
-        if think := (yield from tape.match(next_is("<think>"))):
-            output.content.write(think[0])
-            output.content.write(
-                (yield from tape.copy_until(markers_for("</think>"), output.content))
-            )
+        content = output.content
+        if not after_reasoning and (think := (yield from tape.match(next_is("<think>")))):
+            content.write(think[0])
+            content.write((yield from tape.copy_until(markers_for("</think>"), content)))
             return
         if answer := (yield from tape.match(next_is("<answer>"))):
-            output.content.write(answer[0])
+            content.write(answer[0])
         if prefix := (yield from tape.match(next_is(self.reply_prefix))):
-            output.content.write(prefix[0].removesuffix(self.reply_prefix))
-            output.content.at_marker = True
+            content.write(prefix[0].removesuffix(self.reply_prefix))
+            content.at_marker = True
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
         yield from scan_call_array(tape, output)
         return output.index > earlier and (yield from self.scan_closer(tape))
-
-
-def _member(key: str) -> list[str]:
-    return [SPACE, *literal(f'"{key}"'), SPACE, ":", SPACE]
 
 
 _BARE_CALL = Shape(
@@ -144,11 +194,11 @@ _BARE_CALL = Shape(
 class JsonSequence(ToolFormat):
     """Call objects parted by `;`. At the start of the content they need no opener."""
 
-    def scan_start(self, tape: Tape, output: Output) -> Scan[None]:
+    def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
         if (yield from tape.peek(_BARE_CALL)):
-            yield from self.scan_block(tape, output, {}, "")
+            yield from self.scan_block(tape, output, {})
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
         tape.mark()
         while (yield from scan_call_object(tape, output, ("parameters", "arguments"))):
             if not (yield from tape.match(next_is(";"))):

@@ -9,23 +9,31 @@ from unspool.parsing.families.json_calls import mistral_id, scan_call_array
 from unspool.parsing.json_values import copy_value
 from unspool.parsing.literals import GEMMA, PYTHON, copy_arguments
 from unspool.parsing.output import Output
-from unspool.parsing.patterns import NAME, SPACE, Shape, exact_tag, literal, next_is, tag, template
+from unspool.parsing.patterns import (
+    NAME,
+    SPACE,
+    Shape,
+    exact_tag,
+    lead,
+    literal,
+    next_is,
+    tag,
+    template,
+)
 from unspool.parsing.tape import Scan, Tape
 
-_NULL = next_is("null")
-_NAME_IN_ID = re.compile(r"(?:functions\.)?(.+?)(?::\d+)?")
+_MORE_TEXT = Shape([SPACE, r"\S"])
+_NOTHING = Shape([SPACE])
+_NAME_IN_ID = re.compile(r"(?:functions\.)?(.+?)(?::\d*)?")
 
 
 def scan_json_arguments(tape: Tape, output: Output, *ends: str) -> Scan[bool]:
     """Read the arguments and end the call. They may be missing, if one of `ends` comes next."""
-    for end in ends:
-        if is_whole := (yield from tape.peek(exact_tag(end))) is not None:
-            break
-    else:
-        is_whole = bool((yield from copy_value(tape, output)))
-        if not is_whole and not output.arguments and tape.ends_inside(_NULL):
-            is_whole = tape.stopped and not tape.text[tape.position :].strip()
-            tape.take_rest()
+    yield from tape.peek(_MORE_TEXT)
+    are_missing = tape.stopped and tape.ends_inside(_NOTHING)
+    for end in filter(None, ends):
+        are_missing = are_missing or (yield from tape.peek(exact_tag(end))) is not None
+    is_whole = are_missing or (yield from copy_value(tape, output))
     if is_whole:
         output.end_call()
     return is_whole
@@ -35,30 +43,48 @@ def scan_json_arguments(tape: Tape, output: Output, *ends: str) -> Scan[bool]:
 class NamedJson(ToolFormat):
     """A section of calls, each `call`, then JSON, then `call_end`.
 
-    `call` holds `{name}`, or `{id}` for a header like `functions.NAME:0` that is also the call's id.
+    `call` holds `{name}`, or `{id}` for a header like `functions.NAME:0`, which is also the id.
     """
 
     call: str
     call_end: str
 
-    @cached_property
-    def _name_only(self) -> Shape:
-        return through_name(self.call)
+    @property
+    def call_lead(self) -> str:
+        return lead(self.call)
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
-        while head := (yield from tape.match(exact_tag(self.call))):
+        while head := (yield from tape.match(through_name(self.call))):
             self._start(head, output)
-            yield from scan_json_arguments(tape, output, self.call_end)
-            for marker in re.split("(?=<)", self.call_end.strip()):
-                if marker:
-                    yield from tape.match(exact_tag(marker))
-        is_cut = tape.ends_inside(tag(self.call))
-        if head := (yield from tape.match(self._name_only)):
-            self._start(head, output)
-            if is_cut:
-                tape.take_rest()
+            if self._fence:
+                fence = exact_tag(self._fence)
+                if not (yield from tape.match(fence)) and tape.ends_inside(fence):
+                    tape.take_rest()
+                    return False
+            yield from scan_json_arguments(tape, output, *self._ends, self.closer)
+            for end in self._ends:
+                yield from tape.match(exact_tag(end))
+        # The colon in an id ends the name, although the head is not whole yet.
+        is_cut_in_id = "{id}" in self.call and tape.ends_inside(tag(self.call))
+        if is_cut_in_id and (head := (yield from tape.match(self._through_colon))):
+            output.start_call(head["name"].removeprefix("functions.") or head["name"])
+            tape.take_rest()
         return output.index > earlier and (yield from self.scan_closer(tape))
+
+    @cached_property
+    def _fence(self) -> str:
+        """What the head holds after the line with the name. The model may leave it out."""
+        return self.call.partition("}\n")[2].strip()
+
+    @cached_property
+    def _ends(self) -> list[str]:
+        """The parts of `call_end`, since any of them may be missing."""
+        return [part for part in re.split("(?=<)", self.call_end.strip()) if part]
+
+    @cached_property
+    def _through_colon(self) -> Shape:
+        return Shape([*template(self.call.partition("{id}")[0]), SPACE, NAME, ":"])
 
     def _start(self, head: re.Match[str], output: Output) -> None:
         if "{id}" in self.call:
@@ -70,18 +96,15 @@ class NamedJson(ToolFormat):
             output.start_call(head["name"])
 
 
-_MISTRAL_NAME = Shape(
-    [SPACE, NAME, SPACE, r"(?=\{|\[ARGS\]|\[CALL_ID\])"],
-    *([SPACE, r"[\w.-]+", SPACE, *literal(marker), "(?!)"] for marker in ("[ARGS", "[CALL_ID")),
-)
-_MISTRAL_ID = Shape([*literal("[CALL_ID]"), SPACE, r"(?P<id>[\w-]*)", SPACE, r"(?=[\[{])"])
+_MISTRAL_NAME = Shape([SPACE, NAME, SPACE], before=["{", "[ARGS]", "[CALL_ID]"])
+_MISTRAL_ID = Shape([*literal("[CALL_ID]"), SPACE, r"(?P<id>[\w-]*+)", SPACE], before=["[", "{"])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mistral(ToolFormat):
     """An opener before each `name[ARGS]{...}`, or in older models before an array of calls."""
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
         head = yield from tape.match(_MISTRAL_NAME)
         if head is None:
             return (yield from scan_call_array(tape, output, has_ids=True))
@@ -95,23 +118,24 @@ class Mistral(ToolFormat):
         return (yield from scan_json_arguments(tape, output, self.opener))
 
 
-_GEMMA_HEAD = Shape([*template("call:{name}"), SPACE, r"(?=[{<])"])
-
-
 @dataclass(frozen=True, kw_only=True)
 class Gemma(ToolFormat):
     """One `call:name{key:value}` in each block."""
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
-        if not (head := (yield from tape.match(_GEMMA_HEAD))):
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+        if not (head := (yield from tape.match(self._head))):
             return False
         output.start_call(head["name"])
         if (yield from tape.match(next_is("{"))):
             if (yield from copy_arguments(tape, output, GEMMA, "}")):
                 output.end_call()
-        elif (yield from tape.peek(tag(self.closer))):
+        else:
             output.end_call()
         return (yield from self.scan_closer(tape))
+
+    @cached_property
+    def _head(self) -> Shape:
+        return Shape([*template("call:{name}"), SPACE], before=["{", self.closer])
 
 
 _FIRST_PYTHON_CALL = Shape([SPACE, r"\[", SPACE, NAME, r"\("])
@@ -123,7 +147,7 @@ _END_OF_PYTHON_CALLS = Shape([SPACE, r"\]"], [SPACE, ",", SPACE, r"\]"])
 class Pythonic(ToolFormat):
     """`[name(key=value), ...]`, only at the start of the content."""
 
-    def scan_start(self, tape: Tape, output: Output) -> Scan[None]:
+    def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
         head = yield from tape.match(_FIRST_PYTHON_CALL)
         while head:
             output.start_call(head["name"])

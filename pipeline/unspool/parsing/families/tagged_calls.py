@@ -1,20 +1,14 @@
 """Calls whose every key and value stands in tags of its own."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
 from unspool.parsing.families.base import Schemas, ToolFormat, through_name
 from unspool.parsing.output import Output
-from unspool.parsing.patterns import NAME, Markers, Shape, label, literal, tag, template
+from unspool.parsing.patterns import NAME, Markers, Shape, label, lead, tag, template
 from unspool.parsing.tape import Scan, Tape
 from unspool.parsing.typed_values import ANY_JSON, STRING, TypedValue, allowed_types
-
-
-def _lead(markup: str) -> str:
-    """The fixed start of a template, by which it is found in running text."""
-    return re.split(r"[ {]", markup.strip())[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,29 +28,29 @@ class Tagged(ToolFormat):
 
     @property
     def openers(self) -> tuple[str, ...]:
-        return (self.opener, _lead(self.call)) if self.line_based else (self.opener,)
+        return (self.opener, self.call_lead) if self.line_based else (self.opener,)
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas, opener: str) -> Scan[bool]:
-        earlier = output.index
-        if opener != self.opener:
-            tape.unread(opener)
-            if not (yield from tape.peek(self._name_only)):
-                tape.position += len(opener)
-                return False
-        while head := (yield from tape.match(self._head)):
+    @property
+    def call_lead(self) -> str:
+        return lead(self.call)
+
+    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+        shape = self._head
+        while head := (yield from tape.match(shape)):
+            if head.lastgroup == "closer":
+                return True
             output.start_call(head["name"])
-            if not _lead(self.call):
-                tape.position = head.end("name")
             yield from self._scan_arguments(tape, output, schemas.get(head["name"]))
             if not self.closer:
                 return True
-        if _lead(self.call):
-            is_cut = tape.ends_inside(self._head)
-            if head := (yield from tape.match(self._name_only)):
-                output.start_call(head["name"])
-                if is_cut:
-                    tape.take_rest()
-        return output.index > earlier and (yield from self.scan_closer(tape))
+            shape = self._head_or_closer
+        # A quote ends the name, although the tag is not whole.
+        is_cut = tape.ends_inside(self._head)
+        if self.call_lead and (head := (yield from tape.match(through_name(self.call)))):
+            output.start_call(head["name"])
+            if is_cut:
+                tape.take_rest()
+        return False
 
     def _scan_arguments(self, tape: Tape, output: Output, parameters: object) -> Scan[None]:
         before_key, is_valid = "{", True
@@ -99,24 +93,18 @@ class Tagged(ToolFormat):
 
     @cached_property
     def _head(self) -> Shape:
-        if _lead(self.call):
+        if self.call_lead:
             return tag(self.call)
-        # A bare name is known by what follows it. Only the first choice can match: the others
-        # keep the shape open while one of those tags is still arriving.
-        ends = ["\n", _lead(self.parameter), self.call_end.strip()]
-        return Shape(
-            [NAME, f"(?:{'|'.join(map(re.escape, ends))})"],
-            *([r"[\w.-]+", *literal(end)] for end in ends),
-        )
+        return Shape([NAME], before=["\n", lead(self.parameter), self.call_end.strip()])
 
     @cached_property
-    def _name_only(self) -> Shape:
-        return through_name(self.call)
+    def _head_or_closer(self) -> Shape:
+        return Shape(template(self.call), [*template(self.closer), label("closer")], hint=">")
 
     @cached_property
     def _overdue(self) -> list[str]:
         """Markers that show that a call is over, although its own end is missing."""
-        return [marker for marker in (self.closer.strip(), self.opener, _lead(self.call)) if marker]
+        return [marker for marker in (self.closer.strip(), self.opener, lead(self.call)) if marker]
 
     @cached_property
     def _inside_call(self) -> Shape:
@@ -129,11 +117,11 @@ class Tagged(ToolFormat):
 
     @cached_property
     def _after_stray_text(self) -> Markers:
-        return Markers(_lead(self.parameter), self.call_end.strip(), *self._overdue)
+        return Markers(lead(self.parameter), self.call_end.strip(), *self._overdue)
 
     @cached_property
     def _value_ends(self) -> Markers:
         end = self.value_end.strip()
         if not self.line_based:
             return Markers(end)
-        return Markers(end, *("\n" + _lead(m) for m in (end, self.parameter, self.call_end)))
+        return Markers(end, *("\n" + lead(m) for m in (end, self.parameter, self.call_end)))

@@ -1,0 +1,199 @@
+import json
+import re
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.corpus import cut, fold, parse, typed
+from tests.parsing.writing import TAGGED, WRITERS, make, tool
+from unspool.parsing.formats import REASONING_FORMATS, TOOL_FORMATS
+from unspool_schemas import Content, Reasoning, ToolCallArguments, ToolCallEnd, ToolCallStart
+
+quick = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+every_format = pytest.mark.parametrize("format", TOOL_FORMATS)
+
+KINDS = {
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+AWKWARD = [*"\"'\\{}[]<>,;:= \n\t\0é阁😀", "7", "null", "```", "</tool_call>", "<think>", "<|end|>"]
+strings = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=3), max_size=6).map("".join)
+scalars = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+)
+values = st.recursive(
+    scalars | strings,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(strings, inner, max_size=3),
+    max_leaves=5,
+)
+call_lists = st.lists(
+    st.tuples(
+        st.sampled_from(["f", "get_tide", "a.b-c", "查询", "x9"]),
+        st.dictionaries(st.sampled_from(["a", "name", "arguments", "k_2"]), values, max_size=3),
+    ),
+    min_size=1,
+    max_size=3,
+    unique_by=lambda call: call[0],
+)
+cut_points = st.lists(st.integers(0, 5000), max_size=20)
+
+SAMPLE = [("f", {"s": 'a "b"\n', "n": 7, "o": {"k": [1, None]}}), ("g", {})]
+SAMPLE_TOOLS = [
+    tool(
+        "f",
+        {"n": {"type": ["string", "integer"]}, "o": {"type": "object"}, "s": {"type": "string"}},
+    )
+]
+WORD = "ǂ"  # in no marker, so each one that goes in must come out
+OTHER_FRAGMENTS = [
+    *("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>thought\n", "<channel|>"),
+    *("<answer>", "</answer>", "助手：", "<|channel|>analysis<|message|>", "<|end|>", "[CALL_ID]"),
+    *("\\", "\\u", "\\ud83d", "\\x", "null", "True", '"id": "a"', '"arguments": "{\\"a\\": 1}"'),
+    *(" " * 300, "\n" * 1100, *"\"'{}[](),:;< \n"),
+]
+
+
+@st.composite
+def replies(draw, format):
+    """A format's own markup, damaged in a few places, with a reasoning format to read it by."""
+    others = [name for name in REASONING_FORMATS if name != "openai_gptoss"]
+    reasoning = None if format == "openai" else draw(st.sampled_from([None, *others]))
+    pieces = re.findall(r"<[^<>]*>|\[[A-Z_]+\]|\w+|[\s\S]", WRITERS[format](SAMPLE))
+    fragments = st.sampled_from([*OTHER_FRAGMENTS, *pieces, *[WORD] * 15])
+    if reasoning and draw(st.booleans()):
+        row = REASONING_FORMATS[reasoning]
+        pieces = [row.opener, WORD, row.closer, *pieces]
+    for _ in range(draw(st.integers(0, 5))):
+        start = draw(st.integers(0, len(pieces)))
+        removed = draw(st.sampled_from([0, 0, 1, 2, 5, 999]))
+        pieces[start : start + removed] = draw(st.lists(fragments, max_size=3))
+    text = "".join(pieces)
+    if draw(st.booleans()):
+        text = text[: len(text) - draw(st.integers(0, len(text)))]
+    return reasoning, text, draw(st.sampled_from(["stop", "length"]))
+
+
+def parser_for(reasoning, format):
+    return make(reasoning, format, SAMPLE_TOOLS, {"thinking": True})
+
+
+def events_of(parser, pieces, reason="stop"):
+    return [event for piece in pieces for event in parser.feed(piece)] + parser.finish(reason)
+
+
+def check_events(events):
+    """What a consumer may rely on, whatever the model wrote."""
+    started, pieces = None, []
+    for event in events:
+        for name in event.__struct_fields__:
+            assert not re.search("[\ud800-\udfff]", str(getattr(event, name)))
+        if isinstance(event, Content | Reasoning | ToolCallArguments):
+            assert event.text
+        if isinstance(event, ToolCallStart):
+            assert event.index == (started.index + 1 if started else 0)
+            started, pieces = event, []
+        elif isinstance(event, ToolCallArguments):
+            assert event.index == started.index
+            pieces.append(event.text)
+        elif isinstance(event, ToolCallEnd):
+            assert event == ToolCallEnd(started.index, started.id, started.name, "".join(pieces))
+            assert isinstance(json.loads(event.arguments), dict)
+            pieces = None
+
+
+def test_every_format_has_a_writer():
+    assert WRITERS.keys() == TOOL_FORMATS.keys()
+
+
+@every_format
+@quick
+@given(calls=call_lists, points=cut_points)
+def test_written_calls_come_back(format, calls, points):
+    tools = [
+        tool(name, {key: {"type": KINDS[type(value)]} for key, value in arguments.items()})
+        for name, arguments in calls
+    ]
+    text = WRITERS[format](calls)
+    for pieces in (cut(text, points), text):
+        events = events_of(make(None, format, tools), pieces)
+        check_events(events)
+        result = fold(events)
+        assert (result.content, result.finish_reason) == ("", "tool_calls")
+        assert [(call.name, typed(json.loads(call.arguments))) for call in result.tool_calls] == [
+            (name, typed(arguments)) for name, arguments in calls
+        ]
+
+
+@every_format
+@settings(quick, max_examples=80)
+@given(data=st.data(), points=cut_points)
+def test_any_text_reads_the_same_in_any_cutting(format, data, points):
+    reasoning, text, reason = data.draw(replies(format))
+    whole = parse(parser_for(reasoning, format), [text], reason)
+    for pieces in (cut(text, points), text):
+        events = events_of(parser_for(reasoning, format), pieces, reason)
+        check_events(events)
+        assert fold(events) == whole
+
+
+@every_format
+@quick
+@given(data=st.data())
+def test_no_text_is_lost(format, data):
+    reasoning, text, reason = data.draw(replies(format))
+    # Leave out what is markup by rule: words in a header, in an id, or under an ignored key.
+    ignored = {"openai": r"<\|\w+\|>|to=", "kimi_k2": r"_begin\|>", "mistral": r"\[CALL_ID\]"}
+    if format in ignored:
+        text = re.sub(rf"({ignored[format]})[^{{]*", lambda m: m[0].replace(WORD, ""), text)
+    elif format not in TAGGED and '"name"' in text:
+        text = re.sub(rf'"\w*{WORD}[\w\s{WORD}]*"(?=\s*:)', '"name"', text)
+    result = parse(parser_for(reasoning, format), [text], reason)
+    kept = result.reasoning + result.content
+    kept += "".join(call.name + call.arguments for call in result.tool_calls)
+    assert kept.count(WORD) >= text.count(WORD)
+
+
+@every_format
+@settings(quick, max_examples=15)
+@given(data=st.data(), points=cut_points, handover=st.integers(0, 20))
+def test_a_parser_rebuilt_by_replay_continues_identically(format, data, points, handover):
+    reasoning, text, reason = data.draw(replies(format))
+    pieces = cut(text, points)
+    first = parser_for(reasoning, format)
+    published = [first.feed(piece) for piece in pieces[:handover]]
+
+    second = parser_for(reasoning, format)
+    assert [second.feed(piece) for piece in pieces[:handover]] == published
+    for piece in pieces[handover:]:
+        assert second.feed(piece) == first.feed(piece)
+    assert second.finish(reason) == first.finish(reason)
+
+
+@every_format
+@pytest.mark.parametrize("value", ["word " * 60, ["word "] * 60], ids=["string", "array"])
+def test_arguments_stream_as_they_are_written(format, value):
+    parser = make(None, format, [tool("f", {"a": {"type": KINDS[type(value)]}})])
+    written = sent = ""
+    for character in WRITERS[format]([("f", {"a": value})]):
+        written += character
+        events = parser.feed(character)
+        sent += "".join(event.text for event in events if isinstance(event, ToolCallArguments))
+        assert sent.count("word") == written.count("word")
+
+
+@quick
+@given(pieces=st.lists(strings))
+def test_with_no_parser_text_passes_through_unchanged(pieces):
+    assert parse(make(), pieces).content == "".join(pieces)
