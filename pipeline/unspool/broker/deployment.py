@@ -66,12 +66,13 @@ class Deployment:
         try:
             await _check_server(link, prefix, first_patience)
             stored = await link.run(scripts.LAYOUT, f"{prefix}:layout", wanted)
-            layout = msgspec.json.decode(stored, type=Layout)
-            if layout.version > FORMAT_VERSION:
+            version = msgspec.json.decode(stored)["version"]  # the rest may differ in a newer one
+            if version > FORMAT_VERSION:
                 raise Unavailable(
-                    f"The data under the prefix {prefix!r} has format {layout.version}, and this "
+                    f"The data under the prefix {prefix!r} has format {version}, and this "
                     f"version reads up to {FORMAT_VERSION}. Upgrade unspool."
                 )
+            layout = msgspec.json.decode(stored, type=Layout)
         except BaseException:
             await link.aclose()
             raise
@@ -109,7 +110,7 @@ class Deployment:
         msgspec.convert(changes, Settings)
         for shard in self.shards:
             for name, value in changes.items():
-                await shard.call("HSET", shard.base + "settings", name, value)
+                await shard.run(scripts.CONFIGURE, name, value)
 
 
 async def _check_server(link: Link, key: str, patience: float) -> None:
@@ -124,8 +125,7 @@ async def _check_server(link: Link, key: str, patience: float) -> None:
             link.address,
             info["maxmemory_policy"],
         )
-    # A worker that starts just after Redis did must give the others time to reconnect, too.
-    link.troubled_at = monotonic() - int(info["uptime_in_seconds"]) - 1
+    link.server_started_at = monotonic() - int(info["uptime_in_seconds"]) - 1
 
 
 def _spread_tags(shards: int) -> list[str]:

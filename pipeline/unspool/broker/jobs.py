@@ -15,9 +15,18 @@ from unspool_schemas.results import JobState
 from unspool_schemas.tokens import TokenRecord, decode_record
 from unspool_schemas.validation import decode_job, encode_job, is_job_id
 
+_BYTES_PER_JOB = 4000
+_BYTES_PER_TOKEN = 16
+_LONG_ANSWER = 4000  # tokens
+
 
 def not_found(job_id: str) -> JobNotFound:
     return JobNotFound(f"There is no job {job_id!r}. It may have expired, or been deleted.")
+
+
+def _expected_bytes(job: Job) -> int:
+    """What the job's streams and result are expected to take, once it has ended."""
+    return _BYTES_PER_JOB + _BYTES_PER_TOKEN * min(job.max_tokens or _LONG_ANSWER, _LONG_ANSWER)
 
 
 class Jobs:
@@ -39,6 +48,7 @@ class Jobs:
             scripts.SUBMIT,
             *(job_id, body, digest, secrets.randbits(32), job.model, pool_for(job.model), job.lane),
             int((job.timeout or DEFAULT_TIMEOUT[job.lane]) * 1000),
+            _expected_bytes(job),
             len(self._deployment.shards),
             getattr(DEFAULTS, f"max_queued_{job.lane}"),
             getattr(DEFAULTS, f"max_memory_percent_{job.lane}"),
@@ -52,8 +62,9 @@ class Jobs:
             )
         if outcome == b"memory":
             raise QueueFull(
-                f"Redis is over {limit[0]}% of its maxmemory, where the {job.lane} lane closes. "
-                "Try again later, delete ended jobs, or shorten retention with `unspool config`."
+                f"Accepted jobs need over {limit[0]}% of Redis's maxmemory, where the {job.lane} "
+                "lane closes. Try again later, delete ended jobs, or shorten retention with "
+                "`unspool config`."
             )
         return job_id
 

@@ -4,8 +4,9 @@ A lease only decides when another worker may take a job. What keeps the old hold
 fence: a random value, minted for each claim, that every write must show.
 """
 
+import asyncio
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Literal
@@ -13,11 +14,12 @@ from typing import Literal
 import msgspec
 
 from unspool.broker import scripts
+from unspool.broker.outages import Outages
 from unspool.broker.servers import Argument
 from unspool.broker.settings import DEFAULTS
 from unspool.broker.shard import PARSERS, Shard, pool_for
 from unspool.broker.streams import Chain, Reader, read_all
-from unspool_schemas import Event, Result
+from unspool_schemas import Event, Result, StreamLost
 from unspool_schemas.job import Lane
 from unspool_schemas.tokens import Closing, TokenRecord, encode_record
 
@@ -32,6 +34,7 @@ class Claim:
     seed: int
     is_batch: bool
     is_suspect: bool  # its last holder died without progress on it, and this one has made none
+    is_on_last_try: bool  # one more such death makes it a dead letter
     has_turn: bool  # it was started as the batch lane's share
     note: bytes | None  # for a generator, the job's plan; for a parser, why it must fail the job
     written: int  # entries that Redis is known to have in the stream that this holder writes
@@ -57,9 +60,11 @@ class Pool:
         self._worker = worker
         self._lease = lease
         self._fence = secrets.token_hex(8)
+        self._is_claim_unanswered = False
         self._interactive_streak = 0
+        self._outages = Outages(int(lease * 1000))
         self._outbox: list[Argument] = []
-        self._writers: dict[Claim, int] = {}
+        self._writes: list[tuple[Claim, int]] = []  # whose each entry in the outbox is, and where
         self.reader = Reader(shard.link, f"{shard.base}{self._name}:bell")
 
     async def claim(self, free: int, *, preemptible: int = 0, takes_suspect: bool) -> list[Claim]:
@@ -67,14 +72,18 @@ class Pool:
 
         This is tried once. After a failure the same fence is sent again, so no claim is lost.
         """
-        # After an outage every lease looks dead. Give the holders one lease's time to renew.
-        may_reap = monotonic() - self.shard.link.troubled_at > self._lease
-        self._interactive_streak, jobs = await self.shard.run(
+        # A worker that starts just after Redis did has seen no outage, but there was one.
+        is_redis_new = monotonic() - self.shard.link.server_started_at < self._lease
+        reap_up_to = 0 if is_redis_new else self._outages.reap_up_to()
+        self._is_claim_unanswered = True
+        now, self._interactive_streak, jobs = await self.shard.run(
             scripts.CLAIM,
             *(self._role, self._name, self._worker, self._fence, int(self._lease * 1000)),
-            *(free, preemptible, self._interactive_streak, int(may_reap), int(takes_suspect)),
+            *(free, preemptible, self._interactive_streak, reap_up_to, int(takes_suspect)),
             patience=0,
         )
+        self._is_claim_unanswered = False
+        self._outages.hear(now)
         fence, self._fence = self._fence, secrets.token_hex(8)
         return [
             Claim(
@@ -84,28 +93,43 @@ class Pool:
                 seed=int(seed),
                 is_batch=lane == b"batch",
                 is_suspect=bool(suspect),
+                is_on_last_try=bool(is_on_last_try),
                 has_turn=bool(has_turn),
                 note=note,
                 written=written,
                 chain=Chain(int(seed)),
             )
-            for job_id, has_turn, written, body, seed, lane, suspect, note in jobs
+            for job_id, has_turn, is_on_last_try, written, body, seed, lane, suspect, note in jobs
         ]
 
+    async def stop_claiming(self) -> None:
+        """Hand back whatever a claim took whose reply never came."""
+        if self._is_claim_unanswered:
+            await self.release(await self.claim(0, takes_suspect=False))
+
     async def read_written(self, claim: Claim) -> list[bytes]:
-        """What earlier holders wrote. Call this before writing to a stream that is not empty."""
+        """What earlier holders wrote. Call this before writing to a stream that is not empty.
+
+        Raises `StreamLost` if that is damaged. The job can then still be ended.
+        """
         key_of = self.shard.events_key if self._role == "parser" else self.shard.tokens_key
-        return await read_all(self.shard.link, key_of(claim.job_id), claim.chain)
+        try:
+            return await read_all(self.shard.link, key_of(claim.job_id), claim.chain)
+        except StreamLost:
+            length, checksum = await self.shard.run(scripts.TAIL, key_of(claim.job_id))
+            claim.chain = Chain(int(checksum), length)
+            raise
 
     async def renew(self, claims: Sequence[Claim], seconds: float) -> list[Claim]:
-        """Extend the leases to `seconds` from now. Return the claims that are lost."""
+        """Make the leases end `seconds` from now, which may be past. Return the lost claims."""
         if not claims:
             return []
         places = (part for claim in claims for part in (claim.job_id, claim.fence, claim.written))
-        lost = await self.shard.run(
+        now, lost = await self.shard.run(
             scripts.RENEW, self._role, self._name, int(seconds * 1000), *places
         )
-        return _among(claims, lost)
+        self._outages.hear(now)
+        return [claims[index] for index in lost]
 
     async def release(self, claims: Sequence[Claim], *, death: str = "", delay: float = 0) -> None:
         """Hand jobs back. With `death`, which says how the worker died, they may be to blame."""
@@ -137,21 +161,28 @@ class Pool:
         self._put(claim, _encode_json(events), _encode_json(summary), _encode_json(result))
 
     async def flush(self) -> list[Claim]:
-        """Write all that is queued, in one call. Return the claims that are lost."""
-        outbox, writers = self._outbox, self._writers
+        """Write all that is queued, in one call. Return the claims that are lost.
+
+        A flush that is cancelled leaves its entries queued, since sending them twice is safe.
+        """
+        outbox, writes = self._outbox, self._writes
         if not outbox:
             return []
-        self._outbox, self._writers = [], {}
-        if self._role == "parser":
-            retention = (DEFAULTS.retention_interactive, DEFAULTS.retention_batch)
-            lost = await self.shard.run(scripts.EMIT, *retention, *outbox)
-        else:
-            lost = await self.shard.run(scripts.PUBLISH, *outbox)
-        for claim, position in writers.items():
+        self._outbox, self._writes = [], []
+        try:
+            if self._role == "parser":
+                retention = (DEFAULTS.retention_interactive, DEFAULTS.retention_batch)
+                lost = await self.shard.run(scripts.EMIT, *retention, *outbox)
+            else:
+                lost = await self.shard.run(scripts.PUBLISH, *outbox)
+        except asyncio.CancelledError:
+            self._outbox[:0], self._writes[:0] = outbox, writes
+            raise
+        for claim, position in writes:
             claim.written = position
             if position > 1 or self._role == "parser":  # an opening record is no progress
-                claim.is_suspect = False
-        return _among(writers, lost)
+                claim.is_suspect = claim.is_on_last_try = False
+        return [writes[index][0] for index in lost]
 
     async def housekeep(self) -> None:
         while await self.shard.run(scripts.HOUSEKEEP):
@@ -161,9 +192,4 @@ class Pool:
         chain = claim.chain
         chain.extend(data)
         self._outbox += (claim.job_id, claim.fence, chain.position, chain.sum, data, *extra)
-        self._writers[claim] = chain.position
-
-
-def _among(claims: Iterable[Claim], job_ids: list[bytes]) -> list[Claim]:
-    lost = {job_id.decode() for job_id in job_ids}
-    return [claim for claim in claims if claim.job_id in lost] if lost else []
+        self._writes.append((claim, chain.position))

@@ -15,7 +15,6 @@ from unspool_schemas import Unavailable
 log = logging.getLogger("unspool")
 
 REPLY_TIMEOUT = 5.0
-_SLOW_REPLY = 0.5
 _MAX_BACKOFF = 0.4
 _PASSING_FAULTS = (
     OSError,  # timeouts included
@@ -43,7 +42,7 @@ class Link:
     def __init__(self, url: str, patience: float) -> None:
         self.address = without_password(url)
         self.patience = patience
-        self.troubled_at = -float("inf")  # when Redis last failed, or was slow to answer
+        self.server_started_at = -float("inf")  # on the `monotonic` clock
         self._servers = servers_at(url)
         self._is_down = False
         self._is_closed = False
@@ -75,7 +74,6 @@ class Link:
             except (exceptions.RedisError, *_PASSING_FAULTS) as error:
                 if not _will_pass(error):
                     raise Unavailable(f"Redis at {self.address} refused: {error}") from error
-                self.troubled_at = monotonic()
                 why = str(error) or "no answer"
                 give_up_at = give_up_at or sent_at + (
                     self.patience if patience is None else patience
@@ -91,8 +89,6 @@ class Link:
                 await asyncio.sleep(backoff * random.uniform(0.5, 1))
                 backoff = min(2 * backoff, _MAX_BACKOFF)
             else:
-                if monotonic() - sent_at > _SLOW_REPLY + blocks_for:
-                    self.troubled_at = monotonic()
                 if self._is_down:
                     self._is_down = False
                     log.warning("Redis at %s is back.", self.address)

@@ -7,7 +7,11 @@ from time import monotonic
 
 from unspool.broker.leases import Claim, Pool
 from unspool_schemas import Unavailable
+from unspool_schemas.tokens import Closing
+from unspool_workers.engines.base import Output
 from unspool_workers.generator.draft import Draft
+from unspool_workers.params import JobFailure
+from unspool_workers.service import job_log
 
 INTERACTIVE_INTERVAL = 0.05
 BATCH_INTERVAL = 1.0
@@ -21,6 +25,7 @@ class Run:
     publisher: "Publisher"
     admission: "asyncio.Task[None] | None" = None
     draft: Draft | None = None  # set once the engine has the job
+    early: list[Output] = field(default_factory=list)  # what it made before `add` returned
     new_tokens: int = 0
 
 
@@ -53,6 +58,13 @@ class Publisher:
         self._due.add(run)
         self._has_work.set()
 
+    def fail(self, run: Run, failure: JobFailure) -> None:
+        job_log(run.claim.job_id).info("Failed: %s.", failure.code)
+        message = str(failure)[:2000].encode(errors="replace").decode()
+        run.draft = None
+        self.pool.put_record(run.claim, Closing("failed", failure.code, message))
+        self.publish_now(run)
+
     def hand_back(self, run: Run) -> None:
         """Publish what the run has, and then queue its job again."""
         self._leaving.append(run)
@@ -68,8 +80,12 @@ class Publisher:
         due, self._due, leaving = self._due, set(), self._leaving.copy()
         for run in due:
             if draft := run.draft:
-                for record in draft.take_records():
-                    self.pool.put_record(run.claim, record)
+                try:
+                    for record in draft.take_records():
+                        self.pool.put_record(run.claim, record)
+                except Exception as error:
+                    why = f"The output could not be encoded: {type(error).__name__}."
+                    self.fail(run, JobFailure("engine_error", why))
                 if draft.closing or run in leaving:
                     run.draft = None  # its lane may still name it
         try:

@@ -8,38 +8,46 @@ import msgspec
 from unspool.broker.leases import Claim, Pool
 from unspool.broker.streams import Chain, Entry
 from unspool_schemas import Event, Failed
-from unspool_schemas.events import decode_events
+from unspool_schemas.events import FailureCode, decode_events
 from unspool_schemas.tokens import Closing, decode_record
 from unspool_workers.parser.transcriber import JobFacts, Transcriber
 from unspool_workers.service import job_log
 
 
 class Session:
-    """Writes exactly one events entry for each token record, so that their positions agree."""
+    """Writes exactly one events entry for each token record, so that their positions agree.
 
-    def __init__(self, pool: Pool, claim: Claim, published: list[bytes]) -> None:
+    `published` is what earlier holders wrote, or None if that is damaged.
+    """
+
+    def __init__(self, pool: Pool, claim: Claim, published: list[bytes] | None) -> None:
         self.claim = claim
         self.tokens_read = Chain(claim.seed)
         self.is_over = False
         self._pool = pool
-        self._to_reproduce = deque(
-            [event for event in decode_events(data) if event] for data in published
-        )
+        self._to_reproduce: deque[list[Event]] = deque()
+        try:
+            for data in published or ():
+                self._to_reproduce.append([event for event in decode_events(data) if event])
+        except ValueError:
+            published = None
         self._events = [event for entry in self._to_reproduce for event in entry]
         facts = JobFacts()
         with suppress(ValueError, RecursionError):  # the generator fails such a job, with the cause
             facts = msgspec.json.decode(claim.body, type=JobFacts)
         self._transcriber = Transcriber(claim.job_id, facts)
         if claim.note:
-            self._end([Failed(claim.note.decode(), "too_many_attempts")])
+            self._fail(claim.note.decode(), "too_many_attempts")
+        elif published is None:
+            self._fail("The job's events in Redis are damaged.", "parser_error")
 
     def take(self, entries: list[Entry]) -> None:
         try:
             for entry in entries:
                 self._take(entry)
         except Exception as error:
-            job_log(self.claim.job_id).error("Parsing failed with %s.", type(error).__name__)
-            self._end([Failed(f"The job could not be parsed: {error!r}"[:2000], "parser_error")])
+            job_log(self.claim.job_id).error("Parsing raised %s.", type(error).__name__)
+            self._fail(f"The job could not be parsed: {error!r}"[:2000], "parser_error")
 
     def _take(self, entry: Entry) -> None:
         record = decode_record(self.tokens_read.follow(entry))
@@ -52,6 +60,16 @@ class Session:
         else:
             self._pool.put_events(self.claim, events)
             self._events += events
+
+    def _fail(self, message: str, code: FailureCode) -> None:
+        """This must not raise, or the job would go on to kill every parser."""
+        job_log(self.claim.job_id).info("Failed: %s.", code)
+        failed = Failed(message.encode(errors="replace").decode(), code)
+        try:
+            self._end([failed])
+        except Exception:  # the published events do not add up to a result
+            self._events = []
+            self._end([failed])
 
     def _end(self, last_events: list[Event]) -> None:
         result = self._transcriber.result_of(self._events + last_events)

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from time import monotonic
 
 from unspool.broker.deployment import Announcement, Deployment
 from unspool.broker.leases import Claim, Pool
 from unspool_schemas import StreamLost, Unavailable
 from unspool_workers.parser.session import Session
-from unspool_workers.service import DEFAULT_LEASE, Worker, job_log
+from unspool_workers.service import DEFAULT_LEASE, Worker
 
 DEFAULT_MAX_JOBS = 4096
 _CLAIM_SIZE = 64
@@ -28,6 +29,7 @@ class ParserWorker(Worker):
         self._sessions: dict[Pool, dict[str, Session]] = {
             Pool(shard, self.name, lease, model=None): {} for shard in deployment.shards
         }
+        self._suspect: tuple[Pool, Claim] | None = None
         self._is_claiming_a_suspect = False
 
     def announcement(self) -> Announcement:
@@ -57,17 +59,18 @@ class ParserWorker(Worker):
             except Unavailable:
                 sessions.clear()
                 await asyncio.sleep(self.tick)
-        await pool.release(self._claims(pool))
+        with suppress(Unavailable):  # then their leases run out
+            await pool.release(self._claims(pool))
+            await pool.stop_claiming()
 
     async def _claim(self, pool: Pool) -> None:
         pool.reader.has_rung = False
         free = min(self._max_jobs - self._held(), _CLAIM_SIZE)
-        if free <= 0:
+        suspect = self._held_suspect()
+        if free <= 0 or (suspect and suspect.is_on_last_try):
             return
         # One suspect at a time over all shards, so that a death points at one job.
-        takes_suspect = not self._is_claiming_a_suspect and not any(
-            claim.is_suspect for each in self._sessions for claim in self._claims(each)
-        )
+        takes_suspect = not self._is_claiming_a_suspect and not suspect
         self._is_claiming_a_suspect |= takes_suspect
         try:
             claims = await pool.claim(free, takes_suspect=takes_suspect)
@@ -75,20 +78,28 @@ class ParserWorker(Worker):
             claims = []  # the jobs in hand are worth keeping through a short outage
         else:
             for claim in claims:
+                self._suspect = (pool, claim) if claim.is_suspect else self._suspect
                 await self._adopt(pool, claim)
         finally:
             self._is_claiming_a_suspect &= not takes_suspect
         pool.reader.has_rung = len(claims) == free or any(claim.is_suspect for claim in claims)
 
+    def _held_suspect(self) -> Claim | None:
+        if self._suspect is None:
+            return None
+        pool, claim = self._suspect
+        return claim if claim.is_suspect and self._holds(pool, claim) else None
+
     async def _adopt(self, pool: Pool, claim: Claim) -> None:
         try:
-            session = Session(pool, claim, await pool.read_written(claim) if claim.written else [])
-        except (StreamLost, ValueError):
-            job_log(claim.job_id).error("Its published events are damaged.")
-            await pool.release([claim], delay=self.lease)
+            published = await pool.read_written(claim) if claim.written else []
+        except StreamLost:
+            published = None
+        session, key = Session(pool, claim, published), pool.shard.tokens_key(claim.job_id)
+        if session.is_over:
+            self._sessions[pool].pop(key, None)  # an earlier stay, which the claim has fenced off
         else:
-            if not session.is_over:
-                self._sessions[pool][pool.shard.tokens_key(claim.job_id)] = session
+            self._sessions[pool][key] = session
 
     async def _parse_what_arrives(self, pool: Pool, wait: float) -> None:
         sessions = self._sessions[pool]
@@ -103,7 +114,12 @@ class ParserWorker(Worker):
 
     def _drop(self, pool: Pool, lost: list[Claim]) -> None:
         for claim in lost:
-            self._sessions[pool].pop(pool.shard.tokens_key(claim.job_id), None)
+            if self._holds(pool, claim):
+                del self._sessions[pool][pool.shard.tokens_key(claim.job_id)]
+
+    def _holds(self, pool: Pool, claim: Claim) -> bool:
+        session = self._sessions[pool].get(pool.shard.tokens_key(claim.job_id))
+        return session is not None and session.claim is claim
 
     def _claims(self, pool: Pool) -> list[Claim]:
         return [session.claim for session in self._sessions[pool].values()]

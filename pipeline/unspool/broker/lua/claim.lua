@@ -1,11 +1,18 @@
--- Lease waiting jobs to a worker. Returns {streak, {job...}}.
+-- Lease waiting jobs to a worker. Returns {now, streak, {job...}}.
 local role, pool, worker, fence = ARGV[1], base .. ARGV[2], ARGV[3], ARGV[4]
 local lease, free, preemptible, streak = ARGV[5] + 0, ARGV[6] + 0, ARGV[7] + 0, ARGV[8] + 0
-local may_reap, takes_suspect = ARGV[9] == '1', ARGV[10] == '1'
+local reap_up_to, takes_suspect = math.min(ARGV[9] + 0, now), ARGV[10] == '1'
 
 local BATCH_TURN = 10 -- while both lanes wait, every tenth start is a batch job's
 local PREEMPT_AFTER = 100 -- ms that a job waits for a free slot elsewhere, before it pushes in
 local MAX_BYTES = 16 * 2 ^ 20
+local MEMO_GRACE = 120000 -- ms; longer than a worker waits for Redis
+
+local leases = pool .. ':leases'
+
+local function is_on_last_try(id)
+  return tonumber(redis.call('HGET', job_key(id), role .. '_strikes') or 0) >= MAX_STRIKES - 1
+end
 
 local function describe(taken)
   local jobs = {}
@@ -14,23 +21,32 @@ local function describe(taken)
     if holds(role, id, fence) then
       local fields = redis.call('HMGET', job_key(id), 'body', 'seed', 'lane', role .. '_suspect',
         role == 'parser' and 'parser_verdict' or 'plan')
-      jobs[#jobs + 1] = { id, has_turn, redis.call('XLEN', stream_of(role, id)), unpack(fields) }
+      local written = redis.call('XLEN', stream_of(role, id))
+      jobs[#jobs + 1] = { id, has_turn, is_on_last_try(id) and 1 or 0, written, unpack(fields) }
+      redis.call('ZADD', leases, now + lease, id)
     end
   end
-  return { streak, jobs }
+  return { now, streak, jobs }
 end
 
+-- The same fence again means that the reply was lost. Another means that it arrived.
 local memo_key = base .. 'claim:' .. worker
 local memo = redis.call('GET', memo_key)
 memo = memo and cmsgpack.unpack(memo)
-if memo and memo.fence == fence then return describe(memo.taken) end
+if memo and memo.fence == fence then
+  streak = memo.streak
+  return describe(memo.taken)
+end
+if memo then redis.call('DEL', memo_key) end
 
+-- Only eviction or an operator removes the hash of a live job.
 local function drop_if_gone(set, id)
-  return redis.call('EXISTS', job_key(id)) == 0 and redis.call('ZREM', set, id)
+  if redis.call('EXISTS', job_key(id)) == 1 then return false end
+  redis.call('DEL', tokens_key(id), events_key(id))
+  return redis.call('ZREM', set, id)
 end
 
-local leases = pool .. ':leases'
-for _, id in ipairs(may_reap and redis.call('ZRANGEBYSCORE', leases, 0, now, 'LIMIT', 0, 1000) or {}) do
+for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, reap_up_to, 'LIMIT', 0, 1000)) do
   if not drop_if_gone(leases, id) then
     local was_held = redis.call('HEXISTS', job_key(id), role .. '_fence') == 1
     give_up(role, id, was_held and 'let its lease run out')
@@ -45,7 +61,6 @@ local function take(queue, latest_order, has_turn)
   if drop_if_gone(set, id) then return take(queue, latest_order, has_turn) end
   local job = job_key(id)
   redis.call('ZREM', set, id)
-  redis.call('ZADD', leases, now + lease, id)
   -- The opening record is no progress: a job that kills its engine still gets that far.
   local mark = math.max(redis.call('XLEN', stream_of(role, id)), role == 'parser' and 0 or 1)
   redis.call('HSET', job, role .. '_fence', fence, role .. '_mark', mark, role .. '_owner', worker)
@@ -58,27 +73,28 @@ local function take(queue, latest_order, has_turn)
   return true
 end
 
-local function take_interactive(latest_order)
-  if not take('interactive', latest_order) then return false end
-  streak = redis.call('EXISTS', pool .. ':batch') == 1 and streak + 1 or 0
+-- `streak` counts the interactive starts that kept a batch job waiting. Only a turn resets it,
+-- since a batch job that starts without one may be pre-empted before its first token.
+local function take_next()
+  if streak >= BATCH_TURN - 1 and take('batch', nil, true) then
+    streak = 0
+    return true
+  end
+  if not take('interactive') then return take('batch') end
+  streak = streak + redis.call('EXISTS', pool .. ':batch')
   return true
 end
 
-local function take_batch(has_turn)
-  if not take('batch', nil, has_turn) then return false end
-  streak = 0
-  return true
-end
-
-if takes_suspect then take('suspects') end
-while #taken < free do
-  if not (streak >= BATCH_TURN - 1 and take_batch(true) or take_interactive() or take_batch()) then
-    break
+-- A last try gets no new company, which could hold the real killer.
+if not (takes_suspect and take('suspects') and is_on_last_try(taken[1][1])) then
+  while #taken < free and take_next() do end
+  while #taken < free + preemptible and take('interactive', (now - PREEMPT_AFTER) * 1000) do
+    streak = streak + 1
   end
 end
-while #taken < free + preemptible and take_interactive((now - PREEMPT_AFTER) * 1000) do end
 
 if #taken > 0 then
-  redis.call('SET', memo_key, cmsgpack.pack({ fence = fence, taken = taken }), 'PX', lease)
+  memo = cmsgpack.pack({ fence = fence, streak = streak, taken = taken })
+  redis.call('SET', memo_key, memo, 'PX', lease + MEMO_GRACE)
 end
 return describe(taken)

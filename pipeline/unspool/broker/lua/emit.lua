@@ -1,4 +1,4 @@
--- Append events for many jobs. Returns the ids whose parser is fenced off.
+-- Append events for many jobs. Returns the indexes of the entries that were refused.
 -- Beside a terminal event stand a summary of the job and its result; otherwise both are empty.
 local retention = { interactive = ARGV[1], batch = ARGV[2] }
 

@@ -50,7 +50,10 @@ end
 local function after_closing(id)
   leave_pool('generator', id)
   redis.call('ZREM', base .. 'timeouts', id)
-  redis.call('HDEL', job_key(id), 'plan')
+  local reserve = redis.call('HGET', job_key(id), 'reserve')
+  if reserve then redis.call('DECRBY', base .. 'reserved', reserve) end
+  if redis.call('EXISTS', base .. 'timeouts') == 0 then redis.call('DEL', base .. 'reserved') end
+  redis.call('HDEL', job_key(id), 'plan', 'reserve')
   redis.call('HSET', job_key(id), 'ended', now)
   if redis.call('XLEN', tokens_key(id)) == 1 then enqueue('parser', id) end
 end
@@ -107,6 +110,7 @@ local function give_up(role, id, death)
       if role == 'generator' then return close(id, 'failed', 'too_many_attempts', cause) end
       -- The next parser must fail the job without parsing it.
       redis.call('HSET', job, 'parser_verdict', cause)
+      redis.call('HDEL', job, 'parser_suspect', 'parser_strikes')
       suspect = false
     end
   end
@@ -124,7 +128,8 @@ local function may_write(role, id, fence, position)
   return false
 end
 
--- Run `write` on each group of `width` arguments, the first a job's id. Returns the refused ids.
+-- Run `write` on each group of `width` arguments, the first a job's id. Returns the indexes,
+-- from 0, of the refused groups. Ids would not do: a worker can hold a stale and a fresh claim.
 local function for_each_job(first, width, write)
   local refused = {}
   for i = first, #ARGV, width do
@@ -133,7 +138,7 @@ local function for_each_job(first, width, write)
       local why = type(accepted) == 'table' and accepted.err or tostring(accepted)
       redis.log(redis.LOG_WARNING, 'unspool job ' .. ARGV[i] .. ': ' .. why)
     end
-    if not ran or accepted == false then refused[#refused + 1] = ARGV[i] end
+    if not ran or accepted == false then refused[#refused + 1] = (i - first) / width end
   end
   return refused
 end

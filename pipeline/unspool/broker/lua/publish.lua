@@ -1,4 +1,4 @@
--- Append token records for many jobs. Returns the ids whose generator is fenced off.
+-- Append token records for many jobs. Returns the indexes of those that were refused.
 -- `extra` is the job's plan beside its opening, 'last' beside its closing, and otherwise empty.
 
 local function note_first_token(id)

@@ -6,7 +6,9 @@ return for_each_job(4, 2, function(id, fence)
   if delay == 0 then return give_up(role, id, death) end
   -- A lease without a fence: whoever reaps it queues the job, with no blame.
   redis.call('HDEL', job_key(id), role .. '_fence')
-  redis.call('HSET', job_key(id), 'state', 'queued')
-  redis.call('HINCRBY', job_key(id), 'attempts', -1)
+  if role == 'generator' then
+    redis.call('HSET', job_key(id), 'state', 'queued')
+    redis.call('HINCRBY', job_key(id), 'attempts', -1)
+  end
   redis.call('ZADD', pool_of(role, id) .. ':leases', now + delay, id)
 end)

@@ -1,7 +1,8 @@
--- Extend leases, even expired ones that nobody has taken. Returns the ids that are lost.
+-- Extend leases, even expired ones that nobody has taken. Returns {now, indexes of the lost}.
 local role, leases, deadline = ARGV[1], base .. ARGV[2] .. ':leases', now + ARGV[3]
 
-return for_each_job(4, 3, function(id, fence, written)
+local lost = for_each_job(4, 3, function(id, fence, written)
   if may_write(role, id, fence, written + 1) == false then return false end
   redis.call('ZADD', leases, deadline, id)
 end)
+return { now, lost }

@@ -1,0 +1,50 @@
+-- Count the jobs in the pools that ARGV names. Changes nothing.
+-- Returns {{lane...} for each pool, jobs in no such pool, parser lag, dead letters}, where a lane
+-- is {name, queued, the oldest one's age in ms, running}.
+
+local function first_of(set)
+  local id, order = unpack(redis.call('ZRANGE', set, 0, 0, 'WITHSCORES'))
+  return id, id and now - math.floor(order / 1000) or 0
+end
+
+local pools, elsewhere = {}, redis.call('ZCARD', base .. 'timeouts')
+for i, name in ipairs(ARGV) do
+  local pool, lanes = base .. name .. ':', {}
+  for _, lane in ipairs({ 'interactive', 'batch' }) do
+    local _, age = first_of(pool .. lane)
+    lanes[lane] = { lane, redis.call('ZCARD', pool .. lane), age, 0 }
+    elsewhere = elsewhere - lanes[lane][2]
+  end
+  for _, set in ipairs({ 'leases', 'suspects' }) do
+    for id, score in pairs(as_table(redis.call('ZRANGE', pool .. set, 0, -1, 'WITHSCORES'))) do
+      local lane, submitted, fence =
+        unpack(redis.call('HMGET', job_key(id), 'lane', 'submitted', 'generator_fence'))
+      local counts = lanes[lane]
+      if counts then
+        elsewhere = elsewhere - 1
+        if fence and tonumber(score) > now then
+          counts[4] = counts[4] + 1
+        else -- nobody works on it, so it is as good as queued
+          counts[2], counts[3] = counts[2] + 1, math.max(counts[3], now - submitted)
+        end
+      end
+    end
+  end
+  pools[i] = { lanes.interactive, lanes.batch }
+end
+
+local waiting, longest_wait, records = 0, 0, 0
+for _, set in ipairs({ 'interactive', 'batch', 'suspects' }) do
+  waiting = waiting + redis.call('ZCARD', base .. 'parsers:' .. set)
+  local id = first_of(base .. 'parsers:' .. set)
+  if id then
+    local started, ended = unpack(redis.call('HMGET', job_key(id), 'started', 'ended'))
+    longest_wait = math.max(longest_wait, now - (started or ended or now))
+  end
+end
+for _, id in ipairs(redis.call('ZRANGE', base .. 'parsers:leases', 0, -1)) do
+  records = records + math.max(redis.call('XLEN', tokens_key(id)) - redis.call('XLEN', events_key(id)), 0)
+end
+
+local dead = redis.call('ZCOUNT', base .. 'dead', now, '+inf')
+return { pools, elsewhere, { waiting, longest_wait, records }, dead }

@@ -1,0 +1,166 @@
+"""The jobs that are in the engine: admitting them, stepping them, and freeing their slots."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+import msgspec
+
+from unspool_schemas import InvalidJob, StreamLost, Unavailable, UnspoolError
+from unspool_schemas.errors import UnknownField
+from unspool_schemas.tokens import Delta, decode_record
+from unspool_schemas.validation import decode_job
+from unspool_workers.engines.base import Engine, Output, Request
+from unspool_workers.generator.draft import Draft
+from unspool_workers.generator.plan import make_plan, stored_plan
+from unspool_workers.generator.publisher import Run
+from unspool_workers.models.base import Model
+from unspool_workers.params import JobFailure
+from unspool_workers.service import job_log
+
+log = logging.getLogger("unspool")
+
+_UNKNOWN_FIELD_DELAY = 5.0
+
+
+class EngineDied(UnspoolError):
+    pass
+
+
+class Batch:
+    """New tokens are counted in `tokens`, by lane. `on_room` is called when a slot is freed."""
+
+    def __init__(
+        self, model: Model, engine: Engine, tokens: Counter[str], on_room: Callable[[], None]
+    ) -> None:
+        self.runs: dict[str, Run] = {}  # by their claims' names, oldest first
+        self._model, self._engine = model, engine
+        self._tokens, self._on_room = tokens, on_room
+        self._has_requests = asyncio.Event()
+        self._is_stepping = False
+        self._stepped_at = 0.0  # when the latest step began
+        self._adding_since: dict[Run, float] = {}  # oldest first
+
+    def admit(self, run: Run, tasks: asyncio.TaskGroup) -> None:
+        self.runs[run.claim.name] = run
+        run.admission = tasks.create_task(self._admit(run))
+
+    def remove(self, run: Run) -> bool:
+        """Free the run's slot. Return False if it had none."""
+        if self.runs.pop(run.claim.name, None) is None:
+            return False
+        if run.admission:
+            run.admission.cancel()
+        self._engine.abort(run.claim.name)
+        self._on_room()
+        return True
+
+    def step_silence(self) -> float:
+        """For how long the engine has owed a sign of life from within a step."""
+        return monotonic() - max(self._stepped_at, self._engine.pulse) if self._is_stepping else 0
+
+    def silence(self) -> float:
+        """The same, or else from taking a request on, which is not expected to move the pulse."""
+        if self._is_stepping or not self._adding_since:
+            return self.step_silence()
+        oldest = next(iter(self._adding_since.values()))
+        return monotonic() - max(oldest, self._stepped_at, self._engine.pulse)
+
+    async def keep_stepping(self) -> None:
+        while True:
+            while not any(run.draft for run in self.runs.values()):
+                self._has_requests.clear()
+                await self._has_requests.wait()
+            self._is_stepping, self._stepped_at = True, monotonic()
+            try:
+                outputs = await self._engine.step()
+            except Exception as error:
+                log.exception("The engine died.")
+                raise EngineDied(f"lost its engine to {error!r}"[:1000]) from error
+            self._is_stepping = False
+            for output in outputs:
+                self._record(output)
+
+    def _record(self, output: Output) -> None:
+        run = self.runs.get(output.request_id)
+        if run is None:  # an `add` that was cancelled may still have got through
+            self._engine.abort(output.request_id)
+            return
+        if run.draft is None:
+            run.early.append(output)
+            return
+        try:
+            run.draft.accept(output)
+        except Exception as error:
+            job_log(run.claim.job_id).exception("Its tokens could not be decoded.")
+            self._fail(run, JobFailure("engine_error", f"Decoding failed: {error!r}"))
+            return
+        if run.draft.closing:
+            self.remove(run)
+            run.publisher.publish_now(run)
+        elif run.new_tokens:
+            run.publisher.publish_soon(run)
+        elif output.token_ids:
+            run.publisher.publish_now(run)
+        run.new_tokens += len(output.token_ids)
+        self._tokens[run.claim.lane] += len(output.token_ids)
+
+    def _fail(self, run: Run, failure: JobFailure) -> None:
+        if self.remove(run):
+            run.publisher.fail(run, failure)
+
+    async def _admit(self, run: Run) -> None:
+        claim = run.claim
+        try:
+            try:
+                draft = await self._start(run)
+            finally:
+                run.admission = None  # from here on, freeing the slot must not cancel this task
+        except UnknownField as error:
+            job_log(claim.job_id).warning("Left for a newer generator. %s", error)
+            with suppress(Unavailable):
+                await run.publisher.pool.release([claim], delay=_UNKNOWN_FIELD_DELAY)
+            self.remove(run)
+        except Unavailable:
+            self.remove(run)  # its lease runs out
+        except InvalidJob as error:
+            self._fail(run, JobFailure("invalid_request", str(error)))
+        except JobFailure as error:
+            self._fail(run, error)
+        except StreamLost:
+            self._fail(run, JobFailure("engine_error", "The job's tokens in Redis are damaged."))
+        except Exception as error:
+            job_log(claim.job_id).exception("Could not be started.")
+            self._fail(run, JobFailure("engine_error", f"The job could not be started: {error!r}"))
+        else:
+            run.draft = draft
+            self._has_requests.set()
+            while run.early:
+                self._record(run.early.pop(0))
+
+    async def _start(self, run: Run) -> Draft:
+        claim, pool, model = run.claim, run.publisher.pool, self._model
+        if claim.written:
+            records = map(decode_record, await pool.read_written(claim))
+            published = [record for record in records if isinstance(record, Delta)]
+            output_ids = [token_id for delta in published for token_id in delta.ids]
+            await asyncio.to_thread(decode_job, claim.body)  # a newer generator may have begun it
+            plan = stored_plan(claim.note or b"", model, len(output_ids))
+            draft = await asyncio.to_thread(Draft, plan, model, published)
+            job_log(claim.job_id).info("Continuing after %d tokens.", len(output_ids))
+        else:
+            output_ids = []
+            plan = await asyncio.to_thread(lambda: make_plan(decode_job(claim.body), model))
+            draft = Draft(plan, model)
+        self._adding_since[run] = monotonic()
+        try:
+            await self._engine.add(Request(claim.name, plan.prompt_ids, output_ids, plan.params))
+        finally:
+            del self._adding_since[run]
+        if not claim.written:
+            pool.put_record(claim, draft.opening, msgspec.json.encode(plan))
+            run.publisher.publish_now(run)
+        return draft
