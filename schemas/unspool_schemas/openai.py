@@ -1,18 +1,21 @@
 """From a chat request as clients really send it, to a strict job."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
+from unspool_schemas.chat import NamedToolChoice
 from unspool_schemas.errors import InvalidJob
 from unspool_schemas.job import Job
+from unspool_schemas.shapes import check_values, shown
 from unspool_schemas.validation import job_from_fields
 
 # These cannot change the answer.
 _IGNORED = {
     "stream", "stream_options", "user", "store", "service_tier", "safety_identifier",
     "prompt_cache_key", "prompt_cache_retention", "prediction", "request_id", "cache_salt",
+    "prompt_cache_options",
 }  # fmt: skip
 
 # These could, so each is accepted only at the value that asks for nothing.
@@ -21,13 +24,17 @@ _HARMLESS_VALUES: dict[str, Any] = {
     "verbosity": "medium", "echo": False, "ignore_eos": False, "use_beam_search": False,
     "include_stop_str_in_output": False, "stop_token_ids": [], "bad_words": [], "priority": 0,
     "functions": [], "function_call": "none", "audio": None, "web_search_options": None,
-    "prompt_logprobs": None, "guided_grammar": None,
+    "prompt_logprobs": None, "guided_grammar": None, "moderation": None,
 }  # fmt: skip
 
 _RENAMED = {"max_completion_tokens": "max_tokens", "vllm_xargs": "extra_args"}
 
-# What the openai package adds to a reply, which comes back when that reply joins the history.
-_ECHOED = {"index", "parsed", "parsed_arguments", "annotations", "cache_control"}
+# Hints for a provider's cache, and what client libraries add to a reply, which comes back when that
+# reply joins the history.
+_ECHOED = {
+    "cache_control", "prompt_cache_breakpoint", "index", "parsed", "parsed_arguments",
+    "annotations", "provider_specific_fields",
+}  # fmt: skip
 
 
 def job_from_request(body: Mapping[str, Any]) -> Job:
@@ -49,14 +56,16 @@ def job_from_request(body: Mapping[str, Any]) -> Job:
     for name in ("tools", "stop"):
         if fields.get(name) in ([], ""):
             del fields[name]
-    for name in ("messages", "tools", "response_format"):
+    for name in ("messages", "tools", "tool_choice", "response_format"):
         if name in fields:
             fields[name] = _tidy(fields[name])
-    for message in fields["messages"] if isinstance(fields.get("messages"), list) else ():
-        if isinstance(message, dict):
-            _translate_message(message)
+    for message in _objects_in(fields.get("messages")):
+        _translate_message(message)
+    for tool in _objects_in(fields.get("tools")):
+        tool.setdefault("type", "function")
     _translate_effort(fields)
     _translate_constraint(fields)
+    _translate_allowed_tools(fields)
     return job_from_fields(fields)
 
 
@@ -75,6 +84,11 @@ def _tidy(value: Any, depth: int = 5) -> Any:
     return value
 
 
+def _objects_in(value: Any) -> list[dict[str, Any]]:
+    """Anything else is left for validation to name."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
 def _translate_message(message: dict[str, Any]) -> None:
     if (reasoning := message.pop("reasoning_content", None)) is not None:
         message.setdefault("reasoning", reasoning)
@@ -82,10 +96,38 @@ def _translate_message(message: dict[str, Any]) -> None:
         message.setdefault("content", refusal)
     if message.get("tool_calls") == []:
         del message["tool_calls"]
+    for part in _objects_in(message.get("content")):
+        if part.get("type") == "refusal" and "refusal" in part:
+            part.update(type="text", text=part.pop("refusal"))
+
+
+class _Allowed(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedToolChoice]
+
+
+def _translate_allowed_tools(fields: dict[str, Any]) -> None:
+    """The model is shown only the tools that it may call."""
+    choice = fields.get("tool_choice")
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return
+    check_values(choice, ("tool_choice",))
+    try:
+        allowed = msgspec.convert(choice.get("allowed_tools"), _Allowed)
+    except msgspec.ValidationError as error:
+        raise InvalidJob(f"In `tool_choice.allowed_tools`: {shown(error, 200)}") from None
+    declared = job_from_fields(fields | {"tool_choice": None}).tools or []
+    names = {tool["function"]["name"] for tool in allowed.tools}
+    if missing := names - {tool["function"]["name"] for tool in declared}:
+        raise InvalidJob(f"`tool_choice` allows `{shown(min(missing))}`, which is not in `tools`.")
+    fields["tools"] = [tool for tool in declared if tool["function"]["name"] in names] or None
+    fields["tool_choice"] = allowed.mode
 
 
 def _translate_effort(fields: dict[str, Any]) -> None:
     effort = fields.pop("reasoning_effort", None)
+    if not isinstance(effort, str | None):
+        raise InvalidJob("Expected `str` - at `$.reasoning_effort`")
     switches = fields.get("chat_template_kwargs", {})
     if effort is not None and isinstance(switches, dict):
         implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}

@@ -40,7 +40,7 @@ class Timings(msgspec.Struct, frozen=True):
     first_token_at: float | None = None
 
 
-class Result(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Result(msgspec.Struct, kw_only=True):
     """A failed or cancelled job keeps what it had produced."""
 
     job_id: str
@@ -53,7 +53,6 @@ class Result(msgspec.Struct, kw_only=True, omit_defaults=True):
     usage: Usage
     error: Failed | None
     metadata: dict[str, Any]
-    # Redis adds these two as it stores the result.
     attempts: int = 0
     timings: Timings | None = None
 
@@ -72,6 +71,10 @@ class Result(msgspec.Struct, kw_only=True, omit_defaults=True):
                 for call in calls
             ]
         return message
+
+
+class _UnstoredResult(Result, kw_only=True, omit_defaults=True):
+    """Its JSON lacks `attempts` and `timings`, which Redis adds as it stores the result."""
 
 
 def build_result(
@@ -99,7 +102,7 @@ def build_result(
         call.arguments = "".join(pieces)
     finished = event if isinstance(event, Finished) else None
     error = event if isinstance(event, Failed) else None
-    return Result(
+    return _UnstoredResult(
         job_id=job_id,
         model=model,
         status="finished" if finished else "failed" if error else "cancelled",

@@ -1,0 +1,123 @@
+"""What msgspec lets through or reports without a cure: each is refused here, with its path."""
+
+import difflib
+import math
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from unspool_schemas.errors import InvalidJob, UnknownField
+from unspool_schemas.limits import MAX_NESTING
+
+_BINARY = (bytes, bytearray, memoryview)
+_FEW_FIELDS = 10
+
+
+def shown(value: object, length: int = 80) -> str:
+    """A user's value, short enough for a message and sure to encode."""
+    text = str(value)
+    if len(text) > length:
+        text = f"{text[: length // 2]}...{text[-length // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def check_values(value: Any, path: tuple[Any, ...] = ()) -> None:
+    """Refuse what JSON cannot hold or would change, and nesting that would exhaust a stack."""
+    if isinstance(value, dict | list | tuple):
+        if len(path) >= MAX_NESTING:
+            raise _invalid(f"Nested deeper than {MAX_NESTING} levels", path)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if not _is_plain(key):
+                check_values(key, path)
+            if not _is_plain(item):
+                check_values(item, (*path, key))
+    elif isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(value[error.start])
+            raise _invalid(f"Expected Unicode text, got the lone surrogate {half}", path) from None
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise _invalid(f"Expected a finite number, got {value}", path)
+    elif isinstance(value, _BINARY):  # msgspec would write base64
+        raise _invalid("Expected text, got `bytes`; decode them first", path)
+    elif not isinstance(value, int | None):
+        try:
+            plain = msgspec.to_builtins(value, builtin_types=_BINARY)
+        except (TypeError, RecursionError):
+            cure = "; `Job.from_openai` takes such replies" if hasattr(value, "model_dump") else ""
+            raise _invalid(
+                f"Expected JSON data, got `{type(value).__name__}`{cure}", path
+            ) from None
+        check_values(plain, path)
+
+
+def check_names(value: Any, kind: type) -> None:
+    """Refuse unknown keys, which msgspec skips in a TypedDict, and unknown choices."""
+    _checker_of(kind)(value, ())
+
+
+_Checker = Callable[[Any, tuple[Any, ...]], None]
+
+
+@cache
+def _checker_of(kind: type) -> _Checker:
+    return _checker(inspect.type_info(kind))
+
+
+def _checker(kind: inspect.Type) -> _Checker:
+    """A value of another type passes, since msgspec's own message for that is clear."""
+    kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+    fields = items = choices = None
+    for each in kinds:
+        if isinstance(each, inspect.StructType | inspect.TypedDictType):
+            fields = {field.name: _checker(field.type) for field in each.fields}
+        elif isinstance(each, inspect.ListType):
+            items = _checker(each.item_type)
+        elif isinstance(each, inspect.LiteralType):
+            choices = each.values
+
+    def check(value: Any, path: tuple[Any, ...]) -> None:
+        if fields and isinstance(value, dict):
+            for name, item in value.items():
+                if name not in fields:
+                    raise _unknown(name, fields, path)
+                fields[name](item, (*path, name))
+        elif items and isinstance(value, list):
+            for index, item in enumerate(value):
+                items(item, (*path, index))
+        elif choices and isinstance(value, str) and value not in choices:
+            raise _invalid(f"Expected one of {_listed(choices)}, got `{shown(value)}`", path)
+
+    return check
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    return value.isascii() if kind is str else kind is int or kind is bool or value is None
+
+
+def _unknown(name: str, known: Collection[str], path: tuple[Any, ...]) -> UnknownField:
+    cure = ""
+    if close := difflib.get_close_matches(name := shown(name), known, n=1, cutoff=0.7):
+        cure = f"; did you mean `{close[0]}`?"
+    elif len(known) <= _FEW_FIELDS:
+        cure = f"; the fields there are {_listed(known)}."
+    return UnknownField(f"Unknown field `{name}` at `{_spelled(path)}`{cure}")
+
+
+def _invalid(problem: str, path: tuple[Any, ...]) -> InvalidJob:
+    return InvalidJob(f"{problem} - at `{_spelled(path)}`")
+
+
+def _spelled(path: tuple[Any, ...]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return shown("$" + "".join(steps), 160)
+
+
+def _listed(names: Collection[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
