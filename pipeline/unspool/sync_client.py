@@ -3,6 +3,8 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 import uvloop
@@ -13,6 +15,8 @@ from unspool_schemas import Event, Job, Result, Unavailable
 from unspool_schemas.results import JobState
 
 _Value = TypeVar("_Value")
+
+_CLOSED = "This client has been closed."
 
 
 class SyncDelivery:
@@ -28,12 +32,16 @@ class SyncDelivery:
 
 
 class SyncClient:
-    """`Client`'s arguments and methods, blocking. Threads may share one."""
+    """`Client`'s arguments and methods, blocking. Threads may share one; processes may not."""
 
     def __init__(
         self, url: str | None = None, *, prefix: str | None = None, reconnect_for: float = 30
     ) -> None:
         self._client = Client(url, prefix=prefix, reconnect_for=reconnect_for)
+        self._is_closed = False
+        self._closing = threading.Lock()  # so that no call reaches a loop that has stopped
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._farewells: set[asyncio.Task[None]] = set()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="unspool", daemon=True)
         self._thread.start()
@@ -45,8 +53,16 @@ class SyncClient:
         self.close()
 
     def close(self) -> None:
-        if not self._loop.is_closed():
-            self._run(self._wind_down())
+        """Let go of the connections and the thread. Other threads' calls raise `Unavailable`."""
+        if not self._thread.is_alive():
+            return
+        with self._closing:
+            if self._is_closed:
+                return
+            self._is_closed = True
+        try:
+            asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+        finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
@@ -78,26 +94,58 @@ class SyncClient:
             yield SyncDelivery(delivery, self)
 
     def _run(self, work: Coroutine[Any, Any, _Value]) -> _Value:
-        if self._loop.is_closed():
+        if not (self._is_closed or self._thread.is_alive()):
             work.close()
-            raise Unavailable("This client has been closed.")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            raise Unavailable("This client was made before a fork. Make one in each process.")
+        with self._closing:
+            if self._is_closed:
+                work.close()
+                raise Unavailable(_CLOSED)
+            future = asyncio.run_coroutine_threadsafe(self._call(work), self._loop)
         try:
             return future.result()
+        except CancelledError:
+            raise Unavailable(_CLOSED) from None
         finally:
             future.cancel()  # after Ctrl-C
 
     def _iterate(self, items: AsyncGenerator[_Value]) -> Generator[_Value]:
-        """An abandoned `items` is closed by its own loop, when it is collected."""
-
         async def take() -> _Value | None:
             return await anext(items, None)
 
-        while (item := self._run(take())) is not None:
-            yield item
+        try:
+            while (item := self._run(take())) is not None:
+                yield item
+        finally:
+            # The collector can run this on any thread, even the loop's own, so it must not wait.
+            if self._thread.is_alive():
+                with suppress(RuntimeError):  # the loop has just closed
+                    self._loop.call_soon_threadsafe(self._leave, items)
+
+    # The rest runs on the loop.
+
+    async def _call(self, work: Coroutine[Any, Any, _Value]) -> _Value:
+        if task := asyncio.current_task():
+            self._calls.add(task)
+            task.add_done_callback(self._calls.discard)
+        return await work
+
+    def _leave(self, items: AsyncGenerator[Any]) -> None:
+        async def close() -> None:
+            with suppress(RuntimeError):  # it is still running, and ends by being cancelled
+                await items.aclose()
+
+        task = self._loop.create_task(close())
+        self._farewells.add(task)
+        task.add_done_callback(self._farewells.discard)
 
     async def _wind_down(self) -> None:
+        for call in self._calls:
+            if not call.cancelling():
+                call.cancel()
+        # Subscribers that are leaving still need the connection, to hand their results back.
+        await asyncio.gather(*self._calls, *self._farewells, return_exceptions=True)
         await self._client.close()
-        if others := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(others, timeout=2)  # other threads' calls, which now fail
         await self._loop.shutdown_asyncgens()
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=2)
