@@ -41,6 +41,8 @@ class Draft:
             self._forget(len(delta.text))
 
     def accept(self, output: Output) -> None:
+        if self.closing:  # an engine may run past the end
+            return
         self._cached_tokens = output.cached_tokens or self._cached_tokens
         self._add(output.token_ids)
         if output.enforcements:
@@ -87,7 +89,7 @@ class Draft:
         return None
 
     def _follow_reasoning(self, token_id: int, text: str) -> None:
-        if token_id == self._reasoning.closer_id and self._watch.is_reasoning:
+        if token_id == self._reasoning.closer_id:  # the parser judges it, just as the watch does
             self._closer_at = len(self._text) - len(self._reasoning.closer)
         self._is_watching = not self._watch.step(token_id, text)
 
@@ -101,7 +103,10 @@ class Draft:
         return start is not None
 
     def _finish(self, reason: str) -> None:
-        self._text += self._detokenizer.flush()
+        rest = self._detokenizer.flush()  # whole characters can wait behind an unfinished one
+        self._text += rest
+        if rest and self._cut_at_stop_string(len(rest)):
+            reason = "stop"
         self.closing = Closing("finished", reason, cached_tokens=self._cached_tokens)
 
     def _forget(self, characters: int) -> None:

@@ -1,0 +1,225 @@
+"""A job's text depends only on its tokens: not on flushes, and not on takeovers."""
+
+from itertools import cycle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import SMALL_MODEL
+from unspool import Enforcement, TokenChoice
+from unspool_schemas.tokens import Closing, Delta, decode_record, encode_record
+from unspool_workers.engines.base import Output
+from unspool_workers.generator.draft import Draft
+from unspool_workers.generator.plan import Plan
+from unspool_workers.models.byte_model import ByteModel
+from unspool_workers.params import JobFailure, ReplyFormat, SamplingParams
+from unspool_workers.parser.transcriber import JobFacts, Transcriber
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+
+CLOSER = "</think>"
+SPELLED = ("</", "think", ">")
+CALL = '<tool_call>{"name": "tide", "arguments": {}}</tool_call>'
+LETTERS = "ab é日🌊"
+
+# How many tokens each engine step brings, and what follows that step.
+schedules = st.lists(
+    st.tuples(st.integers(1, 3), st.sampled_from(["wait", "flush", "takeover"])), min_size=1
+)
+EVERY_TOKEN = [(1, "takeover")]
+ALL_AT_ONCE = [(10_000, "flush")]
+
+
+@pytest.fixture(scope="module")
+def smol():
+    from unspool_workers.models.hf_model import HfModel
+
+    model = HfModel(SMALL_MODEL)
+    model.tokenizer.add_tokens([CLOSER])
+    return model
+
+
+@pytest.fixture(scope="module", params=["bytes", "smol"])
+def model(request):
+    return ByteModel() if request.param == "bytes" else request.getfixturevalue("smol")
+
+
+def ids_of(model, *pieces):
+    encode = model.tokenizer.encode
+    return [token for piece in pieces for token in encode(piece, add_special_tokens=False)]
+
+
+def plan_for(model, stop=(), **params):
+    return Plan(model.fingerprint, ids_of(model, "Hi\n"), list(stop), SamplingParams(**params))
+
+
+def generate(model, plan, ids, schedule):
+    """The records that reach Redis. A takeover starts from nothing but those."""
+    draft = Draft(plan, model)
+    records = [draft.opening]
+    for count, then in cycle(schedule):
+        end = draft.token_count + count
+        draft.accept(Output("", ids[draft.token_count : end], "stop" if end >= len(ids) else None))
+        if draft.closing or then != "wait":
+            records += [decode_record(encode_record(record)) for record in draft.take_records()]
+        if draft.closing:
+            return records
+        if then == "takeover":
+            draft = Draft(plan, model, records[1:])
+    raise AssertionError
+
+
+def parsed(records):
+    transcriber = Transcriber("job", JobFacts(tools=[{"function": {"name": "tide"}}]))
+    return transcriber.result_of([e for record in records for e in transcriber.events_of(record)])
+
+
+def expected(model, ids, stop, max_tokens):
+    """Text, token count and reason, by decoding every prefix whole."""
+    for count in range(1, min(len(ids), max_tokens) + 1):
+        text = model.tokenizer.decode(ids[:count], skip_special_tokens=False)
+        is_last = count in (len(ids), max_tokens)
+        # A tokenizer may keep whole characters back, behind an unfinished one.
+        if text.endswith("\ufffd") and not is_last:
+            continue
+        if starts := [text.find(string) for string in stop if string in text]:
+            return text[: min(starts)], count, "stop"
+    return text, count, "length" if count == max_tokens else "stop"
+
+
+@seeded
+@given(
+    pieces=st.lists(st.text(LETTERS, min_size=1, max_size=6), min_size=1, max_size=8),
+    stop=st.lists(st.text(LETTERS, min_size=1, max_size=4), max_size=3),
+    max_tokens=st.integers(1, 80),
+    schedule=schedules,
+)
+def test_text_and_stop_strings_survive_any_flushes_and_takeovers(
+    model, pieces, stop, max_tokens, schedule
+):
+    ids = ids_of(model, *pieces)
+    records = generate(model, plan_for(model, stop, max_tokens=max_tokens), ids, schedule)
+    result, count = parsed(records), sum(len(delta.ids) for delta in records[1:-1])
+    assert (result.content, count, result.finish_reason) == expected(model, ids, stop, max_tokens)
+    assert [token for delta in records[1:-1] for token in delta.ids] == ids[:count]
+
+
+@seeded
+@given(data=st.data(), schedule=schedules)
+def test_tokens_that_make_no_valid_text_decode_as_they_would_whole(model, data, schedule):
+    fragments = [*ids_of(model, "é日🌊 🌊\ufffd a"), *range(120, 200)]
+    ids = data.draw(st.lists(st.sampled_from(fragments), min_size=1, max_size=30))
+    result = parsed(generate(model, plan_for(model), ids, schedule))
+    assert result.content == model.tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def test_a_stop_string_behind_an_unfinished_character_is_still_cut(smol):
+    first = ids_of(smol, " 🌊")[0]
+    assert smol.tokenizer.decode([first]) == " \ufffd"
+    plan = plan_for(smol, ["a "], max_tokens=3)
+    result = parsed(generate(smol, plan, [*ids_of(smol, "b", "a"), first], EVERY_TOKEN))
+    assert (result.content, result.finish_reason) == ("b", "stop")
+
+
+def test_text_waits_only_while_it_may_begin_a_stop_string():
+    draft = Draft(plan_for(ByteModel(), ["END"]), ByteModel())
+    shown = []
+    for byte in b"aENEx":
+        draft.accept(Output("", [byte]))
+        shown.append(draft.take_records()[0].text)
+    assert shown == ["a", "", "", "EN", "Ex"]
+
+
+@pytest.mark.parametrize("schedule", [EVERY_TOKEN, ALL_AT_ONCE])
+def test_stop_strings_count_only_after_min_tokens(schedule):
+    model = ByteModel()
+    records = generate(model, plan_for(model, ["."], min_tokens=4), list(b"a.b.c.d"), schedule)
+    assert parsed(records).content == "a.b.c"
+
+
+def test_a_stop_token_is_counted_but_not_shown_and_frees_what_was_held(smol):
+    plan = plan_for(smol, ["ab"], stop_token_ids=smol.stop_token_ids)
+    ids = [*ids_of(smol, "a"), smol.stop_token_ids[0], *ids_of(smol, "b")]
+    result = parsed(generate(smol, plan, ids, EVERY_TOKEN))
+    assert (result.content, result.usage.completion_tokens) == ("a", 2)
+
+
+def test_nothing_counts_after_the_end():
+    choice = TokenChoice("a", 97, 0.5)
+    forced = tuple(Enforcement(position, choice, choice) for position in (0, 2))
+    draft = Draft(plan_for(ByteModel(), max_tokens=2), ByteModel())
+    draft.accept(Output("", list(b"abc"), enforcements=forced))
+    draft.accept(Output("", list(b"d"), "stop"))
+    assert draft.take_records() == [
+        Delta(list(b"ab"), "ab", enforcements=forced[:1]),
+        Closing("finished", "length"),
+    ]
+
+
+def test_a_failure_keeps_the_text_that_was_held():
+    draft = Draft(plan_for(ByteModel(), ["END"]), ByteModel())
+    draft.accept(Output("", list(b"aEN"), failure=JobFailure("engine_error", "Why.")))
+    assert draft.take_records() == [
+        Delta(list(b"aEN"), "aEN"),
+        Closing("failed", "engine_error", "Why."),
+    ]
+
+
+def reasoning_plan(model, reasoning, stop=(), calls=None):
+    return plan_for(
+        model, stop, reply_format=ReplyFormat(reasoning_parser=reasoning, tool_call_parser=calls)
+    )
+
+
+words = st.lists(st.sampled_from([("a",), ("🌊",), ("<",), SPELLED]), max_size=5).map(
+    lambda groups: [piece for group in groups for piece in group]
+)
+
+
+@seeded
+@given(
+    thought=words,
+    answer=words,
+    # These never match, but hold back the text before, within and after the closer.
+    stop=st.lists(st.sampled_from(["a</think>!", "</think>a!", "think>!", ">!", "<!"]), max_size=2),
+    schedule=schedules,
+)
+def test_only_the_closers_own_token_ends_reasoning(smol, thought, answer, stop, schedule):
+    answer = [*answer, CLOSER]  # a second one is only text
+    ids = ids_of(smol, *thought, CLOSER, *answer)
+    records = generate(smol, reasoning_plan(smol, "deepseek_r1", stop), ids, schedule)
+    result = parsed(records)
+    assert records[0].closer_is_token
+    assert (result.reasoning, result.content) == ("".join(thought), "".join(answer))
+    assert result.usage.reasoning_tokens == len(ids_of(smol, *thought)) + 1
+
+
+@pytest.mark.parametrize("schedule", [EVERY_TOKEN, ALL_AT_ONCE])
+def test_without_such_a_token_the_letters_end_reasoning(schedule):
+    model = ByteModel()
+    plan = reasoning_plan(model, "deepseek_r1")
+    result = parsed(generate(model, plan, ids_of(model, "é", *SPELLED, "b"), schedule))
+    assert (result.reasoning, result.content, result.usage.reasoning_tokens) == ("é", "b", 10)
+
+
+@pytest.mark.parametrize(
+    ("stop", "thought"), [(CLOSER, "a"), ("think>", "a</"), (">b", "a</think")]
+)
+def test_a_stop_string_may_cut_into_the_closer(smol, stop, thought):
+    plan = reasoning_plan(smol, "deepseek_r1", [stop])
+    result = parsed(generate(smol, plan, ids_of(smol, "a", CLOSER, "b"), EVERY_TOKEN))
+    assert (result.reasoning, result.content, result.finish_reason) == (thought, "", "stop")
+
+
+@seeded
+@given(
+    pieces=st.lists(st.sampled_from(["<think>", CLOSER, *SPELLED, "a", "\n", "🌊", CALL])),
+    reasoning=st.sampled_from(["qwen3", "minimax_m2", "minimax_m2_append_think", "hunyuan_a13b"]),
+    stop=st.lists(st.sampled_from(["</think>a", ">\n", "a<"]), max_size=1),
+    schedule=schedules,
+)
+def test_any_reply_parses_as_if_it_were_published_at_once(smol, pieces, reasoning, stop, schedule):
+    plan, ids = reasoning_plan(smol, reasoning, stop, "hermes"), ids_of(smol, *pieces)
+    whole = parsed(generate(smol, plan, ids, ALL_AT_ONCE))
+    assert parsed(generate(smol, plan, ids, schedule)) == whole
