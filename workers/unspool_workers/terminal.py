@@ -4,8 +4,9 @@ import re
 
 import msgspec
 
-# C0 and C1 controls but tab and newline, and the marks that reorder what a line shows.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# C0 and C1 controls but tab and newline, the marks that reorder what a line shows, and the lone
+# surrogates that stand for undecodable bytes in an argument.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:

@@ -26,6 +26,7 @@ class Display:
 
     def __init__(self, as_json: bool) -> None:
         self.exit_code = 0
+        self.has_ended = False
         self._as_json = as_json
         self._part: object = None  # what the open line holds
         self._line_is_open = self._is_aside = False
@@ -33,8 +34,8 @@ class Display:
         self._unmarked: list[str] = []  # forced tokens whose text has not been shown yet
 
     def show(self, event: Event, cursor: str | None = None) -> None:
-        if isinstance(event, Failed | Cancelled):
-            self.exit_code = 1
+        if isinstance(event, Finished | Failed | Cancelled):
+            self.has_ended, self.exit_code = True, int(not isinstance(event, Finished))
         if self._as_json:
             click.echo(
                 json_line(msgspec.to_builtins(event) | {"cursor": cursor} if cursor else event)
@@ -55,16 +56,23 @@ class Display:
                 self._enforcements.append(event)
                 self._unmarked.append(event.generated.token.strip())
             case Finished(finish_reason):
-                self._end("Cut off at the token limit." if finish_reason == "length" else "")
+                self.end("Cut off at the token limit." if finish_reason == "length" else "")
             case Failed(message, code):
-                self._end(f"Failed ({code}): {message}")
+                self.end(f"Failed ({code}): {message}")
             case Cancelled():
-                self._end("Cancelled.")
+                self.end("Cancelled.")
 
     async def follow(self, events: AsyncIterable[Event]) -> int:
         async for event in events:
             self.show(event)
         return self.exit_code
+
+    def end(self, notice: str) -> None:
+        self._close_line()
+        if self._enforcements:
+            _print_table(self._enforcements)
+        if notice:
+            click.secho(printable(notice), fg="red" if self.exit_code else "yellow", err=True)
 
     def _marked(self, text: str, **style: object) -> str:
         """Style text, underlining its forced tokens. Those in markup show only in the table."""
@@ -96,13 +104,6 @@ class Display:
             click.echo(err=self._is_aside)
         self._line_is_open = False
 
-    def _end(self, notice: str) -> None:
-        self._close_line()
-        if self._enforcements:
-            _print_table(self._enforcements)
-        if notice:
-            click.secho(printable(notice), fg="red" if self.exit_code else "yellow", err=True)
-
 
 def _print_table(enforcements: list[Enforcement]) -> None:
     from rich.console import Console
@@ -115,4 +116,4 @@ def _print_table(enforcements: list[Enforcement]) -> None:
         for choice in (event.generated, event.leading):
             cells += [repr(choice.token), str(choice.id), f"{choice.probability:.2g}"]
         table.add_row(*cells)
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    Console(markup=False, emoji=False, highlight=False, stderr=True).print(table)

@@ -1,11 +1,12 @@
 """The client, for shells."""
 
+from contextlib import suppress
 from typing import IO
 
 import click
 import msgspec
 
-from unspool import Client, Job
+from unspool import Client, Job, UnspoolError
 from unspool_workers.cli.common import async_command, json_option, read_object
 from unspool_workers.cli.display import Display
 from unspool_workers.terminal import json_line
@@ -24,6 +25,9 @@ async def submit(file: IO[bytes], follow: bool, as_json: bool, redis_url: str, p
         click.echo(json_line({"job_id": job_id}) if as_json and not follow else job_id, err=follow)
         if follow:
             return await Display(as_json).follow(event async for _, event in client.events(job_id))
+        with suppress(UnspoolError):  # the job is accepted, whatever becomes of this check
+            if (state := await client.status(job_id)) in ("queued", "running"):
+                await client._warn_if_nobody_works(job.model, state)
     return 0
 
 
@@ -41,6 +45,8 @@ async def tail(
     async with Client(redis_url, prefix=prefix) as client:
         async for cursor, event in client.events(job, after):
             display.show(event, cursor if cursors else None)
+        if not display.has_ended:  # the cursor was the terminal event's
+            return int(await client.status(job) != "finished")
     return display.exit_code
 
 

@@ -16,7 +16,7 @@ from unspool.parsing import Parser
 from unspool.parsing.formats import find_formats
 from unspool_schemas import Event, Job
 from unspool_schemas.tokens import Delta, Opening, TokenRecord
-from unspool_workers.cli.common import async_command, read_tools
+from unspool_workers.cli.common import JsonOption, async_command, read_tools
 from unspool_workers.cli.display import Display
 from unspool_workers.parser.transcriber import JobFacts, Transcriber
 
@@ -31,7 +31,9 @@ _UNNAMED_TOOL: dict[str, Any] = {"type": "function", "function": {"name": ""}}
 @click.option("--chat-template-kwargs", metavar="JSON", help='Such as {"enable_thinking": false}.')
 @click.option("--finish-reason", type=click.Choice(["stop", "length"]), default="stop")
 @click.option("--job", metavar="ID", help="Parse this stored job, with its own formats by default.")
-@click.option("--json/--text", "as_json", default=None, help="By default, text in a terminal.")
+@click.option(
+    "--json/--text", "as_json", cls=JsonOption, default=None, help="By default, text in a terminal."
+)
 @async_command
 async def parse(
     reasoning_parser: str | None,
@@ -45,6 +47,8 @@ async def parse(
     prefix: str,
 ) -> None:
     """Parse raw model text from standard input, or a stored job anew, and print the events."""
+    if tools and not (tool_call_parser or job):
+        raise click.UsageError("--tools needs --tool-call-parser, or no call would be read.")
     facts = JobFacts()
     records: list[TokenRecord] = []
     if job:
@@ -76,6 +80,8 @@ async def parse(
     display = Display(not sys.stdout.isatty() if as_json is None else as_json)
     for event in events:
         display.show(event)
+    if not display.has_ended:
+        display.end("The job has not ended. This is what it has written so far.")
 
 
 def _with_formats(

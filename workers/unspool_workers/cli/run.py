@@ -6,7 +6,13 @@ from typing import IO, Any
 import click
 
 from unspool import Client, Job
-from unspool_workers.cli.common import async_command, json_option, read_object, read_tools
+from unspool_workers.cli.common import (
+    async_command,
+    json_option,
+    read_object,
+    read_schema,
+    read_tools,
+)
 from unspool_workers.cli.display import Display
 from unspool_workers.cli.workers import connect, engine_options, load
 from unspool_workers.generator.worker import Generator
@@ -45,7 +51,7 @@ async def run(
     overrides = {
         "model": model or request.get("model") or DEFAULT_MODEL,
         "tools": tools and read_tools(tools),
-        "structured_outputs": json_schema and {"json": read_object(json_schema)},
+        "structured_outputs": json_schema and {"json": read_schema(json_schema)},
         "explain": given["explain"] or None,
         "max_completion_tokens": given["max_tokens"],
         "temperature": given["temperature"],
