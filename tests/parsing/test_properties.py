@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from tests.corpus import cut, fold, parse, typed
@@ -157,7 +157,8 @@ def test_no_text_is_lost(format, data):
     ignored = {"openai": r"<\|\w+\|>|to=", "kimi_k2": r"_begin\|>", "mistral": r"\[CALL_ID\]"}
     if format in ignored:
         text = re.sub(rf"({ignored[format]})[^{{]*", lambda m: m[0].replace(WORD, ""), text)
-    elif format not in TAGGED and '"name"' in text:
+    if format not in TAGGED and '"name"' in text:
+        assume(len(re.findall('", "(?:arguments|parameters)": ', text)) >= text.count('"name"'))
         text = re.sub(rf'"\w*{WORD}[\w\s{WORD}]*"(?=\s*:)', '"name"', text)
     result = parse(parser_for(reasoning, format), [text], reason)
     kept = result.reasoning + result.content

@@ -9,7 +9,7 @@ import re
 
 from unspool.parsing.output import Output
 from unspool.parsing.patterns import SPACE, Markers, Shape, label, literal
-from unspool.parsing.tape import Scan, Sink, Tape, no_shortcut
+from unspool.parsing.tape import Scan, Shortcut, Sink, Tape, no_shortcut
 from unspool_schemas import Event, ToolCallArguments
 
 _PLAIN = r'[^"\\\x00-\x1f]*'
@@ -64,9 +64,6 @@ class Container:
         self._tape = tape
         self._sink = sink
         self._in_string = False
-        self._index, self._arguments = (
-            (sink.index, sink.arguments) if isinstance(sink, Output) else (-1, [])
-        )
 
     def copy(self) -> Scan[bool]:
         """Return whether it is whole."""
@@ -96,33 +93,39 @@ class Container:
                     self._sink.write(tape.take_rest())
                 if tape.ended or tape.too_far_from_mark:
                     return False
-                yield self._shortcut if self._index >= 0 else no_shortcut
+                yield self._shortcut(self._sink) if isinstance(self._sink, Output) else no_shortcut
             elif self._in_string:
                 self._sink.write(json.dumps(text[end])[1:-1])
                 tape.position += 1
             else:
                 return False
 
-    def _shortcut(self, text: str) -> list[Event] | None:
-        tape = self._tape
-        if tape.text or '"' in text or "\\" in text or not (self._in_string and text.isprintable()):
-            text = tape.text + text
-            if self._in_string and text == "\\":
-                tape.text = text
+    def _shortcut(self, output: Output) -> Shortcut:
+        tape, index, arguments = self._tape, output.index, output.arguments
+        is_plain = self._in_string and not tape.text[tape.position :]
+
+        def pass_on(text: str) -> list[Event] | None:
+            nonlocal is_plain
+            if not is_plain or '"' in text or "\\" in text or not text.isprintable():
+                text = tape.text + text
+                if self._in_string and text == "\\":
+                    text, rest = "", text
+                elif self._in_string and text in _SHORT_ESCAPES:
+                    rest = ""
+                else:
+                    run = (_run_from_inside if self._in_string else _run_from_outside)(text)
+                    assert run
+                    text, rest = run[0], text[run.end() :]
+                    if rest and rest != "\\":
+                        return None
+                    self._in_string = run.lastindex is not None
+                tape.text, is_plain = rest, self._in_string and not rest
+            if not text:
                 return []
-            if self._in_string and text in _SHORT_ESCAPES:
-                tape.text = ""
-            else:
-                run = (_run_from_inside if self._in_string else _run_from_outside)(text)
-                assert run
-                rest = text[run.end() :]
-                if rest and rest != "\\":
-                    return None
-                self._in_string, tape.text, text = run.lastindex is not None, rest, run[0]
-        if not text:
-            return []
-        self._arguments.append(text)
-        return [ToolCallArguments(self._index, text)]
+            arguments.append(text)
+            return [ToolCallArguments(index, text)]
+
+        return pass_on
 
 
 class _Unwrapped(Sink):

@@ -10,8 +10,8 @@ from json.encoder import encode_basestring
 
 from unspool.parsing.json_check import is_json
 from unspool.parsing.output import Output
-from unspool.parsing.patterns import SPACE, Shape, literal, markers_for
-from unspool.parsing.tape import Scan, Sink, Tape
+from unspool.parsing.patterns import SPACE, Markers, Shape, literal, markers_for
+from unspool.parsing.tape import Scan, Shortcut, Sink, Tape
 from unspool_schemas import Event, ToolCallArguments
 
 _HEX = "[0-9a-fA-F]"
@@ -33,18 +33,23 @@ class StringBody(Sink):
 
     def __init__(self, output: Output) -> None:
         self._output = output
-        self._index, self._arguments = output.index, output.arguments
 
     def write(self, text: str) -> None:
         self._output.write(encode_basestring(text)[1:-1])
 
-    def shortcut(self, text: str) -> list[Event] | None:
-        first, second = self.leads
-        if first in text or second in text or not text:
-            return None
-        text = encode_basestring(text)[1:-1]
-        self._arguments.append(text)
-        return [ToolCallArguments(self._index, text)]
+    def shortcut(self, markers: Markers) -> Shortcut:
+        index, arguments = self._output.index, self._output.arguments
+        first, second = markers.leads
+
+        def pass_on(text: str) -> list[Event] | None:
+            if first in text or second in text or not text:
+                return None
+            if '"' in text or "\\" in text or not text.isprintable():
+                text = encode_basestring(text)[1:-1]
+            arguments.append(text)
+            return [ToolCallArguments(index, text)]
+
+        return pass_on
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from base64 import b32encode
 from hashlib import blake2b
 
 from unspool.parsing.json_check import is_json
-from unspool.parsing.tape import Sink
+from unspool.parsing.patterns import Markers
+from unspool.parsing.tape import Shortcut, Sink
 from unspool_schemas import (
     Content,
     Event,
@@ -26,6 +27,7 @@ class Field(Sink):
         self._events = events
         self._held = ""  # trailing whitespace, until it is known what follows
         self._begun = False
+        self._leads = ("", "")
         self.at_marker = False
 
     def write(self, text: str) -> None:
@@ -44,8 +46,12 @@ class Field(Sink):
         if end:
             self._events.append(self._kind(text[:end]))
 
-    def shortcut(self, text: str) -> list[Event] | None:
-        first, second = self.leads
+    def shortcut(self, markers: Markers) -> Shortcut:
+        self._leads = markers.leads
+        return self._pass_on
+
+    def _pass_on(self, text: str) -> list[Event] | None:
+        first, second = self._leads
         if first in text or second in text:
             return None
         if self.at_marker or not self._begun:
@@ -98,12 +104,12 @@ class Output(Sink):
         self.arguments.append(text)
         self.events.append(ToolCallArguments(self.index, text))
 
-    def end_call(self) -> None:
+    def end_call(self, is_checked: bool = False) -> None:
         """End the open call, unless its arguments are not a JSON object."""
         if not self.arguments:
             self.write("{}")
         arguments = "".join(self.arguments)
-        if arguments[0] == "{" and is_json(arguments):
+        if is_checked or (arguments[0] == "{" and is_json(arguments)):
             self.has_whole_call = True
             self.events.append(ToolCallEnd(self.index, self._id, self._name, arguments))
 

@@ -56,7 +56,8 @@ class Parser:
 
     def feed(self, text: str) -> list[Event]:
         """Take the next piece of the output, and return the events that it settles."""
-        events = self._shortcut(text)
+        shortcut = self._shortcut  # CPython is slower to call an attribute as if it were a method
+        events = shortcut(text)
         if events is None:
             tape = self._tape
             tape.text += text

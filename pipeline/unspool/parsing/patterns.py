@@ -88,6 +88,7 @@ def template(markup: str) -> list[str]:
     return atoms[:-1] if atoms[-1] == SPACE else atoms
 
 
+@cache
 def lead(markup: str) -> str:
     """The fixed start of a template, by which it is found in running text."""
     return re.split(r"[ {]", markup.strip())[0]

@@ -6,7 +6,7 @@ from unspool.parsing.formats import REASONING_FORMATS
 from unspool.parsing.output import Field, Output
 from unspool.parsing.patterns import SPACE, Markers, Shape, markers_for, next_is
 from unspool.parsing.reasoning import ReasoningFormat, Start
-from unspool.parsing.tape import MAX_HEAD, Scan, Sink, Tape, settled
+from unspool.parsing.tape import MAX_HEAD, Scan, Shortcut, Sink, Tape, settled
 from unspool_schemas import Content, Event
 
 _MORE_TEXT = Shape([SPACE, r"\S"])
@@ -190,11 +190,15 @@ class _Drafts(Sink):
         self._field.write(text)
         self._keep(text)
 
-    def shortcut(self, text: str) -> list[Event] | None:
-        self._field.leads = self.leads
-        if (events := self._field.shortcut(text)) is not None:
-            self._keep(text)
-        return events
+    def shortcut(self, markers: Markers) -> Shortcut:
+        to_field = self._field.shortcut(markers)
+
+        def pass_on(text: str) -> list[Event] | None:
+            if (events := to_field(text)) is not None:
+                self._keep(text)
+            return events
+
+        return pass_on
 
     def text(self) -> str:
         return "".join(self._pieces)[-MAX_HEAD:]

@@ -42,13 +42,12 @@ def settled(scan: Scan[_Answer]) -> _Answer:
 class Sink:
     """Where running text goes."""
 
-    leads = ("", "")  # of the markers that would end this run of text
-
     def write(self, text: str) -> None:
         raise NotImplementedError
 
-    def shortcut(self, text: str) -> list[Event] | None:
-        return None
+    def shortcut(self, markers: Markers) -> Shortcut:
+        """A quick way to write deltas, for as long as they hold no start of a marker."""
+        return no_shortcut
 
 
 class Notes(Sink):
@@ -113,7 +112,6 @@ class Tape:
 
         Return "" at the end of the output, or too far from a mark.
         """
-        sink.leads = markers.leads
         while True:
             text, start = self.text, self.position
             found = (markers.find if self.ended else markers.find_even_if_cut)(text, start)
@@ -123,7 +121,7 @@ class Tape:
             if not found:
                 if self.ended or (self._mark is not None and self.too_far_from_mark):
                     return ""
-                yield sink.shortcut
+                yield sink.shortcut(markers)
             elif found[0] in markers.whole:
                 self.position = found.end()
                 return found[0]

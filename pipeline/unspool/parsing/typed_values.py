@@ -9,12 +9,16 @@ from urllib.parse import unquote
 from unspool.parsing.json_check import is_json, may_become_json
 from unspool.parsing.literals import StringBody
 from unspool.parsing.output import Output
+from unspool.parsing.patterns import Markers
+from unspool.parsing.tape import Shortcut, no_shortcut
 from unspool_schemas import Event, ToolCallArguments
 
 STRING = frozenset({"string"})
 ANY_JSON = frozenset({"null", "boolean", "number", "object", "array", "quoted"})
 
 _MAX_UNDECIDED = 1024  # characters held back while a value's type is open
+_LINKS = frozenset({"anyOf", "oneOf", "allOf", "$ref"})
+_ONE_TYPE = {name: frozenset({name}) for name in ANY_JSON - {"quoted"} | {"string", "integer"}}
 _BRACKETS = {"{": "object", "[": "array", '"': "quoted"}
 _WORDS = {
     "null": "null",
@@ -29,6 +33,12 @@ _number = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?").fullma
 
 def allowed_types(parameters: Any, key: str) -> frozenset[str]:
     """The JSON types that a tool's `parameters` allow for `key`. Never raises."""
+    try:  # the usual case: one type, and nothing to follow
+        schema = parameters["properties"][key]
+        if _LINKS.isdisjoint(schema) and _LINKS.isdisjoint(parameters):
+            return _ONE_TYPE[schema["type"]]
+    except (KeyError, TypeError):
+        pass
     types: list[Any] = []
     for holder in _alternatives(parameters, parameters):
         if isinstance(properties := holder.get("properties"), dict):
@@ -65,7 +75,7 @@ class TypedValue(StringBody):
     """Writes one value as JSON, from the moment that its type is clear."""
 
     def __init__(self, output: Output, types: frozenset[str], skips_newline: bool) -> None:
-        super().__init__(output)
+        self._output = output
         self._types = types
         self._skips_newline = skips_newline
         self._held = ""
@@ -88,21 +98,26 @@ class TypedValue(StringBody):
             self._held += text
             self._decide()
 
-    def shortcut(self, text: str) -> list[Event] | None:
-        first, second = self.leads
-        if first in text or second in text or self._skips_newline or not text:
-            return None
+    def shortcut(self, markers: Markers) -> Shortcut:
+        if self._skips_newline:
+            return no_shortcut
         if self._is_string:
-            text = encode_basestring(text)[1:-1]
-        elif self._json is not None:
-            self._json.append(text)
-        elif text.isascii() and text.isdigit() and len(self._held) + len(text) <= _MAX_UNDECIDED:
-            self._held += text
-            return []
-        else:
+            return super().shortcut(markers)
+        output, (first, second) = self._output, markers.leads
+
+        def pass_on(text: str) -> list[Event] | None:
+            if first in text or second in text or not text:
+                return None
+            if self._json is not None:
+                self._json.append(text)
+                output.arguments.append(text)
+                return [ToolCallArguments(output.index, text)]
+            if text.isascii() and text.isdigit() and len(self._held + text) <= _MAX_UNDECIDED:
+                self._held += text
+                return []
             return None
-        self._arguments.append(text)
-        return [ToolCallArguments(self._index, text)]
+
+        return pass_on
 
     def close(self) -> bool:
         """Finish the value, and return whether it is valid."""

@@ -8,8 +8,7 @@ from unspool.parsing.families.base import ToolFormat
 from unspool.parsing.families.named_calls import scan_json_arguments
 from unspool.parsing.output import Field, Output
 from unspool.parsing.patterns import SPACE, Markers, Shape, literal
-from unspool.parsing.tape import Scan, Sink, Tape
-from unspool_schemas import Event
+from unspool.parsing.tape import Scan, Shortcut, Sink, Tape, no_shortcut
 
 _START = "<|start|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -105,6 +104,5 @@ class _Body(Sink):
         self._field.write("\n" + text if self.is_new and self._has_text else text)
         self._has_text, self.is_new = True, False
 
-    def shortcut(self, text: str) -> list[Event] | None:
-        self._field.leads = self.leads
-        return None if self.is_new else self._field.shortcut(text)
+    def shortcut(self, markers: Markers) -> Shortcut:
+        return no_shortcut if self.is_new else self._field.shortcut(markers)

@@ -29,7 +29,7 @@ _NAME_IN_ID = re.compile(r"(?:functions\.)?(.+?)(?::\d*)?")
 
 def scan_json_arguments(tape: Tape, output: Output, *ends: str) -> Scan[bool]:
     """Read the arguments and end the call. They may be missing, if one of `ends` comes next."""
-    yield from tape.peek(_MORE_TEXT)
+    yield from tape.peek(_MORE_TEXT)  # wait, to see whether the output stops here
     are_missing = tape.stopped and tape.ends_inside(_NOTHING)
     for end in filter(None, ends):
         are_missing = are_missing or (yield from tape.peek(exact_tag(end))) is not None

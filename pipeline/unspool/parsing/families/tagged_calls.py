@@ -89,7 +89,7 @@ class Tagged(ToolFormat):
                 break
         if is_valid:
             output.write("{}" if before_key == "{" else "}")
-            output.end_call()
+            output.end_call(is_checked=True)
 
     @cached_property
     def _head(self) -> Shape:
