@@ -1,0 +1,192 @@
+"""What the pipeline costs in CPU and in delay: `python -m benchmarks.pipeline`.
+
+Redis, the generator and the parser are processes of their own. This one is the consumer.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+from typing import Any
+
+import msgspec
+import psutil
+import uvloop
+from redis.utils import HIREDIS_AVAILABLE
+
+from benchmarks import pipeline_naive
+from benchmarks.pipeline_stamps import Stamps
+from benchmarks.report import percentile, print_machine, print_table, print_verdict
+from tests.support import Processes, RedisServer, echo_job
+from unspool import Client, Content, Event, Job, Usage
+from unspool_schemas.results import build_result
+from unspool_workers.generator.publisher import INTERACTIVE_INTERVAL
+
+CPU_TARGET = 20  # times less than the naive design
+STAGES = ("generator", "Redis", "parser", "consumer")
+_MODULE = [sys.executable, "-m"]
+_WORDS = "the tide turns at noon and the boats leave before it falls again".split()  # noqa: SIM905
+
+Stream = Callable[[Job], AsyncIterator[Event]]
+
+
+@contextmanager
+def deployment() -> Iterator[tuple[Any, Any, Path]]:
+    with (
+        TemporaryDirectory() as folder,
+        RedisServer(folder) as server,
+        Processes(server.url, folder) as processes,
+    ):
+        yield server, processes, Path(folder)
+
+
+async def check_one_job(stream: Stream, tokens: int, seed: int) -> None:
+    """Run a reply of `tokens` bytes: reasoning, content and a call. It must come out exact."""
+    rng = random.Random(seed)
+    layout = '{}</think>{}<tool_call>{{"name": "note", "arguments": {{"text": "{}"}}}}</tool_call>'
+    room = max(tokens - len(layout.format("", "", "")), 4)
+    thought, answer, note = (
+        " ".join(rng.choices(_WORDS, k=size))[: size - 1] + "."
+        for size in (room - 2 * (room // 4), room // 4, room // 4)
+    )
+    job = echo_job(
+        layout.format(thought, answer, note),
+        tools=[{"type": "function", "function": {"name": "note"}}],
+        reasoning_parser="qwen3",
+        tool_call_parser="hermes",
+    )
+    events = [event async for event in stream(job)]
+    result = build_result(events, job_id="", model="", usage=Usage(), metadata={})
+    calls = [json.loads(call.arguments) for call in result.tool_calls]
+    if (result.reasoning, result.content, calls) != (thought, answer, [{"text": note}]):
+        raise RuntimeError(f"A job came out wrong: {result}")
+
+
+async def measure_cpu(is_naive: bool, jobs: int, tokens: int, rate: float) -> list[float]:
+    """Microseconds for each token, by stage and in all; then the rate that each job got."""
+    with deployment() as (server, processes, _):
+        if is_naive:
+            generator, parser = (
+                processes.start(pipeline_naive.__name__, role, rate, program=_MODULE)
+                for role in ("generator", "parser")
+            )
+        else:
+            options = ("--engine", "echo", "--echo-rate", rate, "--max-num-seqs", jobs)
+            generator = processes.start("generator", "echo", *options)
+            parser = processes.start("parser", "--max-jobs", jobs)
+        stages = [psutil.Process(each.pid) for each in (generator, server.process, parser)]
+        stages.append(psutil.Process())
+        async with Client(server.url) as client:
+            stream = partial(pipeline_naive.stream, server.url) if is_naive else client.stream
+            await until_up(server, stream)
+            before, began = [sum(stage.cpu_times()[:2]) for stage in stages], monotonic()
+            await asyncio.gather(*(check_one_job(stream, tokens, seed) for seed in range(jobs)))
+            after, took = [sum(stage.cpu_times()[:2]) for stage in stages], monotonic() - began
+    costs = [
+        (end - start) * 1e6 / (jobs * tokens) for start, end in zip(before, after, strict=True)
+    ]
+    return [*costs, sum(costs), tokens / took]
+
+
+async def until_up(server: Any, stream: Stream) -> None:
+    """Wait until both workers listen, and warm them, so that starting up is not measured."""
+    async with asyncio.timeout(60):
+        while server.redis.info("clients")["blocked_clients"] < 2:
+            await asyncio.sleep(0.05)
+        await check_one_job(stream, 0, 0)
+
+
+async def measure_delays(
+    jobs: int, tokens: int, rate: float, seconds: float
+) -> tuple[list[float], list[float]]:
+    """Milliseconds added to first tokens and to later ones, while `jobs` run at a time."""
+    submitted_at: dict[str, float] = {}
+    received_at: dict[str, list[float]] = {}
+
+    async def keep_one_running(client: Client, seed: int) -> None:
+        rng = random.Random(seed)
+        # Jobs come and go at their own times, as users' do.
+        await asyncio.sleep(seed / jobs * min(tokens / rate, seconds) / 2)
+        while monotonic() < end_at:
+            began = monotonic()
+            job_id = await client.submit(echo_job("a" * rng.randint(tokens // 2, tokens * 3 // 2)))
+            submitted_at[job_id], received_at[job_id] = began, []
+            async for _, event in client.events(job_id):
+                if isinstance(event, Content):
+                    received_at[job_id] += [monotonic()] * len(event.text)
+
+    with deployment() as (server, processes, folder):
+        path = folder / "stamps.json"
+        generator = processes.start(Stamps.__module__, rate, jobs, path, program=_MODULE)
+        processes.start("parser", "--max-jobs", 2 * jobs)
+        async with Client(server.url) as client:
+            await until_up(server, client.stream)
+            end_at = monotonic() + seconds
+            await asyncio.gather(*(keep_one_running(client, seed) for seed in range(jobs)))
+        generator.terminate()
+        generator.wait()
+        stamps = msgspec.json.decode(path.read_bytes(), type=dict[str, Stamps])
+
+    first, later = [], []
+    for job_id, arrivals in received_at.items():
+        job = stamps[job_id]
+        delays = [1000 * (got - made) for got, made in zip(arrivals, job.tokens_at, strict=False)]
+        first.append(1000 * (job.added_at - submitted_at[job_id]) + delays[0])
+        later += delays[1:]
+    return first, later
+
+
+async def report_cpu(jobs: int, tokens: int, rate: float) -> bool:
+    ours, naive = [await measure_cpu(is_naive, jobs, tokens, rate) for is_naive in (False, True)]
+    print_table(
+        f"CPU µs for each token: {jobs} jobs of {tokens} tokens, offered at {rate:g} tokens/s each",
+        (*STAGES, "total", "tokens/s"),
+        {"unspool": ours, "naive": naive},
+    )
+    return print_verdict("Less CPU than the naive design", naive[-2] / ours[-2], CPU_TARGET)
+
+
+async def report_delays(jobs: int, tokens: int, rate: float, seconds: float) -> None:
+    rows: dict[str, Any] = {}
+    # Lone jobs are short, so that there are enough first tokens.
+    for at_once, length in ((1, 16), (jobs, tokens)):
+        delays = await measure_delays(at_once, length, rate, seconds)
+        for name, values in zip(("first", "later"), delays, strict=True):
+            row = f"{at_once} at a time, {len(values):,} {name} tokens"
+            rows[row] = [percentile(values, 50), percentile(values, 99)]
+    print_table("Milliseconds that the pipeline adds", ("p50", "p99"), rows)
+    print(
+        "A first token counts from the call of submit, without the engine's own time. Later ones\n"
+        f"wait for a flush, every {1000 * INTERACTIVE_INTERVAL:g} ms. No target is set."
+    )
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--jobs", type=int, default=256, help="at a time")
+    options.add_argument("--tokens", type=int, default=500, help="in a job; 100 or more")
+    options.add_argument("--rate", type=float, default=100, help="tokens a second for each job")
+    options.add_argument("--seconds", type=float, default=15, help="of arrivals, for the delays")
+    options.add_argument("--only", choices=("cpu", "delay"))
+    given = options.parse_args()
+    if given.tokens < 100 or min(given.jobs, given.rate, given.seconds) <= 0:
+        options.error("--tokens must be 100 or more, and the other numbers above 0.")
+    if not HIREDIS_AVAILABLE:
+        options.error("Both designs are meant to run on hiredis. Run: pip install hiredis")
+
+    print_machine()
+    is_met = given.only == "delay" or uvloop.run(report_cpu(given.jobs, given.tokens, given.rate))
+    if given.only != "cpu":
+        uvloop.run(report_delays(given.jobs, given.tokens, given.rate, given.seconds))
+    sys.exit(not is_met)
+
+
+if __name__ == "__main__":
+    main()
