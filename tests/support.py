@@ -30,6 +30,8 @@ os.environ |= {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+# Processes whose torch threads outnumber the cores slow each other down tenfold.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def free_port():

@@ -12,7 +12,8 @@ from unspool.broker.deployment import Deployment
 from unspool.parsing.formats import find_formats
 from unspool_workers.cli.common import async_command, options
 from unspool_workers.engines.base import Engine
-from unspool_workers.engines.loading import EngineOptions, load_engine
+from unspool_workers.engines.loading import load_engine
+from unspool_workers.engines.options import EngineOptions
 from unspool_workers.generator.worker import Generator
 from unspool_workers.models.base import Model
 from unspool_workers.params import SetupError

@@ -2,27 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from unspool_workers.engines.base import Engine
 from unspool_workers.engines.echo import EchoEngine
+from unspool_workers.engines.options import EngineOptions
 from unspool_workers.models.base import Model
 from unspool_workers.models.byte_model import ByteModel
 from unspool_workers.params import SetupError
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineOptions:
-    model: str
-    engine: str = "torch"
-    max_num_seqs: int = 256
-    max_model_len: int | None = None
-    chat_template: str | None = None  # its text
-    dtype: str = "auto"
-    device: str = "auto"
-    trust_remote_code: bool = False
-    logits_processors: tuple[str, ...] = ()
-    echo_rate: float = 0
 
 
 async def load_engine(options: EngineOptions) -> tuple[Model, Engine]:

@@ -1,0 +1,37 @@
+"""Checking a job's settings before it runs, without holding up any other job."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from unspool_workers.logits.chain import ProcessorClass, check_params
+from unspool_workers.logits.guidance import vocabulary_for
+from unspool_workers.logits.guide import Guide
+from unspool_workers.logits.interface import ProcessorConfig
+from unspool_workers.params import JobFailure, SamplingParams
+
+COMPILE_TIMEOUT = 20.0
+
+
+class ParamsChecker:
+    def __init__(self, config: ProcessorConfig, custom: Sequence[ProcessorClass]) -> None:
+        self._config, self._custom = config, custom
+        # A thread for each slot, so that no job waits behind another's schema.
+        self._threads = ThreadPoolExecutor(config.max_num_seqs, "unspool-grammar")
+        with suppress(ValueError):  # then only constrained jobs fail, with this same error
+            vocabulary_for(config)
+
+    async def check(self, params: SamplingParams) -> None:
+        if not self._custom and not Guide.is_needed(params):
+            return
+        try:
+            async with asyncio.timeout(COMPILE_TIMEOUT):
+                await asyncio.get_running_loop().run_in_executor(
+                    self._threads, check_params, params, self._custom, self._config
+                )
+        except TimeoutError:
+            raise JobFailure(
+                "invalid_request",
+                f"The constraint took over {COMPILE_TIMEOUT:g} s to compile. Simplify its schema.",
+            ) from None

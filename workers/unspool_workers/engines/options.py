@@ -1,0 +1,17 @@
+"""What an operator chooses about a generator's model and engine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    model: str
+    engine: str = "torch"
+    max_num_seqs: int = 256
+    max_model_len: int | None = None
+    chat_template: str | None = None  # its text
+    dtype: str = "auto"
+    device: str = "auto"
+    trust_remote_code: bool = False
+    logits_processors: tuple[str, ...] = ()
+    echo_rate: float = 0

@@ -1,0 +1,52 @@
+"""Choosing each row's next token, with its own settings."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from unspool_workers.logits.chain import ProcessorChain
+from unspool_workers.params import SamplingParams
+
+_GREEDY_BELOW = 1e-5
+
+
+def sample(
+    logits: torch.Tensor,
+    rows: Sequence[tuple[SamplingParams, int]],
+    processors: ProcessorChain,
+) -> list[int]:
+    """`rows` has each row's settings and the position of its next token."""
+    logits = processors.apply(logits)
+    best_scores, tokens = logits.max(dim=1)
+    processors.fail_dead_rows(best_scores)
+    chosen: list[int] = tokens.tolist()
+    temperatures = [params.temperature for params, _ in rows]
+    if max(temperatures) >= _GREEDY_BELOW:
+        scales = logits.new_tensor([t if t >= _GREEDY_BELOW else 1 for t in temperatures])
+        logits = processors.apply_after_temperature(logits / scales[:, None])
+        processors.fail_dead_rows(logits.amax(dim=1))
+        for row, (params, position) in enumerate(rows):
+            if params.temperature >= _GREEDY_BELOW and row not in processors.failures:
+                chosen[row] = _draw(_cut_tail(logits[row], params), params.seed, position)
+    return chosen
+
+
+def _cut_tail(logits: torch.Tensor, params: SamplingParams) -> torch.Tensor:
+    if 0 < params.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(params.top_k).values[-1], -math.inf)
+    if params.top_p < 1:
+        probabilities = logits.softmax(0)
+        # Tokens below this share cannot be in the nucleus, and sorting them is the main cost.
+        likely = probabilities[probabilities >= (1 - params.top_p) / len(logits)]
+        ranked = likely.sort(descending=True).values
+        last = min(int((ranked.cumsum(0) < params.top_p).sum()), len(ranked) - 1)
+        logits = logits.masked_fill(probabilities < ranked[last], -math.inf)
+    return logits
+
+
+def _draw(logits: torch.Tensor, seed: int, position: int) -> int:
+    """Gumbel noise that depends on the seed and position alone: not on the batch or a takeover."""
+    noise = torch.Generator(logits.device).manual_seed(hash((seed >> 32, seed % 2**32, position)))
+    uniform = torch.rand(len(logits), generator=noise, device=logits.device).clamp_(min=1e-10)
+    return int((logits - uniform.log_().neg_().log_()).argmax())

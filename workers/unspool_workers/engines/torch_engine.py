@@ -1,0 +1,220 @@
+"""A transformers model, with jobs joining and leaving its running batch at every step."""
+
+import asyncio
+import logging
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from unspool_workers.engines.base import Engine, Output, Request
+from unspool_workers.engines.checks import ParamsChecker
+from unspool_workers.engines.kv_batch import KvBatch
+from unspool_workers.engines.options import EngineOptions
+from unspool_workers.engines.sampling import sample
+from unspool_workers.logits import BatchUpdate, MoveDirectionality, ProcessorConfig
+from unspool_workers.logits.chain import ProcessorChain, ProcessorClass, load_processors
+from unspool_workers.models.hf_model import HfModel
+from unspool_workers.params import JobFailure, SetupError
+
+log = logging.getLogger("unspool")
+
+# Prompt tokens in one step. Running jobs get a token between two such pieces of a long prompt.
+_PREFILL_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass(slots=True, eq=False)
+class _Row:
+    request: Request
+    output_ids: list[int]  # the live list that processors see
+    is_gone: bool = False
+    needs_own_prefill: bool = False
+
+    @property
+    def last_token(self) -> int:
+        return (self.output_ids or self.request.prompt_ids)[-1]
+
+
+class _Prefill:
+    """Some rows' tokens but the last, which goes through the next step with all the others."""
+
+    def __init__(self, model: Any, rows: list[_Row]) -> None:
+        self.rows = rows
+        self.batch = KvBatch(model, len(rows))
+        tokens = [(row.request.prompt_ids + row.output_ids)[:-1] for row in rows]
+        self._width = max(*map(len, tokens), 1)
+        self._columns = [[*[None] * (self._width - len(ids)), *ids] for ids in tokens]
+        self._done = 0
+
+    def advance(self, tokens: int) -> bool:
+        """Return whether it is complete."""
+        start, self._done = self._done, self._done + max(tokens // len(self.rows), 1)
+        self.batch.extend([row[start : self._done] for row in self._columns])
+        return self._done >= self._width
+
+
+class TorchEngine(Engine):
+    """A step runs on the engine's own thread. `add` and `abort` only leave word for the next."""
+
+    def __init__(self, model: Any, config: ProcessorConfig, custom: list[ProcessorClass]) -> None:
+        self._model = model
+        self._processors = ProcessorChain(config, model.device, custom)
+        self._checker = ParamsChecker(config, custom)
+        self._thread = ThreadPoolExecutor(1, "unspool-engine")
+        self._prefill_tokens = _PREFILL_TOKENS.get(model.device.type, 1024)
+        self._by_id: dict[str, _Row] = {}
+        self._arrivals: list[_Row] = []
+        # These belong to the engine's thread:
+        self._waiting: list[_Row] = []
+        self._prefill: _Prefill | None = None
+        self._running: list[_Row] = []
+        self._batch = KvBatch(model)
+        for layers in model.modules():
+            for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
+                layer.register_forward_hook(self._show_life)
+
+    @classmethod
+    def load(cls, model: HfModel, options: EngineOptions) -> "TorchEngine":
+        custom = load_processors(options.logits_processors)
+        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+        if other := set(layer_types) - _PLAIN_LAYERS:
+            raise SetupError(f"The torch engine cannot batch {min(other)} layers. Use vLLM.")
+        if not sys.stderr.isatty():
+            disable_progress_bar()  # type: ignore[no-untyped-call]
+        try:
+            found = torch.accelerator.current_accelerator(check_available=True)
+            device = torch.device(found or "cpu" if options.device == "auto" else options.device)
+            is_auto_on_cpu = options.dtype == "auto" and device.type == "cpu"
+            weights: Any = AutoModelForCausalLM.from_pretrained(
+                options.model,
+                dtype="float32" if is_auto_on_cpu else options.dtype,
+                trust_remote_code=options.trust_remote_code,
+            )
+            weights.to(device).eval()
+        except (OSError, ValueError, RuntimeError, AssertionError) as error:
+            raise SetupError(
+                f"Cannot load {options.model!r} on {options.device}: {error}"
+            ) from None
+        config = ProcessorConfig(
+            tokenizer=model.tokenizer,
+            vocab_size=model.vocab_size,
+            stop_token_ids=tuple(model.stop_token_ids),
+            max_num_seqs=options.max_num_seqs,
+        )
+        return cls(weights, config, custom)
+
+    async def add(self, request: Request) -> None:
+        if not request.prompt_ids:
+            raise JobFailure("invalid_request", "The chat template rendered an empty prompt.")
+        await self._checker.check(request.params)
+        row = self._by_id[request.id] = _Row(request, list(request.output_ids))
+        self._arrivals.append(row)
+
+    def abort(self, request_id: str) -> None:
+        if row := self._by_id.pop(request_id, None):
+            row.is_gone = True
+
+    async def step(self) -> list[Output]:
+        arrivals, self._arrivals = self._arrivals, []
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._step, arrivals)
+
+    def _show_life(self, *hook_arguments: object) -> None:
+        self.pulse = monotonic()
+
+    @torch.inference_mode()
+    def _step(self, arrivals: list[_Row]) -> list[Output]:
+        self._waiting = [row for row in self._waiting + arrivals if not row.is_gone]
+        outputs: list[Output] = []
+        try:
+            ready = self._advance_prefill()
+        except Exception as error:
+            ready, outputs = None, self._abandon_prefill(error)
+        self._processors.update(self._change_batch(ready))
+        return outputs + self._decode() if self._running else outputs
+
+    def _advance_prefill(self) -> _Prefill | None:
+        if self._prefill and all(row.is_gone for row in self._prefill.rows):
+            self._prefill = None
+        if not self._prefill and self._waiting:
+            self._prefill = _Prefill(self._model, self._next_group())
+        if not self._prefill or not self._prefill.advance(self._prefill_tokens):
+            return None
+        ready, self._prefill = self._prefill, None
+        return ready
+
+    def _next_group(self) -> list[_Row]:
+        """The next rows that fit one step together, padding included; or else one row."""
+        size, width = 0, 0
+        for row in self._waiting:
+            width = max(width, len(row.request.prompt_ids) + len(row.output_ids))
+            is_too_much = (size + 1) * width > self._prefill_tokens
+            if size and (
+                is_too_much or row.needs_own_prefill or self._waiting[0].needs_own_prefill
+            ):
+                break
+            size += 1
+        group, self._waiting = self._waiting[:size], self._waiting[size:]
+        return group
+
+    def _abandon_prefill(self, error: Exception) -> list[Output]:
+        """Out of memory, say. Only a prompt that fails on its own is to blame."""
+        assert self._prefill
+        rows, self._prefill = self._prefill.rows, None
+        log.error("A prefill of %d prompts raised %s.", len(rows), type(error).__name__)
+        if len(rows) == 1:
+            failure = JobFailure("engine_error", f"The model failed on this prompt: {error!r}")
+            return [Output(rows[0].request.id, [], failure=failure)]
+        for row in rows:
+            row.needs_own_prefill = True
+        self._waiting[:0] = rows
+        return []
+
+    def _change_batch(self, ready: _Prefill | None) -> BatchUpdate | None:
+        """New rows go after the old ones; then those that stay close ranks."""
+        old, new = len(self._running), ready.rows if ready else []
+        rows = self._running + new
+        kept = [index for index, row in enumerate(rows) if not row.is_gone]
+        if not new and len(kept) == old:
+            return None
+        if ready:
+            self._batch.join(ready.batch)
+        if len(kept) < len(rows):
+            self._batch.keep(kept)
+        self._running = [rows[index] for index in kept]
+        return BatchUpdate(
+            batch_size=len(kept),
+            removed=sorted(set(range(old)).difference(kept), reverse=True),
+            added=[
+                (index, row.request.params, row.request.prompt_ids, row.output_ids)
+                for index, row in zip(kept, self._running, strict=True)
+                if index >= old
+            ],
+            moved=[
+                (index, place, MoveDirectionality.UNIDIRECTIONAL)
+                for place, index in enumerate(kept)
+                if index != place
+            ],
+        )
+
+    def _decode(self) -> list[Output]:
+        logits = self._batch.extend([[row.last_token] for row in self._running])
+        settings = [(row.request.params, len(row.output_ids)) for row in self._running]
+        tokens = sample(logits, settings, self._processors)
+        outputs = []
+        for index, (row, token) in enumerate(zip(self._running, tokens, strict=True)):
+            if failure := self._processors.failures.get(index):
+                row.is_gone = True
+                outputs.append(Output(row.request.id, [], failure=failure))
+                continue
+            overrode = self._processors.explain(index, len(row.output_ids), token)
+            row.output_ids.append(token)
+            outputs.append(
+                Output(row.request.id, [token], enforcements=(overrode,) if overrode else ())
+            )
+        return outputs

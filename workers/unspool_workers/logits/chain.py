@@ -1,0 +1,163 @@
+"""All the processors of one engine, run so that none can harm more than the job it fails on."""
+
+import logging
+from collections.abc import Sequence
+from importlib.metadata import EntryPoint, entry_points
+
+import torch
+
+from unspool_schemas import Enforcement
+from unspool_workers.logits.builtin import LogitBias, MinP, MinTokens, Penalties
+from unspool_workers.logits.grammars.lark import Unenforceable
+from unspool_workers.logits.guidance import Guidance, vocabulary_for
+from unspool_workers.logits.guide import Guide
+from unspool_workers.logits.interface import (
+    BatchUpdate,
+    LogitsProcessor,
+    ProcessorConfig,
+    RowStates,
+)
+from unspool_workers.params import JobFailure, SamplingParams, SetupError
+
+log = logging.getLogger("unspool")
+
+ENTRY_POINTS = "unspool.logits_processors"
+ProcessorClass = type[LogitsProcessor]
+_Row = tuple[SamplingParams, Sequence[int], list[int]]
+
+
+def load_processors(names: Sequence[str]) -> list[ProcessorClass]:
+    """The operator's processors: those installed as entry points, then those named."""
+    classes = []
+    for name in [*(point.value for point in entry_points(group=ENTRY_POINTS)), *names]:
+        try:
+            found = EntryPoint(name, name, ENTRY_POINTS).load()
+        except Exception as error:
+            raise SetupError(
+                f"Cannot load the logits processor {name!r}: {error!r}. Give it as module:Class, "
+                "with the module installed or on PYTHONPATH."
+            ) from None
+        if not (isinstance(found, type) and issubclass(found, LogitsProcessor)):
+            raise SetupError(
+                f"{name!r} is not a subclass of unspool_workers.logits.LogitsProcessor."
+            )
+        classes.append(found)
+    return list(dict.fromkeys(classes))
+
+
+def check_params(
+    params: SamplingParams, custom: Sequence[ProcessorClass], config: ProcessorConfig
+) -> None:
+    """Fail a job that cannot run. This compiles its grammar, so call it off the engine's loop."""
+    try:
+        for kind in custom:
+            kind.validate_params(params)
+        if Guide.is_needed(params):
+            Guide(vocabulary_for(config), params, []).mask()
+    except ValueError as error:
+        raise JobFailure("invalid_request", str(error)) from None
+
+
+class ProcessorChain:
+    """For each step: `update`, then `apply`, then `apply_after_temperature` unless all is greedy.
+
+    `failures` then has the rows whose jobs must fail. `builtin` is for engines that do some of
+    that work themselves.
+    """
+
+    def __init__(
+        self,
+        config: ProcessorConfig,
+        device: torch.device,
+        custom: Sequence[ProcessorClass] = (),
+        builtin: Sequence[ProcessorClass] = (LogitBias, Penalties, Guidance, MinTokens, MinP),
+    ) -> None:
+        self.failures: dict[int, JobFailure] = {}
+        self._config, self._device, self._custom = config, device, custom
+        # The grammar comes after the operator's processors, so that it has the last word.
+        split = builtin.index(Guidance)
+        self._processors = [self._new(k) for k in (*builtin[:split], *custom, *builtin[split:])]
+        self._rows = RowStates[_Row](lambda *row: row)
+        self._size = 0
+
+    def update(self, batch_update: BatchUpdate | None) -> None:
+        self.failures = {}
+        self._rows.follow(batch_update)
+        self._size = batch_update.batch_size if batch_update else self._size
+        for place, processor in enumerate(self._processors):
+            try:
+                processor.update_state(batch_update)
+            except Exception:
+                self._isolate(place, None)
+
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        return self._apply(logits, argmax_invariant=False)
+
+    def apply_after_temperature(self, logits: torch.Tensor) -> torch.Tensor:
+        return self._apply(logits, argmax_invariant=True)
+
+    def fail_dead_rows(self, best_scores: torch.Tensor) -> None:
+        """Given each row's highest logit. Sampling from a row without one would yield token 0."""
+        for row, is_alive in enumerate(best_scores.isfinite().tolist()):
+            if not is_alive and row in self._rows:
+                message = "No token could be chosen: all were masked, or the logits hold NaN."
+                self.failures.setdefault(row, JobFailure("engine_error", message))
+
+    def explain(self, row: int, position: int, token_id: int) -> Enforcement | None:
+        guidance = next(each for each in self._processors if type(each) is Guidance)
+        return guidance.explain(row, position, token_id)
+
+    def _apply(self, logits: torch.Tensor, argmax_invariant: bool) -> torch.Tensor:
+        for place, processor in enumerate(self._processors):
+            if processor.is_argmax_invariant() == argmax_invariant:
+                try:
+                    # One that raises halfway must not leave its marks on the other rows.
+                    is_custom = type(processor) in self._custom
+                    logits = _checked(processor, logits.clone() if is_custom else logits)
+                except Exception:
+                    self._isolate(place, logits)
+        return logits
+
+    def _isolate(self, place: int, logits: torch.Tensor | None) -> None:
+        """A processor raised. Try a new one on each row alone, then on all rows that passed."""
+        kind = type(self._processors[place])
+        trial = None
+        for row, content in self._rows.items():
+            try:
+                trial = trial or self._new(kind)
+                trial.update_state(BatchUpdate(1, [], [(0, *content)], []))
+                if logits is not None and kind is not Guidance:
+                    logits[row] = _checked(trial, logits[row : row + 1].clone())[0]
+                elif logits is not None:
+                    trial.apply(logits[row : row + 1].clone())
+            except Exception as error:
+                trial = None
+                self.failures.setdefault(row, _failure_of(kind, error))
+        passed = [
+            (row, *content) for row, content in self._rows.items() if row not in self.failures
+        ]
+        self._processors[place] = processor = self._new(kind)
+        try:
+            processor.update_state(BatchUpdate(self._size, [], passed, []))
+            if logits is not None and kind is Guidance:
+                processor.apply(logits)  # so that it can explain this step
+        except Exception as error:
+            self._processors[place] = self._new(kind)
+            self.failures |= {row: _failure_of(kind, error) for row, *_ in passed}
+
+    def _new(self, kind: ProcessorClass) -> LogitsProcessor:
+        return kind(self._config, self._device, self._device.type == "cuda")
+
+
+def _checked(processor: LogitsProcessor, logits: torch.Tensor) -> torch.Tensor:
+    result = processor.apply(logits)
+    if not isinstance(result, torch.Tensor) or result.shape != logits.shape:
+        raise TypeError("`apply` must return logits of the shape that it was given")
+    return result
+
+
+def _failure_of(kind: ProcessorClass, error: Exception) -> JobFailure:
+    if isinstance(error, Unenforceable):
+        return JobFailure("invalid_request", str(error))
+    log.error("The logits processor %s raised %s.", kind.__name__, type(error).__name__)
+    return JobFailure("engine_error", f"The logits processor {kind.__name__} raised {error!r}.")

@@ -1,0 +1,99 @@
+"""Writing a grammar. Every method returns an expression, to be used inside others.
+
+llguidance reads lexemes greedily and never backs up. So wherever two choices begin alike, each
+must be one lexeme up to the point where they part.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+
+ANYTHING = "/(?s:.*)/"
+NOTHING = '""'
+
+# At most one space, and only after a comma or a colon: a weak model cannot spin on whitespace.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class Unenforceable(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The constraint cannot be enforced: {reason}.")
+
+    @classmethod
+    def reported_as(cls, report: str) -> "Unenforceable":
+        """From llguidance's report, without the parts about a grammar that users never see."""
+        reason = re.split(r"\n\s*\d+ \||\n<state>", re.sub(r"^at \d+\(\d+\): ", "", report))[0]
+        return cls(reason.split(". Enable 'coerce_one_of'")[0].strip()[:1000])
+
+
+class Grammar:
+    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+        self.special_tokens = special_tokens
+        longest_first = sorted(special_tokens, key=len, reverse=True)
+        self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
+        self._definitions: dict[str, str] = {}
+
+    def source(self, start: str) -> str:
+        lines = (f"{name}: {body}" for name, body in self._definitions.items())
+        return "\n".join([f"start: {start}", *lines])
+
+    def rule(self, body: str = "") -> str:
+        """Name an expression. One that refers to itself is named first, and defined later."""
+        return self.define(f"r{len(self._definitions)}", body)
+
+    def define(self, name: str, body: str) -> str:
+        self._definitions[name] = body
+        return name
+
+    def markup(self, text: str, after: str = "") -> str:
+        """Fixed text, in which the tokenizer's special tokens are written as such.
+
+        `after` is a lexeme expression for free text that the markup ends.
+        """
+        first, *pieces = self._split(text)
+        parts = [quoted(first)] if first else []
+        if after:
+            parts = [self.define(f"T{len(self._definitions)}", " ".join([f"({after})", *parts]))]
+        for special, plain in zip(pieces[::2], pieces[1::2], strict=True):
+            parts += [f"<[{self.special_tokens[special]}]>", *([quoted(plain)] if plain else [])]
+        return " ".join(parts) or NOTHING
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT}))
+
+    def in_order(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Items with separators between. Each comes with whether it is required."""
+        from_here = after_one = NOTHING
+        for item, is_required in reversed(items):
+            skipped = "" if is_required else f" | {from_here}"
+            from_here = self.rule(f"{item} {after_one}{skipped}")
+            after_one = self.rule(f"({separator} {item}){'' if is_required else '?'} {after_one}")
+        return from_here
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def regex(pattern: str) -> str:
+    r"""As in JSON Schema, `\d` and `\w` mean ASCII."""
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def one_of(choices: Iterable[str]) -> str:
+    if not (body := " | ".join(choices)):
+        raise Unenforceable("part of its schema allows no value at all")
+    return f"({body})"
+
+
+def without(text: str, markers: Iterable[str], starts: Iterable[str] = ()) -> str:
+    """`text`, holding none of the markers, and beginning with none of the patterns."""
+    banned = [f"(?s:.*){''.join(map(_escaped, marker))}" for marker in markers] + list(starts)
+    return " & ".join([f"({text})", *(f"~{regex(f'(?:{each})(?s:.*)')}" for each in banned)])
+
+
+def _escaped(character: str) -> str:
+    return "\\" + character if character in r"\.+*?()|[]{}^$" else character

@@ -1,0 +1,131 @@
+"""Grammars for arguments in Python's and Gemma's syntax."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from typing import Any
+
+from unspool_workers.logits.grammars.lark import (
+    Grammar,
+    Unenforceable,
+    one_of,
+    quoted,
+    without,
+)
+from unspool_workers.logits.grammars.schemas import (
+    Schema,
+    check_keywords,
+    leaves,
+    members,
+    raw_string,
+    standing_alone,
+)
+
+BARE_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+
+
+class _Literals(ABC):
+    comma: str
+    words: dict[Any, str]  # for True, False and None
+
+    def __init__(self, grammar: Grammar, root: Schema) -> None:
+        self._grammar, self._root = grammar, root
+        self._rules: dict[str, str] = {}  # by schema, since schemas can refer to themselves
+
+    @abstractmethod
+    def _string(self, leaf: Schema) -> str: ...
+
+    @abstractmethod
+    def _key(self, key: str | None) -> str:
+        """A key and what parts it from its value. None is any key."""
+
+    def value(self, schema: Any) -> str:
+        key = json.dumps(schema)
+        if key not in self._rules:
+            self._rules[key] = self._grammar.rule()
+            choices = one_of(map(self._leaf, leaves(schema, self._root)))
+            self._grammar.define(self._rules[key], choices)
+        return self._rules[key]
+
+    def pairs(self, leaf: Schema, key_of: Any = None) -> str:
+        key_of, comma = key_of or self._key, quoted(self.comma)
+        listed = members(leaf)
+        if listed is None:
+            pair = f"{key_of(None)} {self.value(leaf.get('additionalProperties', True))}"
+            return f"({pair} ({comma} {pair})*)?"
+        items = [(f"{key_of(key)} {self.value(schema)}", needed) for key, schema, needed in listed]
+        return self._grammar.in_order(items, comma)
+
+    def _leaf(self, leaf: Schema) -> str:
+        kind, constant = leaf["type"], leaf.get("const")
+        if kind == "string":
+            return self._string(leaf)
+        if kind in ("boolean", "null"):
+            check_keywords(leaf, "const")
+            values = [constant] if "const" in leaf or kind == "null" else [True, False]
+            return one_of(quoted(self.words[value]) for value in values)
+        if kind == "object":
+            if constant is not None:
+                fixed = {key: {"const": value} for key, value in constant.items()}
+                leaf = {"type": kind, "properties": fixed, "required": list(fixed)}
+                leaf["additionalProperties"] = False
+            return f'"{{" {self.pairs(leaf)} "}}"'
+        if kind == "array":
+            return f'"[" {self._items(leaf)} "]"'
+        return self._grammar.json(standing_alone(leaf, self._root))
+
+    def _items(self, leaf: Schema) -> str:
+        comma = quoted(self.comma)
+        check_keywords(leaf, "items", "prefixItems", "minItems", "maxItems", "const")
+        least, most = int(leaf.get("minItems", 0)), leaf.get("maxItems")
+        if "const" in leaf or "prefixItems" in leaf:
+            fixed = leaf.get("prefixItems") or [{"const": item} for item in leaf["const"]]
+            if least > len(fixed):
+                raise Unenforceable("`minItems` beyond `prefixItems` is not supported")
+            return f" {comma} ".join(map(self.value, fixed[:most]))
+        if most == 0:
+            return ""
+        item = self.value(leaf.get("items", True))
+        more = f"{{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
+        items = item if most == 1 else f"{item} ({comma} {item}){more}"
+        return items if least else f"({items})?"
+
+
+class PythonLiterals(_Literals):
+    """A JSON string is a Python string too."""
+
+    comma = ", "
+    words = {True: "True", False: "False", None: "None"}  # noqa: RUF012
+
+    def keywords(self, leaf: Schema) -> str:
+        return self.pairs(leaf, self._keyword)
+
+    def _keyword(self, key: str | None) -> str:
+        if key is not None and not re.fullmatch(r"[\w.-]+", key):
+            raise Unenforceable(f"the parameter {key!r} cannot be written as a Python keyword")
+        return f'{BARE_KEY} "="' if key is None else quoted(key + "=")
+
+    def _string(self, leaf: Schema) -> str:
+        return self._grammar.json(standing_alone(leaf, self._root))
+
+    def _key(self, key: str | None) -> str:
+        leaf = {"type": "string"} if key is None else {"const": key}
+        return f'{self._string(leaf)} ": "'
+
+
+class GemmaLiterals(_Literals):
+    comma = ","
+    words = {True: "true", False: "false", None: "null"}  # noqa: RUF012
+    _QUOTE = '<|"|>'
+
+    def _string(self, leaf: Schema) -> str:
+        text = quoted(leaf["const"]) if "const" in leaf else raw_string(leaf)
+        body = self._grammar.markup(self._QUOTE, after=without(text, [self._QUOTE]))
+        return f"{self._grammar.markup(self._QUOTE)} {body}"
+
+    def _key(self, key: str | None) -> str:
+        if key is None:
+            return f'{BARE_KEY} ":"'
+        if re.fullmatch(r"[\w$.-]+", key):
+            return quoted(key + ":")
+        return f'{self._string({"const": key})} ":"'

@@ -1,0 +1,68 @@
+"""The processor that applies grammars and thinking budgets, and can say where they bit."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from unspool_schemas import Enforcement, TokenChoice
+from unspool_workers.logits.guide import Guide, allows
+from unspool_workers.logits.interface import (
+    BatchUpdate,
+    LogitsProcessor,
+    ProcessorConfig,
+    RowStates,
+)
+from unspool_workers.logits.vocabulary import Vocabulary, vocabulary_of
+from unspool_workers.params import SamplingParams
+
+# For each byte of a mask, what to add to its eight logits.
+_BIAS_OF_BYTE = torch.tensor(
+    [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
+)
+
+
+def vocabulary_for(config: ProcessorConfig) -> Vocabulary:
+    return vocabulary_of(config.tokenizer, config.vocab_size, config.stop_token_ids)
+
+
+class Guidance(LogitsProcessor):
+    def __init__(self, config: ProcessorConfig, device: torch.device, is_pin_memory: bool) -> None:
+        self._config = config
+        self._bias_of_byte = _BIAS_OF_BYTE.to(device)
+        self._guides = RowStates(self._guide_for)
+        self._overridden: dict[int, torch.Tensor] = {}  # by row: what the model itself wanted
+
+    def _guide_for(
+        self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
+    ) -> tuple[Guide, bool] | None:
+        if not Guide.is_needed(params):
+            return None
+        return Guide(vocabulary_for(self._config), params, output_ids), params.explain
+
+    def update_state(self, batch_update: BatchUpdate | None) -> None:
+        self._guides.follow(batch_update)
+
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        self._overridden = {}
+        masks = {row: guide.mask() for row, (guide, _) in self._guides.items()}
+        for row, mask in masks.items():
+            if mask is not None:
+                scores = logits[row]
+                if self._guides[row][1] and not allows(mask, int(scores.argmax())):
+                    self._overridden[row] = scores.softmax(0)
+                mask_bytes = torch.from_numpy(mask.astype(np.int32)).to(scores.device)
+                scores += self._bias_of_byte.index_select(0, mask_bytes).view(-1)[: len(scores)]
+        return logits
+
+    def explain(self, row: int, position: int, token_id: int) -> Enforcement | None:
+        """If the last step overrode a row that asked for `explain`: what it got, and had wanted."""
+        probabilities = self._overridden.get(row)
+        if probabilities is None:
+            return None
+        generated, leading = (
+            TokenChoice(vocabulary_for(self._config).text_of(i), i, float(probabilities[i]))
+            for i in (token_id, int(probabilities.argmax()))
+        )
+        return Enforcement(position, generated, leading)

@@ -1,0 +1,102 @@
+"""The interface that a logits processor is written against, on every engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from unspool_workers.params import SamplingParams
+
+_State = TypeVar("_State")
+
+
+class MoveDirectionality(Enum):
+    UNIDIRECTIONAL = auto()
+    SWAP = auto()
+
+
+# The row, its settings, its prompt, and its output. The output is a live list: it grows between
+# steps, and after a takeover it starts with the published tokens.
+AddedRow = tuple[int, SamplingParams, Sequence[int], list[int]]
+MovedRow = tuple[int, int, MoveDirectionality]
+
+
+@dataclass(frozen=True)
+class BatchUpdate:
+    """How the batch changed. Apply it in this order. An add or a move may replace a row."""
+
+    batch_size: int
+    removed: Sequence[int]
+    added: Sequence[AddedRow]
+    moved: Sequence[MovedRow]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorConfig:
+    tokenizer: Any  # a transformers tokenizer
+    vocab_size: int  # the width of the logits
+    stop_token_ids: tuple[int, ...]
+    max_num_seqs: int
+
+
+class LogitsProcessor(ABC):
+    """Changes the logits of a whole batch, before each token is sampled.
+
+    Derive each row's state from its params and tokens, never from counting calls: a job may join
+    in mid-answer, and an engine may ask twice for one position.
+    """
+
+    @classmethod  # noqa: B027 (optional)
+    def validate_params(cls, params: SamplingParams) -> None:
+        """Raise ValueError to fail a job before it runs."""
+
+    def __init__(  # noqa: B027 (optional)
+        self, config: ProcessorConfig, device: torch.device, is_pin_memory: bool
+    ) -> None:
+        pass
+
+    @abstractmethod
+    def update_state(self, batch_update: BatchUpdate | None) -> None:
+        """Called before each step; with None if the batch is unchanged."""
+
+    @abstractmethod
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return the (rows, vocabulary) logits, changed in place or not."""
+
+    def is_argmax_invariant(self) -> bool:
+        """True if the likeliest token always stays so. Then greedy batches skip this processor."""
+        return False
+
+
+class RowStates(dict[int, _State], Generic[_State]):
+    """A processor's state for each row that it cares about, kept in step with the batch.
+
+    `make_state(params, prompt_ids, output_ids)` returns None for a row to leave alone.
+    """
+
+    def __init__(
+        self, make_state: Callable[[SamplingParams, Sequence[int], list[int]], _State | None]
+    ) -> None:
+        self._make_state = make_state
+
+    def follow(self, batch_update: BatchUpdate | None) -> None:
+        if batch_update is None:
+            return
+        for row in batch_update.removed:
+            self.pop(row, None)
+        for row, params, prompt_ids, output_ids in batch_update.added:
+            self._place(row, self._make_state(params, prompt_ids, output_ids))
+        for source, target, direction in batch_update.moved:
+            moving, displaced = self.pop(source, None), self.pop(target, None)
+            if direction is MoveDirectionality.SWAP:
+                self._place(source, displaced)
+            self._place(target, moving)
+
+    def _place(self, row: int, state: _State | None) -> None:
+        if state is None:
+            self.pop(row, None)
+        else:
+            self[row] = state

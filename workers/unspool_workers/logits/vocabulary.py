@@ -1,0 +1,96 @@
+"""One model's tables for constrained decoding, and the grammars compiled against them."""
+
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from unspool_workers.logits.grammars.lark import Unenforceable
+from unspool_workers.logits.grammars.replies import reply_grammar
+from unspool_workers.params import Constraint, ReplyFormat
+
+Mask = NDArray[np.uint8]  # one bit for each token, the lowest first; 1 allows it
+
+_CACHED_GRAMMARS = 256
+MAX_CONSTRAINT_BYTES = 1 << 20
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int, stop_token_ids: tuple[int, ...]) -> None:
+        self.tokenizer = tokenizer
+        self.stop_token_ids = stop_token_ids
+        self._with_text = len(tokenizer)
+        self.table = LLTokenizer(
+            tokenizer.backend_tokenizer.to_str(),
+            n_vocab=max(size, self._with_text),
+            eos_token=list(stop_token_ids),
+        )
+        self._added: dict[str, int] = tokenizer.get_added_vocab()
+        self._special = {
+            text: i for text, i in self._added.items() if self.table.is_special_token(i)
+        }
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self.overshooting = lru_cache(None)(self._overshooting)
+
+    def matcher(
+        self, constraint: Constraint, reply: ReplyFormat, after_reasoning: bool
+    ) -> LLMatcher:
+        """A fresh matcher for what follows the reasoning. Raises `Unenforceable`."""
+        key = msgspec.json.encode(constraint)
+        if len(key) > MAX_CONSTRAINT_BYTES:
+            raise Unenforceable(f"its schemas are over the limit of {MAX_CONSTRAINT_BYTES:,} bytes")
+        formats = reply.reasoning_parser, reply.tool_call_parser
+        return self._compiled(key, *formats, after_reasoning).deep_copy()
+
+    def spell(self, text: str) -> list[int]:
+        if text in self._added:
+            return [self._added[text]]
+        return self.table.tokenize_str(text, parse_special=True)
+
+    def text_of(self, token_id: int) -> str:
+        return self.table.decode_str([token_id])
+
+    def mask(self, token_ids: list[int]) -> Mask:
+        allowed = np.zeros((self.table.vocab_size + 31) // 32 * 32, dtype=np.bool_)
+        allowed[token_ids] = True
+        return np.packbits(allowed, bitorder="little")
+
+    def mask_without(self, token_ids: list[int]) -> Mask:
+        """Logits can be wider than the tokenizer; those tokens have no text, and are left out."""
+        return ~self.mask([*token_ids, *range(self._with_text, self.table.vocab_size)])
+
+    def _compile(
+        self, constraint: bytes, reasoning: str | None, calls: str | None, after_reasoning: bool
+    ) -> LLMatcher:
+        wanted = msgspec.json.decode(constraint, type=Constraint)
+        try:
+            grammar = reply_grammar(wanted, reasoning, calls, after_reasoning, self._special)
+        except RecursionError:
+            raise Unenforceable("its schema refers to itself without end, or too deeply") from None
+        except (AttributeError, KeyError, TypeError) as error:
+            raise Unenforceable(f"its schema is malformed ({error!r})") from None
+        matcher = LLMatcher(self.table, grammar, log_level=0)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # some limits show only at the first step
+        if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
+            raise Unenforceable.reported_as(problem)
+        return matcher
+
+    def _overshooting(self, marker: str, forgiven: bytes) -> dict[bytes, list[int]]:
+        """For each start of `marker`: the tokens that complete it, and go on with more text."""
+        whole = marker.encode()
+        found: dict[bytes, list[int]] = {}
+        for token_id in range(self.table.vocab_size):
+            token = self.table.decode_bytes([token_id])
+            if whole[-1:] in token[:-1] and not self.table.is_special_token(token_id):
+                for size in range(len(whole)):
+                    before, rest, after = token.partition(whole[size:])
+                    if rest and after.strip(forgiven) and not (size and before):
+                        found.setdefault(whole[:size], []).append(token_id)
+        return found
+
+
+vocabulary_of = lru_cache(maxsize=4)(Vocabulary)
