@@ -1,0 +1,62 @@
+# Needs Python 3.11 or later, and make. Everything else is installed on first use.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(CURDIR)/.tools/redis/bin:$(PATH)
+export VLLM_NO_USAGE_STATS := 1
+export DO_NOT_TRACK := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+UV_VERSION := 0.13.15
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
+BENCHMARKS := pipeline parsing torch_engine constraints durability gateway batch scaling
+
+.PHONY: demo demo-failover test lint soak test-vllm test-servers test-compose benchmarks \
+	constraints redis
+
+demo: .venv/.runtime redis
+	@echo "SmolLM2 is no reasoning model: its reasoning here is prompted, by two example turns."
+	@echo "Asking: What is the weather like in Lisbon?"
+	@$(BIN)/unspool run --engine torch --device cpu --job examples/demo.json
+
+demo-failover: .venv/.runtime redis
+	@$(BIN)/python examples/failover.py
+
+test: lint redis
+	$(BIN)/pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: .venv/.dev redis
+	$(BIN)/python -m tests.soak
+
+test-vllm test-servers test-compose: .venv/.dev redis
+	bash scripts/$@.sh
+
+benchmarks: .venv/.dev redis
+	$(INSTALL) --group benchmarks
+	@missed=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || missed=1; done; \
+	exit $$missed
+
+# vLLM is left out: it pins a torch of its own, so it gets an environment of its own.
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra torch --extra openai --group dev --group benchmarks pyproject.toml -o constraints.txt
+
+redis:
+	@sh scripts/get-redis.sh
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -e '.[torch]'
+	@touch $@
+
+.venv/.dev: .venv/.runtime
+	$(INSTALL) -e '.[torch,openai]' --group dev
+	@touch $@
