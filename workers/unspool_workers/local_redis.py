@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from unspool.broker.servers import local_socket
 from unspool_workers.params import SetupError
 
 _START_TIMEOUT = 10.0
@@ -24,6 +25,25 @@ def throwaway_redis() -> Iterator[str]:
         redis_server(Path(folder) / "redis.sock") as url,
     ):
         yield url
+
+
+@contextmanager
+def durable_redis() -> Iterator[str]:
+    """Yield the URL of the server in the user's data folder, starting it unless it runs."""
+    socket_path = local_socket()
+    try:
+        socket_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        is_running = is_listening(socket_path)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot keep Redis at {socket_path} ({error}). Set XDG_DATA_HOME, or --redis-url."
+        ) from None
+    if is_running:
+        yield f"unix://{socket_path}"
+    else:
+        settings = ("--appendonly", "yes", "--maxmemory-policy", "noeviction")
+        with redis_server(socket_path, *settings) as url:
+            yield url
 
 
 @contextmanager

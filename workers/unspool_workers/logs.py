@@ -1,16 +1,27 @@
 """Log lines, for people or as JSON. They carry the job's id, and never its text."""
 
 import logging
+import sys
 from datetime import UTC, datetime
 
 from unspool_workers.terminal import json_line, printable
 
 
 def set_up_logging(level: str, log_format: str) -> None:
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(_Stderr())
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("unspool").setLevel(level.upper())
+
+
+class _Stderr:
+    """Looks the stream up each time: a progress bar swaps it, to keep log lines above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
 
 
 class _TextFormatter(logging.Formatter):

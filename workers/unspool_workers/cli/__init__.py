@@ -2,7 +2,7 @@
 
 import click
 
-from unspool_workers.cli import admin, jobs, parse, run, workers
+from unspool_workers.cli import admin, batch, jobs, parse, run, schema, serve, status, workers
 from unspool_workers.cli.common import common_options
 
 
@@ -20,13 +20,19 @@ def main(**common: object) -> None:
 
 for command in (
     run.run,
+    serve.serve,
     workers.generator,
     workers.parser,
+    serve.gateway,
     jobs.submit,
     jobs.tail,
     jobs.result,
     jobs.cancel,
+    batch.batch,
     parse.parse,
+    schema.schema,
+    status.status,
+    status.health,
     admin.dead,
     admin.config,
 ):

@@ -1,0 +1,37 @@
+import httpx2
+import pytest
+from openai import AsyncOpenAI
+
+from tests.gateway.support import running_gateway
+from tests.support import echo_pipeline
+from unspool.broker.deployment import Announcement
+
+
+@pytest.fixture
+async def gateway(server):
+    async with running_gateway(server.url) as gateway:
+        yield gateway
+
+
+@pytest.fixture
+async def echo(server):
+    async with echo_pipeline(server.url, rate=400):
+        yield
+
+
+@pytest.fixture
+async def scaled_to_zero(deployment):
+    """The model "echo" is known, but no worker is alive."""
+    await deployment.announce(Announcement(name="gone", role="generator", model="echo"), 0.001)
+
+
+@pytest.fixture
+async def http(gateway):
+    async with httpx2.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False) as http:
+        yield http
+
+
+@pytest.fixture
+async def openai(gateway):
+    async with AsyncOpenAI(base_url=gateway.url + "/v1", api_key="none", timeout=60) as openai:
+        yield openai

@@ -1,0 +1,1 @@
+"""OpenAI's batch files, run so that a kill loses nothing and repeats nothing."""

@@ -1,0 +1,175 @@
+"""A batch file's requests. They wait in a temporary database, so memory does not grow with them."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from io import BufferedReader, TextIOWrapper
+from typing import Any
+
+from unspool_schemas import InvalidJob, Job, UnspoolError
+from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_workers.completions import read_request
+
+MAX_LINE_LENGTH = 4 * MAX_JOB_BYTES  # escapes make a line longer than its job
+MAX_CUSTOM_ID_LENGTH = 1024
+_URL = "/v1/chat/completions"
+_DUPLICATES_NAMED = 20
+
+
+class BatchError(UnspoolError):
+    """The batch cannot start or go on. The message names the cure."""
+
+
+@dataclass(frozen=True)
+class Request:
+    line: int
+    row_id: str  # a digest of what is asked, so that a row shows which request it answers
+    custom_id: str | None
+    problem: str | None  # why the line is no request
+
+
+class Requests:
+    def __init__(self) -> None:
+        self.count = 0
+        self._db = sqlite3.connect("")  # on disk, and gone when the process is
+        self._db.executescript(
+            """
+            PRAGMA journal_mode = OFF;
+            PRAGMA cache_size = -1024;
+            CREATE TABLE requests (
+                line INTEGER PRIMARY KEY, row_id TEXT, custom_id TEXT, problem TEXT,
+                has_row INTEGER DEFAULT 0
+            );
+            CREATE TABLE bodies (line INTEGER PRIMARY KEY, body TEXT);
+            """
+        )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def load(self, file: BufferedReader) -> None:
+        for number, text in _lines(file):
+            request, body = _parse(number, text)
+            self._db.execute(
+                "INSERT INTO requests VALUES (?, ?, ?, ?, 0)",
+                (number, request.row_id, request.custom_id, request.problem),
+            )
+            self._db.execute("INSERT INTO bodies VALUES (?, ?)", (number, body))
+            self.count += 1
+        self._refuse_duplicates()
+        self._db.execute("CREATE INDEX by_row_id ON requests (row_id)")
+
+    def has(self, row_id: str) -> bool:
+        found = self._db.execute("SELECT 1 FROM requests WHERE row_id = ?", (row_id,))
+        return found.fetchone() is not None
+
+    def tick_off(self, row_id: str) -> bool:
+        """Note that a request has its row. Return False if none was waiting for this one."""
+        update = "UPDATE requests SET has_row = 1 WHERE row_id = ? AND NOT has_row"
+        return self._db.execute(update, (row_id,)).rowcount > 0
+
+    def without_rows(self) -> Iterator[Request]:
+        line = 0
+        while found := self._db.execute(
+            "SELECT line, row_id, custom_id, problem FROM requests "
+            "WHERE line > ? AND NOT has_row ORDER BY line LIMIT 1",
+            (line,),
+        ).fetchone():
+            line = found[0]
+            yield Request(*found)
+
+    def job_of(self, request: Request) -> tuple[Job, int]:
+        """The request's job and its number of choices. Raises `InvalidJob`."""
+        if request.problem:
+            raise InvalidJob(request.problem)
+        found = self._db.execute("SELECT body FROM bodies WHERE line = ?", (request.line,))
+        job, count = read_request(json.loads(found.fetchone()[0]))
+        if job.id is not None:
+            raise InvalidJob("A batch chooses its jobs' ids. Leave `id` out of `body`.")
+        job.lane = "batch"
+        return job, count
+
+    def _refuse_duplicates(self) -> None:
+        repeated = self._db.execute(
+            "SELECT custom_id, substr(group_concat(line, ', '), 1, 100) FROM requests "
+            "WHERE custom_id IS NOT NULL GROUP BY custom_id HAVING count(*) > 1 "
+            "ORDER BY min(line) LIMIT ?",
+            (_DUPLICATES_NAMED + 1,),
+        ).fetchall()
+        if repeated:
+            named = [f"  {name!r} on lines {lines}" for name, lines in repeated[:_DUPLICATES_NAMED]]
+            named += ["  and more"] * (len(repeated) > _DUPLICATES_NAMED)
+            raise BatchError(
+                "Nothing was run, since each `custom_id` must be unique. Rename these:\n"
+                + "\n".join(named)
+            )
+
+
+def _lines(file: BufferedReader) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. Of one too long, only the start."""
+    text = TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+    try:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 1), ""), 1):
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = text.readline(1 << 20)
+            line = line.removeprefix("\ufeff")  # files that were joined each bring their own
+            if line.strip():
+                yield number, line.removesuffix("\n")
+    except UnicodeError:
+        raise BatchError("The input is not Unicode text. Save it as UTF-8.") from None
+
+
+def _parse(number: int, text: str) -> tuple[Request, str]:
+    custom_id = problem = None
+    body = ""
+    identity: list[Any] = [number, text]
+    try:
+        fields = _decode(text)
+        custom_id = _custom_id_in(fields)
+        if fields.get("method") not in (None, "POST") or fields.get("url") not in (None, _URL):
+            raise InvalidJob(f"`method` must be POST, and `url` {_URL}.")
+        if not isinstance(fields.get("body"), dict):
+            raise InvalidJob("`body` must be a JSON object: the chat request.")
+        if not _is_unicode(text):
+            raise InvalidJob("It is not UTF-8 text. Save the file as that.")
+        body, identity = json.dumps(fields["body"]), [custom_id, fields["body"]]
+    except InvalidJob as error:
+        problem = str(error)
+    digest = blake2b(json.dumps(identity, sort_keys=True).encode(), digest_size=16).hexdigest()
+    return Request(number, "batch_req_" + digest, custom_id, problem), body
+
+
+def _decode(text: str) -> dict[str, Any]:
+    if len(text) > MAX_LINE_LENGTH:
+        raise InvalidJob(f"It is over the limit of {MAX_LINE_LENGTH:,} characters.")
+    cure = "Each line must be one whole JSON object, with `custom_id` and `body`."
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InvalidJob(f"{error.msg}: column {error.colno}. {cure}") from None
+    except (ValueError, RecursionError):
+        raise InvalidJob("It is nested too deeply, or has a number that is too long.") from None
+    if not isinstance(fields, dict):
+        raise InvalidJob(cure)
+    return fields
+
+
+def _custom_id_in(fields: dict[str, Any]) -> str:
+    custom_id = fields.get("custom_id")
+    if not (isinstance(custom_id, str) and 0 < len(custom_id) <= MAX_CUSTOM_ID_LENGTH):
+        raise InvalidJob(f"`custom_id` must be a string of 1 to {MAX_CUSTOM_ID_LENGTH} characters.")
+    if not _is_unicode(custom_id):
+        raise InvalidJob("Its `custom_id` is not UTF-8 text. Save the file as that.")
+    return custom_id
+
+
+def _is_unicode(text: str) -> bool:
+    """Bytes that could not be decoded were read as surrogates, so that only their line fails."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -1,0 +1,168 @@
+"""A window of requests moves through the file: submit, wait, write the row, delete the job."""
+
+import asyncio
+import logging
+import sqlite3
+from contextlib import closing, suppress
+from io import BufferedReader
+from pathlib import Path
+from time import monotonic
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from unspool import Client, InvalidJob, Job, JobNotFound, QueueFull, StreamLost
+from unspool_workers import completions
+from unspool_workers.batch.ledger import MAX_GROUP, Ledger, Row, RowError, RowResponse
+from unspool_workers.batch.requests import BatchError, Request, Requests
+from unspool_workers.completions import ApiError, choice_id
+from unspool_workers.service import job_log
+
+log = logging.getLogger("unspool")
+
+_FULL_QUEUE_PAUSE = 0.5
+
+
+async def run_batch(
+    client: Client, file: BufferedReader, output: Path, retry_failed: bool, max_jobs: int
+) -> int:
+    """Return the number of error rows."""
+    try:
+        with closing(Requests()) as requests:
+            requests.load(file)
+            with closing(Ledger(output)) as ledger:
+                for job_id in ledger.check(requests):
+                    await _delete(client, job_id, await _count_choices(client, job_id))
+                ledger.begin(requests, retry_failed)
+                await _Run(client, requests, ledger, max_jobs).run()
+                ledger.end()
+                return ledger.failed
+    except OSError as error:
+        raise BatchError(f"{error}. Mend that, and run the same command again.") from None
+    except sqlite3.OperationalError as error:
+        raise BatchError(f"Cannot keep a copy of the input: {error}. Set TMPDIR.") from None
+    except asyncio.CancelledError:
+        log.warning("Stopped. Submitted jobs go on; run the same command again to resume.")
+        raise
+
+
+class _Run:
+    def __init__(self, client: Client, requests: Requests, ledger: Ledger, max_jobs: int) -> None:
+        self._client, self._requests, self._ledger = client, requests, ledger
+        self._max_jobs = max_jobs
+        self._window = asyncio.Semaphore(max_jobs)
+        self._unwritten = asyncio.Queue[tuple[Row, int]]()  # each with its number of jobs
+        self._has_met_a_full_queue = False
+        self._tokens, self._started_at = 0, monotonic()
+        self._progress = Progress(
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=Console(stderr=True),
+            refresh_per_second=4,
+            speed_estimate_period=600,
+        )
+        self._bar = self._progress.add_task(
+            self._summary(), total=requests.count, completed=ledger.done + ledger.failed
+        )
+
+    async def run(self) -> None:
+        try:
+            with self._progress:
+                # A second pass finds only the jobs that Redis lost during the first.
+                while self._ledger.done + self._ledger.failed < self._requests.count:
+                    await self._make_a_pass()
+        except BaseExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _make_a_pass(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            writer = tasks.create_task(self._keep_writing())
+            for request in self._requests.without_rows():
+                await self._window.acquire()
+                try:
+                    job, count = self._requests.job_of(request)
+                    first_id = self._ledger.job_id(request.row_id)
+                    for index in range(count):
+                        await self._submit(completions.job_for_choice(job, first_id, index))
+                except InvalidJob as error:
+                    row = _error_row(request, ApiError(400, "invalid_request", str(error)), None)
+                    self._unwritten.put_nowait((row, 0))
+                else:
+                    tasks.create_task(self._collect(request, first_id, count, job.explain))
+            for _ in range(self._max_jobs):
+                await self._window.acquire()
+            writer.cancel()
+        self._window = asyncio.Semaphore(self._max_jobs)
+
+    async def _submit(self, job: Job) -> None:
+        while True:
+            try:
+                await self._client.submit(job)
+                return
+            except QueueFull as error:
+                if not self._has_met_a_full_queue:
+                    self._has_met_a_full_queue = True
+                    log.warning("The batch waits for room. %s", error)
+                await asyncio.sleep(_FULL_QUEUE_PAUSE)
+
+    async def _collect(self, request: Request, first_id: str, count: int, explains: bool) -> None:
+        try:
+            results = [await self._client.result(choice_id(first_id, i)) for i in range(count)]
+            self._tokens += sum(result.usage.completion_tokens for result in results)
+            completion = completions.completion_of(results)
+            for choice in completion.choices if explains else ():
+                events = self._client.events(choice_id(first_id, choice.index))
+                choice.enforcements = await completions.enforcements_in(events)
+            row = Row(
+                request.row_id, request.custom_id, RowResponse(200, first_id, completion), None
+            )
+        except ApiError as error:
+            row = _error_row(request, error, first_id)
+        except (JobNotFound, StreamLost):
+            job_log(first_id).warning("Redis lost line %d's job. It will run again.", request.line)
+            self._window.release()
+            return
+        self._unwritten.put_nowait((row, count))
+
+    async def _keep_writing(self) -> None:
+        while True:
+            group = [await self._unwritten.get()]
+            while len(group) < MAX_GROUP and not self._unwritten.empty():
+                group.append(self._unwritten.get_nowait())
+            await asyncio.to_thread(self._ledger.append, [row for row, _ in group])
+            await asyncio.gather(
+                *(_delete(self._client, self._ledger.job_id(row.id), jobs) for row, jobs in group)
+            )
+            for row, _ in group:
+                self._requests.tick_off(row.id)
+                self._window.release()
+            self._progress.update(self._bar, advance=len(group), description=self._summary())
+
+    def _summary(self) -> str:
+        rate = self._tokens / (monotonic() - self._started_at)
+        return (
+            f"{self._ledger.done:,}/{self._requests.count:,} done, "
+            f"{self._ledger.failed:,} failed, {rate:,.0f} tokens/s,"
+        )
+
+
+def _error_row(request: Request, error: ApiError, job_id: str | None) -> Row:
+    response = RowResponse(error.status, job_id, error.body) if job_id else None
+    detail = RowError(error.body.error.code, f"Line {request.line}: {error}", request.line)
+    return Row(request.row_id, request.custom_id, response, detail)
+
+
+async def _delete(client: Client, first_id: str, count: int) -> None:
+    for index in reversed(range(count)):  # so that `_count_choices` finds what a kill leaves
+        await client.delete(choice_id(first_id, index))
+
+
+async def _count_choices(client: Client, first_id: str) -> int:
+    count = 0
+    with suppress(JobNotFound):
+        while True:
+            await client.status(choice_id(first_id, count))
+            count += 1
+    return count

@@ -1,0 +1,48 @@
+"""`unspool batch`: an OpenAI batch file, on the batch lane."""
+
+from io import BufferedReader
+from pathlib import Path
+
+import click
+
+from unspool import Client
+from unspool_workers.cli.common import async_command
+
+
+@click.command()
+@click.argument("file", metavar="IN", type=click.File("rb"))
+@click.option(
+    "-o",
+    "--output",
+    metavar="OUT",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Gets one row for each request. Rows that it already has are not run again.",
+)
+@click.option("--retry-failed", is_flag=True, help="Run the error rows in OUT again.")
+@click.option(
+    "--max-jobs",
+    type=click.IntRange(1, 100_000),
+    default=1024,
+    help="Requests in Redis at a time. Keep it above the generators' slots.",
+)
+@async_command
+async def batch(
+    file: BufferedReader,
+    output: Path,
+    retry_failed: bool,
+    max_jobs: int,
+    redis_url: str,
+    prefix: str,
+) -> int:
+    """Answer the requests in IN, a JSONL file. Run it again to resume.
+
+    Exits with 0 only if every request has an answer.
+    """
+    from unspool_workers.batch.runner import run_batch
+
+    async with Client(redis_url, prefix=prefix) as client:
+        failed = await run_batch(client, file, output, retry_failed, max_jobs)
+    if failed:
+        click.echo(f"Error rows: {failed:,}. To run them again, add --retry-failed.", err=True)
+    return int(failed > 0)

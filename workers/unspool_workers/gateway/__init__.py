@@ -1,0 +1,1 @@
+"""HTTP: OpenAI's chat API and the job routes. All state is in Redis."""

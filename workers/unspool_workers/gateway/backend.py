@@ -1,0 +1,42 @@
+"""What all of a gateway's requests share."""
+
+import asyncio
+
+from unspool.broker.deployment import Deployment
+from unspool.broker.events import Events
+from unspool.broker.jobs import Jobs
+from unspool.broker.monitoring import Monitor
+from unspool_workers.completions import ApiError
+from unspool_workers.gateway.exchange import Exchanges
+
+_PING_PATIENCE = 1.0
+
+
+class Backend:
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self.jobs = Jobs(deployment)
+        self.events = Events(deployment, on_wait=_say_nothing)
+        self.monitor = Monitor(deployment)
+        self.exchanges = Exchanges()
+        self._known_models: list[str] = []
+        self._ping: asyncio.Task[None] | None = None
+
+    async def check_redis(self) -> None:
+        """Requests under way sit out an outage, but new ones should hear of it at once."""
+        if self._ping is None or self._ping.done():
+            self._ping = asyncio.create_task(self.monitor.ping(_PING_PATIENCE))
+        await asyncio.shield(self._ping)
+
+    async def check_model(self, model: str) -> None:
+        if model not in self._known_models:
+            self._known_models = await self.deployment.known_models()
+        if model not in self._known_models:
+            known = ", ".join(map(repr, self._known_models)) or "none; start `unspool generator`"
+            raise ApiError(
+                404, "model_not_found", f"No generator has served {model!r}. Known models: {known}."
+            )
+
+
+async def _say_nothing(model: str, state: str) -> None:
+    """Waiting jobs show in the metrics. A log line for each would drown the rest."""

@@ -1,0 +1,174 @@
+"""OpenAI's routes: chat completions and the list of models."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from unspool_schemas import (
+    Cancelled,
+    Failed,
+    Finished,
+    InvalidJob,
+    Job,
+    QueueFull,
+    Result,
+    Unavailable,
+    UnspoolError,
+    Usage,
+)
+from unspool_workers import completions
+from unspool_workers.completions import ApiError, one_line
+from unspool_workers.gateway import wire
+from unspool_workers.gateway.backend import Backend
+from unspool_workers.gateway.chunks import DONE, Chunks
+from unspool_workers.gateway.exchange import Exchange
+from unspool_workers.service import job_log
+
+_T = TypeVar("_T")
+
+_ID_PREFIX = "chatcmpl-"
+# A stream's status waits for the first token, but not so long that a proxy gives up, at 60 s.
+FIRST_TOKEN_PATIENCE = 45.0
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Streaming(msgspec.Struct):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+
+class Model(msgspec.Struct, tag_field="object", tag="model"):
+    id: str
+    created: int = 0
+    owned_by: str = "unspool"
+
+
+class ModelList(msgspec.Struct, tag_field="object", tag="list"):
+    data: list[Model]
+
+
+async def list_models(backend: Backend, request: Request) -> Response:
+    """List every model that a generator has announced, those with a live one first."""
+    live = {worker.model for worker in await backend.deployment.workers()}
+    names = sorted(await backend.deployment.known_models(), key=lambda name: name not in live)
+    return wire.json_response(ModelList([Model(name) for name in names]))
+
+
+async def create_chat_completion(backend: Backend, request: Request) -> Response | Exchange:
+    """Answer a chat request, whole or as a stream."""
+    body = await wire.read_json(request)
+    job, count = completions.read_request(body)
+    try:
+        streaming = msgspec.convert(body, Streaming)
+    except msgspec.ValidationError as error:
+        raise InvalidJob(str(error)) from None
+    await backend.check_model(job.model)
+    chat = _Chat(backend, job, count, streaming, job.id or wire.id_from_key(request, _ID_PREFIX))
+    try:
+        await chat.submit(job)
+    except Unavailable as error:  # so a job may exist
+        return await chat.refuse(error)
+    return chat
+
+
+class _Chat(Exchange):
+    def __init__(
+        self, backend: Backend, job: Job, count: int, streaming: Streaming, chosen_id: str | None
+    ) -> None:
+        super().__init__(backend.exchanges, chosen_id or wire.new_id(_ID_PREFIX))
+        self._backend = backend
+        self._ids = [completions.choice_id(self.job_id, index) for index in range(count)]
+        self._is_repeatable = chosen_id is not None
+        self._explains = job.explain
+        options = streaming.stream_options
+        self._includes_usage = bool(options and options.include_usage)
+        self._chunks = None
+        if streaming.stream:
+            self._chunks = Chunks(self.job_id, job.model, includes_usage=self._includes_usage)
+            self.opens_after = FIRST_TOKEN_PATIENCE
+
+    async def submit(self, job: Job) -> None:
+        for index in range(len(self._ids)):
+            try:
+                await self._backend.jobs.submit(completions.job_for_choice(job, self.job_id, index))
+            except (QueueFull, InvalidJob):
+                await self._abandon(self._ids[:index])
+                raise
+        job_log(self.job_id).info("Accepted for %r.", job.model)
+
+    async def answer(self) -> Response:
+        try:
+            return await (self._stream(self._chunks) if self._chunks else self._whole())
+        except ApiError:  # one choice failed, so nobody will read the others
+            await self._abandon(self._ids)
+            raise
+
+    def error_event(self, error: ApiError) -> bytes:
+        return b"data: %b\n\n%b" % (one_line(error.body), DONE)
+
+    async def refuse(self, error: BaseException) -> Response:
+        refusal = wire.as_api_error(error)
+        job_log(self.job_id).info("Answered with an error: %s.", refusal.body.error.code)
+        # A retry would make another job, or meet the same failed one.
+        may_retry = self._is_repeatable and refusal.status == 503
+        return wire.error_response(error, self.headers | {"x-should-retry": str(may_retry).lower()})
+
+    async def hung_up(self) -> None:
+        job_log(self.job_id).info("The caller hung up.")
+        await self._abandon(self._ids)
+
+    async def _abandon(self, job_ids: list[str]) -> None:
+        """Cancel jobs, unless the caller can come back for them."""
+        for job_id in () if self._is_repeatable else job_ids:
+            with suppress(UnspoolError):
+                await self._backend.jobs.cancel(job_id)
+
+    async def _whole(self) -> Response:
+        async def wait(index: int) -> Result:
+            result = await self._backend.events.result(self._ids[index])
+            if result.status != "finished":
+                raise completions.error_of(result.error)
+            return result
+
+        completion = completions.completion_of(await self._for_each_choice(wait))
+        if self._explains:
+            for choice, job_id in zip(completion.choices, self._ids, strict=True):
+                events = self._backend.events.read(job_id, None)
+                choice.enforcements = await completions.enforcements_in(events)
+        return wire.json_response(completion, headers=self.headers)
+
+    async def _stream(self, chunks: Chunks) -> Response:
+        # Clients index their list of choices, so all must open at once and in order.
+        openings = b"".join(map(chunks.opening, range(len(self._ids))))
+
+        async def relay(index: int) -> Usage:
+            nonlocal openings
+            async with aclosing(self._backend.events.read(self._ids[index], None)) as events:
+                async for cursor, event in events:
+                    if chunk := chunks.of_event(index, cursor, event):
+                        chunk, openings = openings + chunk, b""
+                        await self.write(chunk)
+                    elif isinstance(event, Failed | Cancelled):
+                        raise completions.error_of(event if isinstance(event, Failed) else None)
+            assert isinstance(event, Finished)
+            return event.usage or Usage()
+
+        usage = completions.usage_of(await self._for_each_choice(relay))
+        await self.write(chunks.usage(usage) + DONE if self._includes_usage else DONE)
+        return Response()
+
+    async def _for_each_choice(self, work: Callable[[int], Coroutine[Any, Any, _T]]) -> list[_T]:
+        tasks = [asyncio.create_task(work(index)) for index in range(len(self._ids))]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()

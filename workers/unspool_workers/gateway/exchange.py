@@ -1,0 +1,141 @@
+"""A response that waits on jobs: it notices a hang-up or a shutdown, and keeps a stream alive."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from time import monotonic
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from unspool_schemas import UnspoolError
+from unspool_workers.completions import ApiError
+from unspool_workers.gateway.wire import as_api_error, error_response
+
+log = logging.getLogger("unspool")
+
+KEEP_ALIVE_INTERVAL = 5.0
+SHUTDOWN_GRACE = 5.0
+
+# No blank line follows: to OpenAI's Python client that can be an event, whose JSON is missing.
+_KEEP_ALIVE = b": ping\n"
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-store",
+    "x-accel-buffering": "no",
+}
+
+
+class Exchanges:
+    """The open ones, so that a shutdown can end each with an error rather than in silence."""
+
+    def __init__(self) -> None:
+        self.open: set[Exchange] = set()
+        self.is_closing = False
+
+    def close(self) -> None:
+        self.is_closing = True
+        for exchange in self.open:
+            exchange.interrupt_soon()
+
+
+class Exchange(ABC):
+    """The status stays undecided until the first `write`, or for `opens_after` seconds."""
+
+    opens_after = float("inf")
+    shutdown_grace = SHUTDOWN_GRACE
+
+    def __init__(self, exchanges: Exchanges, job_id: str) -> None:
+        self.job_id = job_id
+        self.headers = {"x-request-id": job_id}
+        self._exchanges = exchanges
+        self._interrupted = asyncio.get_running_loop().create_future()
+        self._is_streaming = False
+        self._has_written = False
+
+    @abstractmethod
+    async def answer(self) -> Response:
+        """Write a stream, or else return the whole response."""
+
+    @abstractmethod
+    def error_event(self, error: ApiError) -> bytes:
+        """How a stream ends when its status can no longer tell of the error."""
+
+    @abstractmethod
+    async def hung_up(self) -> None:
+        """Called if the caller leaves before the end."""
+
+    async def refuse(self, error: BaseException) -> Response:
+        return error_response(error, self.headers)
+
+    async def write(self, data: bytes) -> None:
+        self._has_written = True
+        if not self._is_streaming:
+            self._is_streaming = True
+            headers = [
+                (k.encode(), v.encode()) for k, v in (_STREAM_HEADERS | self.headers).items()
+            ]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    def interrupt_soon(self) -> None:
+        self._interrupted.get_loop().call_later(self.shutdown_grace, self._interrupted.cancel)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        self._exchanges.open.add(self)
+        if self._exchanges.is_closing:
+            self.interrupt_soon()
+        try:
+            response = await self._answer_while_wanted(receive)
+        except Exception as error:
+            if not isinstance(error, ApiError | UnspoolError):
+                log.exception("The request failed.", extra={"job_id": self.job_id})
+            response = await self.refuse(error)
+            if self._is_streaming:
+                await self.write(self.error_event(as_api_error(error)))
+        finally:
+            self._exchanges.open.discard(self)
+        if response is None:
+            await self.hung_up()
+        elif self._is_streaming:
+            await send({"type": "http.response.body"})
+        else:
+            await response(scope, receive, send)
+
+    async def _answer_while_wanted(self, receive: Receive) -> Response | None:
+        answer = asyncio.create_task(self.answer())
+        hang_up = asyncio.create_task(_wait_for_hang_up(receive))
+        opens_at = monotonic() + self.opens_after
+        try:
+            while True:
+                self._has_written = False
+                await asyncio.wait(
+                    (answer, hang_up, self._interrupted),
+                    timeout=min(
+                        KEEP_ALIVE_INTERVAL,
+                        KEEP_ALIVE_INTERVAL if self._is_streaming else opens_at - monotonic(),
+                    ),
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                if answer.done():
+                    return answer.result()
+                if hang_up.done():
+                    return None
+                if self._interrupted.done():
+                    raise ApiError(
+                        503,
+                        "shutting_down",
+                        "This gateway is shutting down. The job goes on, and any gateway has it "
+                        f"at /v1/jobs/{self.job_id}",
+                    )
+                if not self._has_written and (self._is_streaming or monotonic() >= opens_at):
+                    await self.write(_KEEP_ALIVE)
+        finally:
+            answer.cancel()
+            hang_up.cancel()
+
+
+async def _wait_for_hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

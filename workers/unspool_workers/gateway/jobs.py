@@ -1,0 +1,118 @@
+"""The job routes: submit, leave, come back, resume."""
+
+import hmac
+from contextlib import aclosing
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from unspool.broker.jobs import not_found
+from unspool_schemas import Job, Result, Unavailable
+from unspool_schemas.results import JobState
+from unspool_workers.completions import ApiError, one_line
+from unspool_workers.gateway import wire
+from unspool_workers.gateway.backend import Backend
+from unspool_workers.gateway.exchange import Exchange
+from unspool_workers.service import job_log
+
+
+class JobReport(msgspec.Struct):
+    """`events_url` is relative to any gateway, needs no API key, and reads only this job."""
+
+    id: str
+    status: JobState
+    events_url: str
+    result: Result | None
+
+
+class CancelReport(msgspec.Struct):
+    """`cancelled` is false if the job had already ended."""
+
+    id: str
+    cancelled: bool
+
+
+async def submit_job(backend: Backend, request: Request) -> Response:
+    """Queue a job. It goes on whether or not anyone reads it."""
+    job = Job.from_openai(await wire.read_json(request))
+    job.id = job.id or wire.id_from_key(request, "job_")
+    job_id = await backend.jobs.submit(job)
+    job_log(job_id).info("Accepted for %r.", job.model)
+    headers = {"location": f"/v1/jobs/{job_id}", "x-request-id": job_id}
+    return wire.json_response(await _report(backend, job_id), 202, headers)
+
+
+async def get_job(backend: Backend, request: Request) -> Response:
+    """Give a job's state now, and its result if it has one."""
+    return wire.json_response(await _report(backend, request.path_params["id"]))
+
+
+async def cancel_job(backend: Backend, request: Request) -> Response:
+    """End a job. What it has produced is kept."""
+    job_id = request.path_params["id"]
+    return wire.json_response(CancelReport(job_id, await backend.jobs.cancel(job_id)))
+
+
+async def delete_job(backend: Backend, request: Request) -> Response:
+    """Remove an ended job's data, if there is any."""
+    await backend.jobs.delete(request.path_params["id"])
+    return Response(status_code=204)
+
+
+async def read_events(backend: Backend, request: Request) -> Response | Exchange:
+    """Stream a job's events, from the start or after a cursor. After the last one comes 204."""
+    job_id, token = request.path_params["id"], request.query_params.get("token")
+    # A browser reconnects to the same URL, so its header is newer than any `after`.
+    after = request.headers.get("last-event-id") or request.query_params.get("after") or None
+    backend.jobs.shard_of(job_id)  # which refuses what is no id, before it can reach a header
+    stream = _EventStream(backend, job_id, after, token)
+    try:
+        await backend.check_redis()
+        await stream.check_token()
+    except Unavailable as error:
+        if token is None or request.headers.get("accept") != "text/event-stream":
+            raise
+        # An EventSource gives up for good on any status but 200.
+        return Response(
+            stream.error_event(wire.as_api_error(error)), media_type="text/event-stream"
+        )
+    return stream
+
+
+async def _report(backend: Backend, job_id: str) -> JobReport:
+    state = await backend.jobs.state(job_id)
+    _, result = await backend.jobs.result(job_id)
+    url = f"/v1/jobs/{job_id}/events?token={await backend.monitor.watch_token(job_id)}"
+    return JobReport(job_id, result.status if result else state, url, result)
+
+
+class _EventStream(Exchange):
+    opens_after = 1.0  # time enough to find that the job or the cursor is gone
+    shutdown_grace = 0  # its reader resumes elsewhere
+
+    def __init__(self, backend: Backend, job_id: str, after: str | None, token: str | None) -> None:
+        super().__init__(backend.exchanges, job_id)
+        self._backend, self._after, self._token = backend, after, token
+
+    async def check_token(self) -> None:
+        if self._token is not None:
+            expected = await self._backend.monitor.watch_token(self.job_id)
+            if not hmac.compare_digest(self._token.encode(), expected.encode()):
+                raise not_found(self.job_id)  # so that a guesser does not learn which ids exist
+
+    async def answer(self) -> Response:
+        is_first = True
+        async with aclosing(self._backend.events.read(self.job_id, self._after)) as events:
+            async for cursor, event in events:
+                if is_first:  # only now is the reader tied to one submission of this id
+                    await self.check_token()
+                    is_first = False
+                await self.write(b"id: %b\ndata: %b\n\n" % (cursor.encode(), one_line(event)))
+        return Response(status_code=204)  # which tells an EventSource to stop
+
+    def error_event(self, error: ApiError) -> bytes:
+        return b"event: error\ndata: %b\n\n" % one_line(error.body)
+
+    async def hung_up(self) -> None:
+        """The job goes on."""

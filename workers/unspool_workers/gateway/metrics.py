@@ -1,0 +1,107 @@
+"""Health and Prometheus metrics. The figures come from Redis, so every replica has the same."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+
+from unspool.broker.monitoring import Status
+from unspool_workers.gateway.backend import Backend
+from unspool_workers.gateway.wire import json_response
+
+_QUEUE_GAUGES = {
+    "queued": ("queued_jobs", "Jobs that wait for a generator."),
+    "oldest_seconds": ("queue_oldest_seconds", "The age of the oldest of those."),
+    "running": ("running_jobs", "Jobs that a generator holds."),
+    "tokens_per_second": ("tokens_per_second", "Tokens generated in the last second."),
+}
+_LAG_GAUGES = {
+    "waiting_jobs": "Started jobs that no parser has taken.",
+    "oldest_seconds": "Time since the first of those started.",
+    "unparsed_records": "Token records that parsers have yet to read, in the jobs that they hold.",
+}
+_COUNTERS = {
+    "jobs": (["lane", "status"], "Jobs that have ended."),
+    "tokens": (["lane"], "Completion tokens of jobs that have ended."),
+    "takeovers": (["role"], "Jobs taken from a worker that died or stalled."),
+    "tool_calls": (["format"], "Tool calls that models began."),
+    "broken_tool_calls": (["format"], "Those that were malformed, rather than cut off."),
+}
+_FIRST_TOKEN_BUCKETS_MS = [10 * 2**power for power in range(18)]  # as the broker counts them
+
+
+async def health(backend: Backend, request: Request) -> Response:
+    """Say whether this gateway can reach Redis."""
+    return json_response({"status": "ok"})
+
+
+async def metrics(backend: Backend, request: Request) -> Response:
+    """Give the whole deployment's metrics, in Prometheus's text format."""
+    snapshot = _Snapshot(await backend.monitor.status(), await backend.monitor.totals())
+    return Response(generate_latest(snapshot), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Snapshot(Collector):
+    def __init__(self, status: Status, totals: Mapping[tuple[str, str, str], int]) -> None:
+        self._status, self._totals = status, totals
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        for name, (labels, meaning) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"unspool_{name}", meaning, labels=["model", *labels])
+            for (counted, label, model), total in sorted(self._totals.items()):
+                if counted == name:
+                    counter.add_metric([model, *label.split(":", len(labels) - 1)], total)
+            yield counter
+        yield self._time_to_first_token()
+
+    def _gauges(self) -> Iterator[Metric]:
+        status = self._status
+        for field, (name, meaning) in _QUEUE_GAUGES.items():
+            gauge = GaugeMetricFamily(f"unspool_{name}", meaning, labels=["model", "lane"])
+            for queue in status.queues:
+                gauge.add_metric([queue.model, queue.lane], getattr(queue, field))
+            yield gauge
+        # Zeros are spelled out, so that an alert can fire on them.
+        live = Counter({("parser", ""): 0} | {("generator", q.model): 0 for q in status.queues})
+        live.update((worker.role, worker.model) for worker in status.workers)
+        gauge = GaugeMetricFamily("unspool_workers", "Live workers.", labels=["role", "model"])
+        for labels, count in live.items():
+            gauge.add_metric(labels, count)
+        yield gauge
+        for field, meaning in _LAG_GAUGES.items():
+            value = getattr(status.parser_lag, field)
+            yield GaugeMetricFamily(f"unspool_parser_{field}", meaning, value)
+        yield GaugeMetricFamily(
+            "unspool_dead_letters", "Jobs that kept killing workers.", status.dead_letters
+        )
+
+    def _time_to_first_token(self) -> Metric:
+        histogram = HistogramMetricFamily(
+            "unspool_time_to_first_token_seconds",
+            "From a job's submission to its first token.",
+            labels=["model", "lane"],
+        )
+        counts: dict[tuple[str, str], dict[int, int]] = {}
+        for (name, label, model), total in sorted(self._totals.items()):
+            if name == "first_token_within_ms":
+                lane, _, within = label.partition(":")
+                counts.setdefault((model, lane), {})[int(within)] = total
+        for (model, lane), by_bucket in counts.items():
+            buckets = [
+                (str(edge / 1000), sum(n for within, n in by_bucket.items() if within <= edge))
+                for edge in _FIRST_TOKEN_BUCKETS_MS
+            ]
+            buckets.append(("+Inf", sum(by_bucket.values())))
+            seconds = self._totals["first_token_ms", lane, model] / 1000
+            histogram.add_metric([model, lane], buckets, seconds)
+        return histogram

@@ -1,0 +1,60 @@
+"""Every route, once: the application and its OpenAPI document are both made from this table."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from starlette.requests import Request
+from starlette.types import ASGIApp
+
+from unspool_schemas import Event, Job
+from unspool_workers.completions import ChatCompletion
+from unspool_workers.gateway import chat, jobs, metrics
+from unspool_workers.gateway.backend import Backend
+
+JSON, SSE = "application/json", "text/event-stream"
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: str
+    path: str
+    handler: Callable[[Backend, Request], Awaitable[ASGIApp]]
+    replies: dict[int, dict[str, Any]]  # by status, the type under each media type
+    body: Any = None
+    parameters: dict[str, Literal["header", "query"]] = field(default_factory=dict)
+    needs: Literal["key", "key or token", "nothing"] = "key"
+
+
+OPERATIONS = (
+    Operation(
+        "POST",
+        "/v1/chat/completions",
+        chat.create_chat_completion,
+        {200: {JSON: ChatCompletion, SSE: str}},
+        body=Job,
+        parameters={"Idempotency-Key": "header"},
+    ),
+    Operation("GET", "/v1/models", chat.list_models, {200: {JSON: chat.ModelList}}),
+    Operation(
+        "POST",
+        "/v1/jobs",
+        jobs.submit_job,
+        {202: {JSON: jobs.JobReport}},
+        body=Job,
+        parameters={"Idempotency-Key": "header"},
+    ),
+    Operation("GET", "/v1/jobs/{id}", jobs.get_job, {200: {JSON: jobs.JobReport}}),
+    Operation("DELETE", "/v1/jobs/{id}", jobs.delete_job, {204: {}}),
+    Operation("POST", "/v1/jobs/{id}/cancel", jobs.cancel_job, {200: {JSON: jobs.CancelReport}}),
+    Operation(
+        "GET",
+        "/v1/jobs/{id}/events",
+        jobs.read_events,
+        {200: {SSE: Event}, 204: {}},
+        parameters={"Last-Event-ID": "header", "after": "query"},
+        needs="key or token",
+    ),
+    Operation("GET", "/health", metrics.health, {200: {JSON: dict[str, str]}}, needs="nothing"),
+    Operation("GET", "/metrics", metrics.metrics, {200: {"text/plain": str}}, needs="nothing"),
+)

@@ -1,0 +1,82 @@
+"""Serving the application with uvicorn, and stopping without a silent cut."""
+
+import logging
+import resource
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+
+import uvicorn
+
+from unspool.broker.deployment import Deployment
+from unspool_workers.gateway.app import Access, build_app
+from unspool_workers.gateway.backend import Backend
+from unspool_workers.gateway.exchange import SHUTDOWN_GRACE
+from unspool_workers.params import SetupError
+
+log = logging.getLogger("unspool")
+
+_MAX_OPEN_FILES = 65536
+_IDLE_CONNECTION_TIMEOUT = 75  # longer than a proxy's, so that it is the proxy that closes
+
+
+@contextmanager
+def bound_socket(host: str, port: int) -> Iterator[socket.socket]:
+    """Take the port first, so that a clash shows before a model is loaded."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((host, port))
+        except (OSError, TypeError) as error:
+            raise SetupError(
+                f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
+            ) from None
+        yield listener
+
+
+class Gateway:
+    def __init__(self, deployment: Deployment, listener: socket.socket, access: Access) -> None:
+        self._backend = Backend(deployment)
+        self._listener, self._access = listener, access
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            build_app(self._backend, access),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # it would show the token in an events URL
+            proxy_headers=False,
+            server_header=False,
+            backlog=4096,
+            timeout_keep_alive=_IDLE_CONNECTION_TIMEOUT,
+            timeout_graceful_shutdown=int(SHUTDOWN_GRACE) + 2,
+        )
+        self._server = _Server(config)
+
+    async def run(self) -> None:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # each stream is a socket, and the usual limit is 1,024
+            wanted = _MAX_OPEN_FILES if hard < 0 else min(hard, _MAX_OPEN_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        if not (self._access.api_keys or ip_address(self._listener.getsockname()[0]).is_loopback):
+            log.warning("Anyone who can reach %s can run and read jobs. Set --api-key.", self.url)
+        self._listener.listen()
+        log.info("The gateway is at %s/v1", self.url)
+        try:
+            await self._server.serve([self._listener])
+        finally:
+            await self._backend.events.aclose()
+
+    def stop(self) -> None:
+        self._backend.exchanges.close()
+        self._server.should_exit = True
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The command handles signals, since it may have workers and a Redis to stop as well."""
+        yield
