@@ -1,0 +1,126 @@
+"""Hold many chat streams on one gateway process: `python -m benchmarks.gateway`."""
+
+import argparse
+import asyncio
+import json
+import os
+import platform
+import resource
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
+
+import httptools
+import msgspec
+import psutil
+import uvloop
+
+from tests.gateway.support import ask, url_of
+from tests.support import Processes, RedisServer, wait_until
+
+STREAMS_TARGET = 2000
+CONNECTIONS_TARGET = 10
+
+
+@dataclass
+class Tally:
+    open: int = 0  # streams between their first chunk and their last
+    most_open: int = 0
+    chunks: int = 0
+    exact: int = 0
+
+
+class Body:
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def on_body(self, piece: bytes) -> None:
+        self.data += piece
+
+
+async def read_stream(port: int, text: str, tally: Tally) -> None:
+    """A bare client, since a full one would take the CPU that the gateway needs."""
+    request = json.dumps(ask(text, stream=True)).encode()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(
+        b"POST /v1/chat/completions HTTP/1.1\r\nHost: benchmark\r\nConnection: close\r\n"
+        b"Content-Length: %d\r\n\r\n%b" % (len(request), request)
+    )
+    body = Body()
+    parser = httptools.HttpResponseParser(body)
+    piece = await reader.read(1 << 16)
+    tally.open += 1
+    tally.most_open = max(tally.most_open, tally.open)
+    while piece:
+        parser.feed_data(piece)
+        piece = await reader.read(1 << 16)
+    tally.open -= 1
+    writer.close()
+    lines = [line[6:] for line in body.data.splitlines() if line.startswith(b"data: ")]
+    choices = [c for line in lines[:-1] for c in msgspec.json.decode(line).get("choices", ())]
+    said = "".join(choice["delta"].get("content", "") for choice in choices)
+    tally.chunks += len(choices)
+    tally.exact += (
+        said == text and choices[-1]["finish_reason"] == "stop" and lines[-1] == b"[DONE]"
+    )
+
+
+async def measure(server: RedisServer, processes: Processes, options: argparse.Namespace) -> bool:
+    engine = ["--engine", "echo", "--echo-rate", options.rate, "--max-num-seqs", options.streams]
+    processes.start("generator", "echo", *engine)
+    processes.start("parser", "--max-jobs", options.streams)
+    started = processes.start("gateway", "--port", 0)
+    port, gateway = urlsplit(await url_of(started)).port, psutil.Process(started.pid)
+    await wait_until(lambda: server.redis.keys("*:models"))
+    await read_stream(port, "up", Tally())
+
+    tally, connections = Tally(), 0
+    memory = idle_memory = gateway.memory_info().rss
+    idle_cpu = sum(gateway.cpu_times()[:2])
+    texts = [(f"{n} " * options.tokens)[: options.tokens - 1] + "." for n in range(options.streams)]
+    streams = asyncio.gather(*(read_stream(port, text, tally) for text in texts))
+    while not streams.done():
+        await asyncio.wait([streams], timeout=1)
+        memory = max(memory, gateway.memory_info().rss)
+        peers = [each.raddr.port for each in gateway.net_connections("tcp4") if each.raddr]
+        connections = max(connections, peers.count(server.port))
+    await streams
+    cpu = sum(gateway.cpu_times()[:2]) - idle_cpu
+
+    lost = options.streams - tally.exact
+    verdicts = {
+        f"Streams open at once: {tally.most_open:,} (target {STREAMS_TARGET:,})": (
+            tally.most_open >= STREAMS_TARGET
+        ),
+        f"Streams lost or wrong: {lost} (target 0)": lost == 0,
+        f"Redis connections: {connections} (target {CONNECTIONS_TARGET} at most)": (
+            connections <= CONNECTIONS_TARGET
+        ),
+    }
+    for figure, is_met in verdicts.items():
+        print(figure, "met" if is_met else "MISSED")
+    print(f"CPU per chunk: {cpu / tally.chunks * 1e6:.0f} µs, over {tally.chunks:,} chunks")
+    print(f"Memory per stream: {(memory - idle_memory) / options.streams / 1024:.0f} KiB", end="")
+    print(f", on top of {idle_memory / 2**20:.0f} MiB")
+    return all(verdicts.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=STREAMS_TARGET)
+    parser.add_argument("--tokens", type=int, default=100, help="in each stream")
+    parser.add_argument("--rate", type=float, default=5, help="tokens a second in each stream")
+    options = parser.parse_args()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, options.streams + 256), hard))
+    print(f"Python {platform.python_version()} on {os.cpu_count()} {platform.machine()} cores")
+    with (
+        TemporaryDirectory() as folder,
+        RedisServer(folder) as server,
+        Processes(server.url, folder) as processes,
+    ):
+        raise SystemExit(not uvloop.run(measure(server, processes, options)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""What goes in and what comes out."""
+
+import json
+
+import pytest
+from openai.types.chat import ChatCompletion
+
+from tests.batch.support import answers_in, request_line, rows_in, write_requests
+from tests.support import ROOT, SMALL_MODEL
+from unspool_workers.batch import requests
+from unspool_workers.batch.requests import BatchError
+
+TEXTS = {"a": "plain", "潮": "日本語 🌊 עברית", "c": "one\u2028line\x85still"}
+FILE = "".join(request_line(*item) for item in TEXTS.items())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        FILE.encode("utf-8-sig"),
+        FILE.replace("\n", "\r\n").encode("utf-16"),
+        FILE.replace("\n", "\r\n").encode(),
+        FILE.replace("\n", "\r").encode(),
+        ("\n" + FILE.replace("\n", "\n \t\n")).encode(),
+        FILE.rstrip().encode(),
+        FILE.replace("\n", "\n\ufeff").encode("utf-8-sig"),
+    ],
+    ids=["bom", "utf-16", "crlf", "cr", "blank lines", "no final newline", "joined files"],
+)
+async def test_a_file_is_read_as_people_save_it(echo, run, source, out, data):
+    source.write_bytes(data)
+    assert await run() == 0
+    assert answers_in(out) == TEXTS
+
+
+async def test_a_row_holds_a_chat_completion_and_nothing_is_left(echo, run, source, out, server):
+    text = 'Hm.</think><tool_call>{"name": "f"}</tool_call>'
+    formats = {"reasoning_parser": "deepseek_r1", "tool_call_parser": "hermes"}
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    source.write_text(request_line("q", text, n=2, tools=tools, lane="interactive", **formats))
+    await run()
+
+    (row,) = rows_in(out)
+    completion = ChatCompletion.model_validate(row["response"]["body"])
+    assert (row["error"], row["response"]["status_code"]) == (None, 200)
+    assert [c.message.tool_calls[0].function.name for c in completion.choices] == ["f", "f"]
+    assert server.redis.hget("unspool:{0}:counters", "jobs|batch:finished|echo") == b"2"
+    assert server.redis.keys("*batch_*") == []
+    assert sorted(path.name for path in out.parent.glob("out*")) == ["out.jsonl"]
+
+
+async def test_bad_lines_become_error_rows_and_the_rest_run(echo, run, source, out, monkeypatch):
+    monkeypatch.setattr(requests, "MAX_LINE_LENGTH", 5000)
+    bad = [
+        (b'{"custom_id": "cut', None, "one whole JSON object"),
+        (b"[1]", None, "one whole JSON object"),
+        (b"[" * 4000, None, "nested too deeply"),
+        (b'{"custom_id": 7, "body": {}}', None, "`custom_id` must be a string"),
+        (b'{"custom_id": "\\ud800", "body": {}}', None, "UTF-8"),
+        (b'{"custom_id": "b"}', "b", "`body`"),
+        (b'{"custom_id": "u", "url": "/v1/embeddings", "body": {}}', "u", "`url`"),
+        (request_line("long", "x" * 6000).encode(), None, "5,000 characters"),
+        (request_line("latin", "café").encode("latin-1"), "latin", "UTF-8"),
+        (request_line("nan", "x", top_p=float("nan")).encode(), "nan", "top_p"),
+        (request_line("id", "x", id="mine").encode(), "id", "Leave `id` out"),
+        (request_line("fails", "x", logit_bias={"1": 1}).encode(), "fails", "logit_bias"),
+    ]
+    lines = [b"", *(line.strip() for line, _, _ in bad), request_line("good", "fine").encode()]
+    source.write_bytes(b"\n".join(lines))
+    assert await run() == len(bad)
+
+    rows = {row["error"]["line"]: row for row in rows_in(out) if row["error"]}
+    for number, (_, custom_id, cause) in enumerate(bad, 2):
+        message = rows[number]["error"]["message"]
+        assert rows[number]["custom_id"] == custom_id
+        assert message.startswith(f"Line {number}: ") and cause in message
+    before = out.read_bytes()
+    assert (await run(), out.read_bytes()) == (len(bad), before)
+    assert len(rows_in(out)) == len(bad) + 1
+
+
+async def test_duplicates_are_named_before_anything_starts(run, source, out, server):
+    source.write_text("".join(request_line(name, "x") for name in "abacb"))
+    with pytest.raises(BatchError, match="'a' on lines 1, 3\n  'b' on lines 2, 5"):
+        await run()
+    assert not out.exists() and server.redis.keys("*:job:*") == []
+
+
+async def test_an_output_that_is_something_else_is_left_alone(echo, run, source, out, tmp_path):
+    write_requests(source, {"a": "first"})
+    await run()
+    other = write_requests(tmp_path / "other.jsonl", {"a": "second"})
+    notes = tmp_path / "notes.txt"
+    notes.write_text("Buy milk")
+
+    for path, cause in [(out, "words differently"), (other, "not a row"), (notes, "not a row")]:
+        before = path.read_bytes()
+        with pytest.raises(BatchError, match=cause):
+            await run(other, path)
+        assert path.read_bytes() == before
+    with pytest.raises(BatchError, match="No such file"):
+        await run(out=tmp_path / "missing/out.jsonl")
+    assert list(tmp_path.glob("*.run*")) == []
+
+
+async def test_the_example_file_runs(echo, run, source, out):
+    text = (ROOT / "examples/batch.jsonl").read_text("utf-8")
+    source.write_text(text.replace(SMALL_MODEL, "echo"), "utf-8")
+    assert await run() == 0
+    assert answers_in(out).keys() == {json.loads(line)["custom_id"] for line in text.splitlines()}
+
+
+def test_the_command_reads_a_pipe_and_its_exit_code_tells_of_error_rows(processes, out):
+    processes.start("serve", "echo", "--engine", "echo", "--port", 0)
+    good = request_line("a", "fine")
+    first = processes.run("batch", "-", "-o", out, stdin=good + request_line("b", "x", top_p=7))
+    assert first.returncode == 1
+    assert "1/2 done, 1 failed" in first.stderr and "tokens/s" in first.stderr
+    assert "--retry-failed" in first.stderr
+
+    mended = processes.run("batch", "-", "-o", out, stdin=good + request_line("b", "x"))
+    assert (mended.returncode, answers_in(out)) == (0, {"a": "fine", "b": "x"})

@@ -1,0 +1,127 @@
+"""One row for each request and nothing generated twice, whatever happens on the way."""
+
+import asyncio
+import random
+import signal
+from contextlib import suppress
+
+import pytest
+
+from tests.batch.support import answers_in, request_line, rows_in, write_requests
+from tests.support import echo_generator, echo_pipeline, wait_until
+from unspool.broker.monitoring import Monitor
+from unspool_workers.batch.ledger import Ledger
+from unspool_workers.batch.requests import BatchError
+from unspool_workers.parser.worker import ParserWorker
+from unspool_workers.service import running
+
+TEXTS = {f"q{number}": f"answer {number}" for number in range(30)}
+
+
+class Killed(Exception):
+    pass
+
+
+async def generated(deployment):
+    return (await Monitor(deployment).totals())["jobs", "batch:finished", "echo"]
+
+
+def jobs_in(server):
+    return server.redis.keys("*:job:*")
+
+
+async def test_killed_again_and_again_it_generates_each_request_once(
+    processes, deployment, server, source, out
+):
+    texts = {f"q{number}": f"answer {number}" for number in range(1500)}
+    command = ["batch", write_requests(source, texts), "-o", out, "--max-jobs", 50]
+    processes.start("serve", "echo", "--engine", "echo", "--echo-rate", 200, "--port", 0)
+    rng = random.Random(7)
+    for how in [signal.SIGKILL] * 5 + [signal.SIGINT, signal.SIGTERM]:
+        size = out.stat().st_size if out.exists() else 0
+        batch = processes.start(*command)
+        await wait_until(lambda size=size: out.exists() and out.stat().st_size > size)
+        await asyncio.sleep(rng.uniform(0, 0.1))
+        batch.send_signal(how)
+        assert batch.wait(30) != 0
+        assert "Traceback" not in batch.log.read_text()
+        assert len(jobs_in(server)) <= 50
+
+    assert processes.run(*command).returncode == 0
+    assert answers_in(out) == texts
+    assert (await generated(deployment), jobs_in(server)) == (len(texts), [])
+
+
+@pytest.mark.parametrize("lost_bytes", [0, 1, 20], ids=["whole", "no newline", "torn"])
+async def test_a_kill_between_a_row_and_its_deletion_loses_nothing(
+    echo, run, source, out, server, deployment, monkeypatch, lost_bytes
+):
+    def append_and_die(ledger, rows):
+        append(ledger, rows)
+        out.write_bytes(out.read_bytes()[: -lost_bytes or None])
+        raise Killed
+
+    append = Ledger.append
+    source.write_text("".join(request_line(*item, n=2) for item in TEXTS.items()))
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Ledger, "append", append_and_die)
+        await run()
+
+    assert await run() == 0
+    assert answers_in(out) == TEXTS
+    assert (await generated(deployment), jobs_in(server)) == (2 * len(TEXTS), [])
+
+
+async def test_retry_failed_runs_only_the_error_rows(run, source, out, deployment):
+    source.write_text(request_line("slow", "x" * 50, timeout=2) + request_line("quick", "y"))
+    async with running(ParserWorker(deployment)):
+        async with running(echo_generator(deployment, rate=5)):
+            assert await run() == 1
+        assert rows_in(out)[-1]["response"]["status_code"] == 504
+        async with running(echo_generator(deployment)):
+            assert await run() == 1
+            assert await run(retry_failed=True) == 0
+    assert answers_in(out) == {"slow": "x" * 50, "quick": "y"}
+    assert await generated(deployment) == 2
+
+
+async def test_runs_share_no_jobs_and_no_output(run, source, out, tmp_path, server, caplog):
+    write_requests(source, {"a": "first"})
+    other = write_requests(tmp_path / "other.jsonl", {"a": "second"})
+    runs = asyncio.gather(run(), run(out=tmp_path / "twin"), run(other, tmp_path / "other"))
+    await wait_until(lambda: len(jobs_in(server)) == 3)
+    await wait_until(lambda: "No generator serves" in caplog.text and "No parser" in caplog.text)
+    with pytest.raises(BatchError, match="Another `unspool batch`"):
+        await run()
+
+    async with echo_pipeline(server.url):
+        await runs
+    assert answers_in(out) == answers_in(tmp_path / "twin") == {"a": "first"}
+    assert answers_in(tmp_path / "other") == {"a": "second"}
+
+
+async def test_a_line_changed_since_the_kill_gets_a_new_answer(run, source, out, server):
+    write_requests(source, {"a": "before"})
+    first = asyncio.create_task(run())
+    await wait_until(lambda: jobs_in(server))
+    first.cancel()
+    with suppress(asyncio.CancelledError):
+        await first
+
+    write_requests(source, {"a": "after"})
+    async with echo_pipeline(server.url):
+        await run()
+    assert answers_in(out) == {"a": "after"}
+
+
+async def test_it_waits_out_a_full_queue_and_repeats_what_redis_lost(
+    run, source, out, server, deployment, caplog
+):
+    await deployment.configure(max_queued_batch=5)
+    write_requests(source, TEXTS)
+    batch = asyncio.create_task(run())
+    await wait_until(lambda: "waits for room" in caplog.text)
+    server.redis.flushall()
+    async with echo_pipeline(server.url):
+        assert await batch == 0
+    assert answers_in(out) == TEXTS
