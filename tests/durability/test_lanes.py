@@ -1,0 +1,53 @@
+"""Interactive work goes first, and batch work never starves."""
+
+from tests.durability.fleet import ENDLESS, field, results, watch
+from tests.support import echo_job, wait_until
+
+
+async def test_while_both_lanes_wait_every_tenth_start_is_a_batch_jobs(fleet, client):
+    fleet.parser()
+    batch = [await client.submit(echo_job("b", lane="batch")) for _ in range(4)]
+    interactive = [await client.submit(echo_job("i")) for _ in range(20)]
+
+    fleet.faulty("generator", "none", slots=1)
+
+    ended = await results(client, batch + interactive)
+    ended.sort(key=lambda result: result.timings.started_at)
+    assert "".join(result.content for result in ended) == ("i" * 9 + "b") * 2 + "iibb"
+
+
+async def test_a_generator_full_of_batch_jobs_makes_room_and_loses_nothing(fleet, client):
+    fleet.parser()
+    full = fleet.faulty("generator", "hold", after=6, only="half", slots=2)
+    texts = ["half🌊 one", "half🌊 two"]
+    batch = [await (await watch(client, echo_job(text, lane="batch"))).sees() for text in texts]
+
+    (chat,) = await results(client, [await client.submit(echo_job("hello"))])
+
+    assert chat.content == "hello"
+    await wait_until(lambda: full.log.read_text().count(f"adding {batch[1].job_id}") == 2)
+    assert full.log.read_text().count(f"adding {batch[0].job_id}") == 1
+    full.terminate()
+    fleet.generator()
+    assert [((await each.end()).type, each.text) for each in batch] == [
+        ("finished", text) for text in texts
+    ]
+
+
+async def test_a_batch_job_that_is_pre_empted_again_and_again_gets_its_turn(fleet, client, server):
+    fleet.parser()
+    generator = fleet.faulty("generator", "hold", only="more", slots=1)
+    batch = await client.submit(echo_job(ENDLESS, lane="batch"))
+
+    async def started(times):
+        await wait_until(lambda: generator.log.read_text().count(f"adding {batch}") == times)
+
+    for times in range(1, 10):
+        await started(times)
+        await results(client, [await client.submit(echo_job("chat"))])
+    await started(10)
+    kept_waiting = await client.submit(echo_job("chat", timeout=1))
+
+    (result,) = await results(client, [kept_waiting])
+    assert (result.status, result.attempts) == ("failed", 0)
+    assert field(server, batch, "attempts") == b"10"

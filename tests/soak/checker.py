@@ -1,0 +1,99 @@
+"""Whether what was seen of one job keeps the promises. No I/O."""
+
+import json
+from dataclasses import dataclass, field
+
+from tests.soak.jobs import STOP, Case
+from unspool import Cancelled, Failed, Finished, Result
+
+
+@dataclass
+class Sightings:
+    """Each reader's list holds pairs of a cursor and an event."""
+
+    case: Case
+    live: list = field(default_factory=list)
+    resuming: list = field(default_factory=list)
+    late: list = field(default_factory=list)
+    result: Result | None = None
+    late_result: Result | None = None
+    delivered: list[Result] = field(default_factory=list)
+    cancel_ended_it: bool = False
+    other_body_was_refused: bool = False
+    expiries: list[int] = field(default_factory=list)  # each key's TTL
+    error: str | None = None  # what a call raised, or that it never returned
+
+
+def broken_promises(seen):
+    """Yield the number of each promise that is broken, and how."""
+    if seen.error:
+        yield 2, seen.error
+        return
+    events = [event for _, event in seen.live]
+    ends = [event for event in events if isinstance(event, Finished | Failed | Cancelled)]
+    if len(ends) != 1 or ends != events[-1:]:
+        yield 1, f"its terminal events are {ends}"
+        return
+    if seen.result.status != ends[0].type or seen.late_result != seen.result:
+        yield 1, "its result changed, or does not match its terminal event"
+    if not seen.delivered or any(result != seen.result for result in seen.delivered):
+        yield 1, "the subscriber group did not get its one result"
+    for reader in ("resuming", "late"):
+        if getattr(seen, reader) != seen.live:
+            yield 2, f"the {reader} reader saw other events than the live one"
+    if len({cursor for cursor, _ in seen.live}) != len(events):
+        yield 2, "a cursor came twice"
+    if any(event.type == "started" for event in events[1:]):
+        yield 3, "it started again"
+    yield from _check_text(seen.case, events, seen.result)
+    if not seen.other_body_was_refused:
+        yield 6, "its id was accepted with another body"
+    yield from _check_ending(seen, ends[0])
+    if len(seen.expiries) != 3 or min(seen.expiries) <= 0:
+        yield 8, f"its keys' TTLs are {seen.expiries}"
+
+
+def _check_text(case, events, result):
+    def joined(kind):
+        return "".join(event.text for event in events if event.type == kind)
+
+    reasoning, content = joined("reasoning"), joined("content")
+    if (reasoning, content) != (result.reasoning, result.content):
+        yield 2, "its result has other text than its events"
+    if result.status == "finished":
+        if (reasoning, content) != (case.reasoning, case.content):
+            yield 4, f"its text is {reasoning!r}, {content!r}"
+        outcome = (result.finish_reason, result.usage.completion_tokens)
+        if outcome != (case.finish_reason, case.tokens):
+            yield 3, f"it finished with {outcome}"
+    elif not (
+        # A job that is cut off in a marker, or before a call's name, keeps that piece as text.
+        (case.reasoning + "</think>").startswith(reasoning)
+        and (case.content + (case.call or STOP)).startswith(content)
+    ):
+        yield 3, f"it was cut off with the text {reasoning!r}, {content!r}"
+    calls = [event.arguments for event in events if event.type == "tool_call_end"]
+    if calls or result.status == "finished":
+        expected = [case.arguments] if case.arguments else []
+        if list(map(_decoded, calls)) != expected or "".join(calls) != joined(
+            "tool_call_arguments"
+        ):
+            yield 5, f"its calls have the arguments {calls}"
+
+
+def _check_ending(seen, end):
+    if isinstance(end, Cancelled) != seen.cancel_ended_it:
+        yield 7, f"it ended as {end.type}, and cancel returned {seen.cancel_ended_it}"
+    if isinstance(end, Failed):
+        timings, timeout = seen.result.timings, seen.case.job.timeout
+        was_overdue = timeout and timings.ended_at - timings.submitted_at > timeout - 0.002
+        is_invalid = seen.case.finish_reason is None
+        if not {"timeout": was_overdue, "invalid_request": is_invalid}.get(end.code):
+            yield 8, f"it failed through no fault of its own: {end.code}: {end.message}"
+
+
+def _decoded(text):
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None

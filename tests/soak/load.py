@@ -1,0 +1,129 @@
+"""Jobs and their readers, against any Redis URL with an echo generator and a parser behind it."""
+
+import asyncio
+import random
+import secrets
+from collections import Counter
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import msgspec
+
+from tests.soak.checker import Sightings, broken_promises
+from tests.soak.jobs import make_case
+from unspool import Client, JobConflict, UnspoolError
+from unspool.broker.deployment import Deployment
+
+
+@dataclass(frozen=True)
+class Report:
+    violations: list[str]
+    endings: Counter
+    continued: int  # jobs that more than one generator took up
+
+
+class Load:
+    """`patience` is how many seconds one job may take, before its wait counts as endless."""
+
+    def __init__(self, url, *, seed, jobs, model="echo", size=40, at_once=150, patience=120):
+        run = secrets.token_hex(4)
+        cases = (make_case(seed, n, run=run, model=model, size=size) for n in range(jobs))
+        self._sightings = {case.job.id: Sightings(case) for case in cases}
+        self._url, self._seed, self._group, self._patience = url, seed, f"soak-{run}", patience
+        self._slots = asyncio.Semaphore(at_once)
+
+    async def run(self):
+        async with (
+            Client(self._url) as self._client,
+            Client(self._url) as self._other_client,
+            aclosing(await Deployment.connect(self._url, None, first_patience=30)) as deployment,
+        ):
+            self._deployment = deployment
+            subscribers = [asyncio.create_task(self._subscribe(n)) for n in range(2)]
+            try:
+                await self._for_each_job(self._follow)
+                await self._for_each_job(self._look_back)
+            finally:
+                for task in subscribers:
+                    task.cancel()
+                outcomes = await asyncio.gather(*subscribers, return_exceptions=True)
+        return self._report([error for error in outcomes if isinstance(error, Exception)])
+
+    async def _for_each_job(self, action):
+        async def attempt(seen):
+            async with self._slots:
+                try:
+                    async with asyncio.timeout(self._patience):
+                        await action(seen)
+                except* (UnspoolError, TimeoutError) as errors:
+                    seen.error = f"{action.__name__} raised {errors.exceptions[0]!r}"
+
+        await asyncio.gather(*(attempt(s) for s in self._sightings.values() if not s.error))
+
+    async def _follow(self, seen):
+        job = seen.case.job
+        await self._client.submit(job)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_resuming(seen))
+            tasks.create_task(self._submit_again(seen))
+            if seen.case.cancel_after is not None:
+                tasks.create_task(self._cancel(seen))
+            result = tasks.create_task(self._other_client.result(job.id))
+            seen.live = [item async for item in self._client.events(job.id)]
+        seen.result = result.result()
+
+    async def _keep_resuming(self, seen):
+        """Go away after every few events, and come back through either client."""
+        rng = random.Random(f"{self._seed}/{seen.case.job.metadata}")
+        while True:
+            client, wanted = rng.choice([self._client, self._other_client]), rng.randint(1, 12)
+            cursor = seen.resuming[-1][0] if seen.resuming else None
+            async with aclosing(client.events(seen.case.job.id, cursor)) as events:
+                async for item in events:
+                    seen.resuming.append(item)
+                    if not (wanted := wanted - 1):
+                        break
+                else:
+                    return
+
+    async def _submit_again(self, seen):
+        await self._other_client.submit(seen.case.job)
+        try:
+            await self._other_client.submit(msgspec.structs.replace(seen.case.job, seed=1))
+        except JobConflict:
+            seen.other_body_was_refused = True
+
+    async def _cancel(self, seen):
+        await asyncio.sleep(seen.case.cancel_after)
+        seen.cancel_ended_it = await self._client.cancel(seen.case.job.id)
+
+    async def _subscribe(self, number):
+        rng = random.Random(f"{self._seed}/subscriber {number}")
+        async with aclosing(self._client.subscribe(self._group, redeliver_after=2)) as deliveries:
+            async for delivery in deliveries:
+                if rng.random() < 0.02:
+                    continue  # it must come again
+                if seen := self._sightings.get(delivery.result.job_id):
+                    seen.delivered.append(delivery.result)
+                await delivery.ack()
+
+    async def _look_back(self, seen):
+        job_id, shard = seen.case.job.id, self._deployment.shard_of(seen.case.job.id)
+        await self._client.submit(seen.case.job)  # which must not reopen it
+        seen.late = [item async for item in self._client.events(job_id)]
+        seen.late_result = await self._client.result(job_id)
+        keys = shard.job_key(job_id), shard.tokens_key(job_id), shard.events_key(job_id)
+        seen.expiries = [await shard.call("TTL", key) for key in keys]
+        while not seen.delivered:
+            await asyncio.sleep(0.05)
+
+    def _report(self, subscriber_errors):
+        violations = [f"A subscriber raised {error!r}." for error in subscriber_errors]
+        violations += [
+            f"Promise {number}, {job_id}: {how}."
+            for job_id, seen in self._sightings.items()
+            for number, how in broken_promises(seen)
+        ]
+        results = [seen.result for seen in self._sightings.values() if seen.result]
+        endings = Counter(each.error.code if each.error else each.status for each in results)
+        return Report(violations, endings, sum(result.attempts > 1 for result in results))

@@ -1,0 +1,120 @@
+"""A deployment on this machine, and the faults that can be done to it."""
+
+import asyncio
+import random
+import signal
+import sys
+from collections import Counter
+from contextlib import aclosing, asynccontextmanager
+
+from tests.durability.proxy import Proxy
+from tests.support import UNSPOOL, Processes, RedisServer
+from unspool.broker.deployment import Deployment
+
+LEASE = 1.0
+UNFENCED = [sys.executable, "-m", "tests.soak.unfenced"]
+_COMMANDS = {
+    "generator": (
+        "generator",
+        "echo",
+        "--engine",
+        "echo",
+        "--echo-rate",
+        150,
+        "--max-num-seqs",
+        60,
+    ),
+    "parser": ("parser",),
+}
+
+
+@asynccontextmanager
+async def local_rig(folder, *, shards=1, program=UNSPOOL):
+    # With `everysec`, Redis may put a write off while the disk is busy, and lose it to SIGKILL.
+    with RedisServer(folder, "--appendonly", "yes", "--appendfsync", "no") as server:
+        async with (
+            Proxy(server.port) as proxy,
+            aclosing(await Deployment.connect(server.url, None, shards=shards)) as deployment,
+        ):
+            with Processes(proxy.url, folder) as processes:
+                rig = Rig(server, proxy, processes, program)
+                while len(await deployment.workers()) < 4:
+                    rig.check_workers()
+                    await asyncio.sleep(0.05)
+                yield rig
+
+
+class Rig:
+    """Two generators and two parsers, which reach Redis through a proxy, as clients should."""
+
+    def __init__(self, server, proxy, processes, program):
+        self.server, self.url = server, proxy.url
+        self.faults = Counter()
+        self._proxy, self._processes, self._program = proxy, processes, program
+        self.workers = {role: [self._start(role) for _ in range(2)] for role in _COMMANDS}
+
+    def check_workers(self):
+        for worker in (*self.workers["generator"], *self.workers["parser"]):
+            if worker.poll() is not None:
+                raise RuntimeError(f"A worker died by itself:\n{worker.log.read_text()[-3000:]}")
+
+    async def keep_doing_harm(self, seed):
+        """Do every kind of fault once in each round, in a random order."""
+        rng = random.Random(seed)
+        faults = [
+            (harm, role) for harm in (self.kill, self.freeze, self.stop) for role in _COMMANDS
+        ]
+        faults += [(self.drop_connections,), (self.lose_replies,), (self.restart_redis,)]
+        while True:
+            for harm, *role in rng.sample(faults, len(faults)):
+                await asyncio.sleep(rng.uniform(0.1, 0.9))
+                self.check_workers()
+                self.faults[" ".join([harm.__name__, *role])] += 1
+                await harm(rng, *role)
+
+    async def kill(self, rng, role):
+        await self._replace(role, rng.randrange(2), signal.SIGKILL)
+
+    async def stop(self, rng, role):
+        await self._replace(role, rng.randrange(2), signal.SIGTERM)
+
+    async def freeze(self, rng, role):
+        """The next faults come while it is frozen."""
+        worker = rng.choice(self.workers[role])
+        worker.send_signal(signal.SIGSTOP)
+        thaw_in = rng.uniform(0.5, 3) * LEASE
+        asyncio.get_running_loop().call_later(thaw_in, worker.send_signal, signal.SIGCONT)
+
+    async def drop_connections(self, rng):
+        self._proxy.drop_connections()
+
+    async def lose_replies(self, rng):
+        chance = random.Random(rng.random())  # how often it is drawn depends on timing
+        self._proxy.loses_reply = lambda command: chance.random() < 0.2
+        try:
+            await asyncio.sleep(0.5)
+        finally:
+            self._proxy.loses_reply = lambda command: False
+
+    async def restart_redis(self, rng):
+        self.server.kill()
+        try:
+            await asyncio.sleep(rng.uniform(0, 1.5) * LEASE)
+        finally:
+            self.server.start()
+
+    async def _replace(self, role, index, signal_number):
+        self.workers[role][index].send_signal(signal_number)
+        self.workers[role][index] = self._start(role)
+
+    def _start(self, role):
+        return self._processes.start(*_COMMANDS[role], "--lease", LEASE, program=self._program)
+
+
+async def under_faults(load, faults):
+    """Run the load beside a coroutine that does harm, and return its report."""
+    async with asyncio.TaskGroup() as tasks:
+        harm = tasks.create_task(faults)
+        report = await load.run()
+        harm.cancel()
+    return report
