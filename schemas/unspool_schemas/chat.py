@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from unspool_schemas.limits import MAX_NAME_LENGTH
 
-ToolName = Annotated[str, Meta(pattern=r"^[\w.-]+\Z", max_length=MAX_NAME_LENGTH)]
+ToolName = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
 
 class TextPart(TypedDict):

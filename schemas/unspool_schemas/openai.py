@@ -27,6 +27,9 @@ _HARMLESS_VALUES: dict[str, Any] = {
     "prompt_logprobs": None, "guided_grammar": None, "moderation": None,
 }  # fmt: skip
 
+# Data frames and some languages write every number with a point.
+_WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "seed", "thinking_token_budget")
+
 _RENAMED = {"max_completion_tokens": "max_tokens", "vllm_xargs": "extra_args"}
 
 # Hints for a provider's cache, and what client libraries add to a reply, which comes back when that
@@ -49,6 +52,9 @@ def job_from_request(body: Mapping[str, Any]) -> Job:
     for spelling, name in _RENAMED.items():
         if spelling in fields:
             fields[name] = fields.pop(spelling)
+    for name in _WHOLE_NUMBERS:
+        if isinstance(number := fields.get(name), float) and number.is_integer():
+            fields[name] = int(number)
     if fields.pop("add_generation_prompt", True) is not True and not fields.get(
         "continue_final_message"
     ):

@@ -12,6 +12,7 @@ from unspool_schemas.job import Job
 from unspool_schemas.shapes import check_names, check_values, shown
 
 _JOB_ID = re.compile(rf"\w[\w.:-]{{0,{limits.MAX_ID_LENGTH - 1}}}", re.ASCII)
+_TOOL_NAME = re.compile(r"[\w.-]+")
 
 
 def encode_job(job: Job) -> bytes:
@@ -88,6 +89,12 @@ def _check_fields_agree(job: Job) -> None:
 
 def _check_tools(job: Job) -> None:
     names = [tool["function"]["name"] for tool in job.tools or ()]
+    for index, name in enumerate(names):
+        if not _TOOL_NAME.fullmatch(name):
+            raise InvalidJob(
+                f"A tool's name must be letters, digits or `_.-`, not {name!r} - "
+                f"at `$.tools[{index}].function.name`"
+            )
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InvalidJob(f"`tools` declares `{repeated[0]}` more than once.")
     if job.forces_a_call and not names:
