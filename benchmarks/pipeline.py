@@ -47,8 +47,8 @@ def deployment() -> Iterator[tuple[Any, Any, Path]]:
         yield server, processes, Path(folder)
 
 
-async def check_one_job(stream: Stream, tokens: int, seed: int) -> None:
-    """Run a reply of `tokens` bytes: reasoning, content and a call. It must come out exact."""
+def make_job(tokens: int, seed: int) -> tuple[Job, object]:
+    """A job whose reply has `tokens` bytes of reasoning, content and a call; and its summary."""
     rng = random.Random(seed)
     layout = '{}</think>{}<tool_call>{{"name": "note", "arguments": {{"text": "{}"}}}}</tool_call>'
     room = max(tokens - len(layout.format("", "", "")), 4)
@@ -62,15 +62,22 @@ async def check_one_job(stream: Stream, tokens: int, seed: int) -> None:
         reasoning_parser="qwen3",
         tool_call_parser="hermes",
     )
-    events = [event async for event in stream(job)]
+    return job, (thought, answer, [{"text": note}])
+
+
+def summary(events: list[Event]) -> object:
     result = build_result(events, job_id="", model="", usage=Usage(), metadata={})
     calls = [json.loads(call.arguments) for call in result.tool_calls]
-    if (result.reasoning, result.content, calls) != (thought, answer, [{"text": note}]):
-        raise RuntimeError(f"A job came out wrong: {result}")
+    return result.reasoning, result.content, calls
+
+
+async def collect(stream: Stream, job: Job) -> list[Event]:
+    return [event async for event in stream(job)]
 
 
 async def measure_cpu(is_naive: bool, jobs: int, tokens: int, rate: float) -> list[float]:
     """Microseconds for each token, by stage and in all; then the rate that each job got."""
+    work, expected = zip(*(make_job(tokens, seed) for seed in range(jobs)), strict=True)
     with deployment() as (server, processes, _):
         if is_naive:
             generator, parser = (
@@ -87,8 +94,10 @@ async def measure_cpu(is_naive: bool, jobs: int, tokens: int, rate: float) -> li
             stream = partial(pipeline_naive.stream, server.url) if is_naive else client.stream
             await until_up(server, stream)
             before, began = [sum(stage.cpu_times()[:2]) for stage in stages], monotonic()
-            await asyncio.gather(*(check_one_job(stream, tokens, seed) for seed in range(jobs)))
+            replies = await asyncio.gather(*(collect(stream, job) for job in work))
             after, took = [sum(stage.cpu_times()[:2]) for stage in stages], monotonic() - began
+    if tuple(map(summary, replies)) != expected:
+        raise RuntimeError("A job did not come out exact.")
     costs = [
         (end - start) * 1e6 / (jobs * tokens) for start, end in zip(before, after, strict=True)
     ]
@@ -100,7 +109,7 @@ async def until_up(server: Any, stream: Stream) -> None:
     async with asyncio.timeout(60):
         while server.redis.info("clients")["blocked_clients"] < 2:
             await asyncio.sleep(0.05)
-        await check_one_job(stream, 0, 0)
+        await collect(stream, make_job(0, 0)[0])
 
 
 async def measure_delays(
