@@ -86,6 +86,14 @@ async def test_duplicates_are_named_before_anything_starts(run, source, out, ser
     assert not out.exists() and server.redis.keys("*:job:*") == []
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+async def test_a_json_array_is_refused_with_the_cure(run, source, out, indent):
+    source.write_text(json.dumps([json.loads(request_line("a", "x"))], indent=indent))
+    with pytest.raises(BatchError, match="one request a line"):
+        await run()
+    assert not out.exists()
+
+
 async def test_an_output_that_is_something_else_is_left_alone(echo, run, source, out, tmp_path):
     write_requests(source, {"a": "first"})
     await run()
@@ -116,7 +124,7 @@ def test_the_command_reads_a_pipe_and_its_exit_code_tells_of_error_rows(processe
     first = processes.run("batch", "-", "-o", out, stdin=good + request_line("b", "x", top_p=7))
     assert first.returncode == 1
     assert "1/2 done, 1 failed" in first.stderr and "tokens/s" in first.stderr
-    assert "--retry-failed" in first.stderr
+    assert "Line 2: " in first.stderr and "--retry-failed" in first.stderr
 
     mended = processes.run("batch", "-", "-o", out, stdin=good + request_line("b", "x"))
     assert (mended.returncode, answers_in(out)) == (0, {"a": "fine", "b": "x"})

@@ -48,6 +48,7 @@ class Ledger:
         if (path.exists() and not path.is_file()) or str(path) == "-":
             raise BatchError(f"{path} must be a plain file, since a resumed run reads it.")
         self.done = self.failed = 0
+        self.first_error: RowError | None = None
         self._path = path.resolve()
         self._run_file = Path(f"{self._path}.run").open("a+b")  # noqa: SIM115
         try:
@@ -114,6 +115,7 @@ class Ledger:
     def _count(self, row: Row) -> None:
         self.done += row.error is None
         self.failed += row.error is not None
+        self.first_error = self.first_error or row.error
 
     def _rows(self) -> Iterator[tuple[int, bytes, Row]]:
         if not self._path.exists():

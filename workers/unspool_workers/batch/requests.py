@@ -50,14 +50,18 @@ class Requests:
         self._db.close()
 
     def load(self, file: BufferedReader) -> None:
+        is_array = False
         for number, text in _lines(file):
             request, body = _parse(number, text)
+            is_array = (is_array if self.count else text.startswith("[")) and not request.custom_id
             self._db.execute(
                 "INSERT INTO requests VALUES (?, ?, ?, ?, 0)",
                 (number, request.row_id, request.custom_id, request.problem),
             )
             self._db.execute("INSERT INTO bodies VALUES (?, ?)", (number, body))
             self.count += 1
+        if is_array:
+            raise BatchError("The input is a JSON array. Make it one request a line: jq -c '.[]'")
         self._refuse_duplicates()
         self._db.execute("CREATE INDEX by_row_id ON requests (row_id)")
 

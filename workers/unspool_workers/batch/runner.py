@@ -8,6 +8,7 @@ from io import BufferedReader
 from pathlib import Path
 from time import monotonic
 
+import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -17,6 +18,7 @@ from unspool_workers.batch.ledger import MAX_GROUP, Ledger, Row, RowError, RowRe
 from unspool_workers.batch.requests import BatchError, Request, Requests
 from unspool_workers.completions import ApiError, choice_id
 from unspool_workers.service import job_log
+from unspool_workers.terminal import printable
 
 log = logging.getLogger("unspool")
 
@@ -36,6 +38,8 @@ async def run_batch(
                 ledger.begin(requests, retry_failed)
                 await _Run(client, requests, ledger, max_jobs).run()
                 ledger.end()
+                if error := ledger.first_error:  # not logged, since it may quote the request
+                    click.echo(printable(f"The first error: {error.message}"), err=True)
                 return ledger.failed
     except OSError as error:
         raise BatchError(f"{error}. Mend that, and run the same command again.") from None

@@ -6,10 +6,13 @@ from unspool.broker.deployment import Deployment
 from unspool.broker.events import Events
 from unspool.broker.jobs import Jobs
 from unspool.broker.monitoring import Monitor
+from unspool_schemas import Job
 from unspool_workers.completions import ApiError
 from unspool_workers.gateway.exchange import Exchanges
 
 _PING_PATIENCE = 1.0
+# A burst of requests waits here, in order. In the connection pool it would hold up open streams.
+_SUBMISSIONS_AT_ONCE = 8
 
 
 class Backend:
@@ -21,6 +24,11 @@ class Backend:
         self.exchanges = Exchanges()
         self._known_models: list[str] = []
         self._ping: asyncio.Task[None] | None = None
+        self._submissions = asyncio.Semaphore(_SUBMISSIONS_AT_ONCE)
+
+    async def submit(self, job: Job) -> str:
+        async with self._submissions:
+            return await self.jobs.submit(job)
 
     async def check_redis(self) -> None:
         """Requests under way sit out an outage, but new ones should hear of it at once."""

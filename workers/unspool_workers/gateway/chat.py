@@ -98,7 +98,7 @@ class _Chat(Exchange):
     async def submit(self, job: Job) -> None:
         for index in range(len(self._ids)):
             try:
-                await self._backend.jobs.submit(completions.job_for_choice(job, self.job_id, index))
+                await self._backend.submit(completions.job_for_choice(job, self.job_id, index))
             except (QueueFull, InvalidJob):
                 await self._abandon(self._ids[:index])
                 raise
