@@ -8,7 +8,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 UV_VERSION := 0.13.15
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
-BENCHMARKS := pipeline parsing torch_engine constraints durability gateway batch scaling
+BENCHMARKS := pipeline parsing torch_engine masking durability gateway batch scaling
 
 .PHONY: demo demo-failover test lint soak test-vllm test-servers test-compose benchmarks \
 	constraints redis

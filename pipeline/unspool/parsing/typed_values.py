@@ -60,10 +60,10 @@ def _alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
                 if keyword in schema and isinstance(schema[keyword], list):
                     waiting += schema[keyword]
             if "$ref" in schema:
-                waiting.append(_resolve(str(schema["$ref"]), root))
+                waiting.append(resolve_reference(str(schema["$ref"]), root))
 
 
-def _resolve(reference: str, target: Any) -> Any:
+def resolve_reference(reference: str, target: Any) -> Any:
     start, *steps = reference.split("/")
     for step in steps:
         name = unquote(step).replace("~1", "/").replace("~0", "~")

@@ -14,12 +14,12 @@ from unspool_workers.logits.interface import (
     ProcessorConfig,
     RowStates,
 )
-from unspool_workers.logits.vocabulary import Vocabulary, vocabulary_of
+from unspool_workers.logits.vocabulary import Mask, Vocabulary, vocabulary_of
 from unspool_workers.params import SamplingParams
 
 # For each byte of a mask, what to add to its eight logits.
-_BIAS_OF_BYTE = torch.tensor(
-    [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
+_BIAS_OF_BYTE = np.array(
+    [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)], np.float32
 )
 
 
@@ -30,7 +30,7 @@ def vocabulary_for(config: ProcessorConfig) -> Vocabulary:
 class Guidance(LogitsProcessor):
     def __init__(self, config: ProcessorConfig, device: torch.device, is_pin_memory: bool) -> None:
         self._config = config
-        self._bias_of_byte = _BIAS_OF_BYTE.to(device)
+        self._bias_of_byte = torch.from_numpy(_BIAS_OF_BYTE).to(device)
         self._guides = RowStates(self._guide_for)
         self._overridden: dict[int, torch.Tensor] = {}  # by row: what the model itself wanted
 
@@ -52,9 +52,16 @@ class Guidance(LogitsProcessor):
                 scores = logits[row]
                 if self._guides[row][1] and not allows(mask, int(scores.argmax())):
                     self._overridden[row] = scores.softmax(0)
-                mask_bytes = torch.from_numpy(mask.astype(np.int32)).to(scores.device)
-                scores += self._bias_of_byte.index_select(0, mask_bytes).view(-1)[: len(scores)]
+                self._mask(scores, mask)
         return logits
+
+    def _mask(self, scores: torch.Tensor, mask: Mask) -> None:
+        if scores.is_cpu and scores.dtype == torch.float32:  # torch's own overhead doubles the cost
+            values = scores.numpy()
+            values += _BIAS_OF_BYTE.take(mask, axis=0, mode="wrap").ravel()[: len(values)]
+        else:  # only the packed mask crosses to the device
+            mask_bytes = torch.from_numpy(mask.astype(np.int32)).to(scores.device)
+            scores += self._bias_of_byte.index_select(0, mask_bytes).view(-1)[: len(scores)]
 
     def explain(self, row: int, position: int, token_id: int) -> Enforcement | None:
         """If the last step overrode a row that asked for `explain`: what it got, and had wanted."""

@@ -98,7 +98,9 @@ class Guide:
         is_opening = len(ids) < len(opener) and ids == opener[: len(ids)]
         allowed = self._vocabulary.mask([opener[len(ids)]] if is_opening else [])
         answer = self._new_matcher(after_reasoning=False)
-        return allowed | mask_of(answer) if answer.try_consume_tokens(ids) == len(ids) else allowed
+        if answer.try_consume_tokens(ids) == len(ids):
+            allowed |= mask_of(answer)[: len(allowed)]
+        return allowed
 
     def _while_reasoning(self) -> Mask:
         """Anything but the end, or a token that ends reasoning and starts the answer unchecked."""

@@ -54,7 +54,7 @@ class Vocabulary:
         return self.table.decode_str([token_id])
 
     def mask(self, token_ids: list[int]) -> Mask:
-        allowed = np.zeros((self.table.vocab_size + 31) // 32 * 32, dtype=np.bool_)
+        allowed = np.zeros(self.table.vocab_size, dtype=np.bool_)
         allowed[token_ids] = True
         return np.packbits(allowed, bitorder="little")
 

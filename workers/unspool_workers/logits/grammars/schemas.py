@@ -7,7 +7,7 @@ it is refused, never skipped.
 from collections.abc import Iterator
 from typing import Any
 
-from unspool.parsing.typed_values import _resolve as resolve_reference
+from unspool.parsing.typed_values import resolve_reference
 from unspool_workers.logits.grammars.lark import ANYTHING, Unenforceable, regex
 
 Schema = dict[str, Any]

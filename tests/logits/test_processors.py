@@ -1,0 +1,216 @@
+"""The processor interface and the built-in processors, on made-up logits."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from unspool_workers.engines.sampling import sample
+from unspool_workers.logits import (
+    BatchUpdate,
+    LogitsProcessor,
+    MoveDirectionality,
+    ProcessorConfig,
+    RowStates,
+    SamplingParams,
+)
+from unspool_workers.logits.chain import ProcessorChain, load_processors
+from unspool_workers.params import SetupError
+
+WIDTH, END = 12, 0
+CONFIG = ProcessorConfig(tokenizer=None, vocab_size=WIDTH, stop_token_ids=(END,), max_num_seqs=8)
+
+token_ids = st.integers(0, WIDTH - 1)
+requests = st.tuples(
+    st.builds(
+        SamplingParams,
+        min_tokens=st.integers(0, 5),
+        min_p=st.sampled_from([0, 0.3]),
+        presence_penalty=st.sampled_from([0, 0.7]),
+        frequency_penalty=st.sampled_from([0, -0.4]),
+        repetition_penalty=st.sampled_from([1, 1.6]),
+        logit_bias=st.dictionaries(token_ids, st.sampled_from([-2.0, 3.0]), max_size=2),
+        stop_token_ids=st.just([END]),
+    ),
+    st.lists(token_ids, min_size=1, max_size=3),
+    st.lists(token_ids, max_size=3),
+)
+
+
+def chain_with(*rows, custom=()):
+    chain = ProcessorChain(CONFIG, torch.device("cpu"), custom)
+    chain.update(BatchUpdate(len(rows), [], [(i, p, [1], []) for i, p in enumerate(rows)], []))
+    return chain
+
+
+def reference(scores, params, prompt, output):
+    """One request on its own, with no state and no tensors."""
+    for token in range(WIDTH):
+        score = scores[token] + params.logit_bias.get(token, 0)
+        if token in prompt + output:
+            penalty = params.repetition_penalty
+            score = score / penalty if score > 0 else score * penalty
+        score -= params.frequency_penalty * output.count(token)
+        scores[token] = score - params.presence_penalty * (token in output)
+    if len(output) < params.min_tokens:
+        scores[END] = -math.inf
+    floor = params.min_p * math.exp(max(scores))
+    return [score if math.exp(score) >= floor else -math.inf for score in scores]
+
+
+def random_update(data, rows):
+    """Change `rows`, a list of requests, and return the update that says how."""
+    held = dict(enumerate(rows))
+    places = st.integers(0, len(rows) + 1)
+    removed = [row for row in data.draw(st.sets(places, max_size=2)) if held.pop(row, None)]
+    added = data.draw(st.dictionaries(places, requests, max_size=3))
+    held |= added
+    moved = []
+    for source, target, direction in data.draw(
+        st.lists(st.tuples(places, places, st.sampled_from(MoveDirectionality)), max_size=3)
+    ):
+        if source != target and source in held and target in held:
+            moved.append((source, target, direction))
+            held[source], held[target] = held[target], held[source]
+            if direction is MoveDirectionality.UNIDIRECTIONAL:
+                del held[source]
+    for hole in sorted(set(range(len(held))) - held.keys()):
+        moved.append((max(held), hole, MoveDirectionality.UNIDIRECTIONAL))
+        held[hole] = held.pop(max(held))
+    rows[:] = [held[row] for row in range(len(held))]
+    changes = (removed, [(row, *request) for row, request in added.items()], moved)
+    return BatchUpdate(len(rows), *changes) if any(changes) else None
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.data())
+def test_random_adds_removes_moves_and_swaps_match_each_request_on_its_own(data):
+    chain, rows = chain_with(), []
+    noise = torch.Generator().manual_seed(0)
+    for _ in range(6):
+        chain.update(random_update(data, rows))
+        logits = torch.randn(len(rows), WIDTH, generator=noise)
+        expected = [
+            reference(scores, *row) for scores, row in zip(logits.tolist(), rows, strict=True)
+        ]
+        result = chain.apply_after_temperature(chain.apply(logits))
+        assert not chain.failures
+        for scores, wanted in zip(result.tolist(), expected, strict=True):
+            assert scores == pytest.approx(wanted, abs=1e-5)
+        for _, _, output in rows:
+            output.append(data.draw(token_ids))
+
+
+class Moody(LogitsProcessor):
+    """Favours token 7, and goes wrong in the way that a row's `extra_args` ask."""
+
+    def __init__(self, config, device, is_pin_memory):
+        self.rows = RowStates(self.state_for)
+
+    def state_for(self, params, prompt_ids, output_ids):
+        if params.extra_args.get("fault") == "on add":
+            raise KeyError("on add")
+        return params.extra_args.get("fault", "none")
+
+    def update_state(self, batch_update):
+        self.rows.follow(batch_update)
+
+    def apply(self, logits):
+        for row, fault in self.rows.items():
+            logits[row, 7] += 1
+            if fault == "raise":
+                logits.zero_()
+                raise RuntimeError("boom")
+            if fault in ("-inf", "nan"):
+                logits[row] = float(fault)
+        return None if "no result" in self.rows.values() else logits
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("on add", "Moody raised KeyError"),
+        ("raise", "Moody raised RuntimeError('boom')"),
+        ("no result", "must return logits"),
+        ("-inf", "all were masked"),
+        ("nan", "NaN"),
+    ],
+)
+@pytest.mark.parametrize("temperature", [0, 0.01])
+def test_a_processor_that_goes_wrong_fails_that_row_alone(fault, cause, temperature):
+    good, bad = (
+        SamplingParams(temperature=temperature, extra_args=a) for a in ({}, {"fault": fault})
+    )
+    chain = chain_with(good, bad, good, custom=[Moody])
+    logits = torch.zeros(3, WIDTH)
+    logits[0, 3], logits[2, 3] = 0.5, 1.5  # token 7 wins once in the first row, and twice in both
+
+    tokens = sample(logits.clone(), [(good, 0), (bad, 0), (good, 0)], chain)
+    assert (tokens[0], tokens[2]) == (7, 3)
+    assert list(chain.failures) == [1]
+    assert cause in str(chain.failures[1])
+
+    chain.update(BatchUpdate(2, [1], [], [(2, 1, MoveDirectionality.UNIDIRECTIONAL)]))
+    assert sample(logits[[0, 2]], [(good, 1), (good, 1)], chain) == [7, 3]
+    assert not chain.failures
+
+
+def test_an_argmax_invariant_processor_is_skipped_only_when_every_row_is_greedy():
+    calls = []
+
+    class Counting(Moody):
+        def is_argmax_invariant(self):
+            return True
+
+        def apply(self, logits):
+            calls.append(len(logits))
+            return logits
+
+    greedy, warm = SamplingParams(temperature=0), SamplingParams()
+    for rows in ([greedy, greedy], [greedy, warm, greedy]):
+        sample(
+            torch.zeros(len(rows), WIDTH),
+            [(r, 0) for r in rows],
+            chain_with(*rows, custom=[Counting]),
+        )
+    assert calls == [3]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, [0.5, 0.3, 0.15, 0.05]),
+        ({"top_k": 2}, [0.625, 0.375, 0, 0]),
+        ({"top_p": 0.9}, [0.526, 0.316, 0.158, 0]),
+        ({"top_p": 0.01}, [1, 0, 0, 0]),
+        ({"min_p": 0.5}, [0.625, 0.375, 0, 0]),
+        ({"temperature": 0.5}, [0.685, 0.247, 0.062, 0.007]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_probabilities(fields, expected):
+    params = SamplingParams(seed=-5, **fields)
+    chain = chain_with(*[params] * 3000)
+    logits = torch.tensor([0.5, 0.3, 0.15, 0.05] + [0] * 8).log().repeat(3000, 1)
+    counts = Counter(sample(logits, [(params, position) for position in range(3000)], chain))
+    assert counts.keys() == {token for token, share in enumerate(expected) if share}
+    assert [counts[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.03)
+
+
+def test_processors_load_by_name_and_by_entry_point(tmp_path, monkeypatch):
+    (package := tmp_path / "mine-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (package / "entry_points.txt").write_text(
+        "[unspool.logits_processors]\nmine = examples.no_repeats:NoRepeats\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    loaded = load_processors([f"{__name__}:Moody", "examples.no_repeats:NoRepeats"])
+    assert [kind.__name__ for kind in loaded] == ["NoRepeats", "Moody"]
+
+
+@pytest.mark.parametrize("name", ["nowhere:Thing", "json:Missing", "json:JSONDecoder", "a b"])
+def test_a_name_that_is_no_processor_is_named_in_the_error(name):
+    with pytest.raises(SetupError, match=name):
+        load_processors([name])

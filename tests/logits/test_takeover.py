@@ -1,0 +1,83 @@
+"""Real generator processes on the real small model, killed in mid-answer."""
+
+import asyncio
+import json
+
+import jsonschema
+import pytest
+
+from tests.logits.schemas import SCHEMAS
+from tests.small_model import question
+from tests.support import SMALL_MODEL, wait_until
+from unspool import Content, Reasoning
+from unspool.broker.jobs import Jobs
+
+THINKING = {
+    "reasoning_parser": "deepseek_r1",
+    "chat_template_kwargs": {"think": True},
+    "thinking_token_budget": 12,
+    "max_tokens": 120,
+}
+UNCONSTRAINED = [
+    {"max_tokens": 40},
+    {"max_tokens": 40, "temperature": 0.9, "top_p": 0.9, "min_p": 0.02, "seed": 7},
+    {"max_tokens": 40, "frequency_penalty": 1, "presence_penalty": 0.5, "repetition_penalty": 1.2},
+    {"max_tokens": 50, "min_tokens": 36, "logit_bias": {2: 100}},
+]
+
+
+@pytest.mark.timeout(600)
+async def test_jobs_keep_their_form_and_their_text_through_two_kills(client, processes, deployment):
+    async def start_generator():
+        process = processes.start(
+            *("generator", SMALL_MODEL, "--engine", "torch", "--device", "cpu"),
+            *("--served-model-name", "small", "--max-num-seqs", 64, "--lease", 4),
+        )
+        await wait_until(lambda: "serves" in process.log.read_text(), timeout=300)
+        return process
+
+    async def wait_for(kind, job_id):
+        async for _, event in client.events(job_id):
+            if isinstance(event, kind):
+                return
+
+    def stories():
+        return [question("Tell a long story about a lighthouse.", **f) for f in UNCONSTRAINED]
+
+    processes.start("parser")
+    shaped = [
+        question(
+            "Answer in JSON.",
+            structured_outputs={"json": schema},
+            temperature=n % 2,
+            seed=n,
+            **THINKING,
+        )
+        for n, schema in enumerate(SCHEMAS)
+    ]
+    story_ids = [await client.submit(job) for job in stories()]
+    shaped_ids = [await client.submit(job) for job in shaped]
+    witness = shaped_ids[14]  # whose answer is long
+
+    for kind in (Reasoning, Content):
+        generator = await start_generator()
+        await wait_for(kind, witness)
+        generator.kill()
+        _, records = await Jobs(deployment).stored(witness)
+        text = "".join(getattr(record, "text", "") for record in records)
+        assert ("</think>" in text) == (kind is Content) and not text.endswith("}}}}")
+    await start_generator()
+    undisturbed_ids = [await client.submit(job) for job in stories()]
+
+    for job_id, schema in zip(shaped_ids, SCHEMAS, strict=True):
+        result = await client.result(job_id)
+        assert result.finish_reason == "stop", result
+        jsonschema.validate(json.loads(result.content), schema)
+        assert result.usage.reasoning_tokens <= 12 + 3  # the closer is three tokens
+    assert len(SCHEMAS) == 30 and (await client.result(witness)).attempts >= 3
+
+    disturbed = await asyncio.gather(*map(client.result, story_ids))
+    undisturbed = await asyncio.gather(*map(client.result, undisturbed_ids))
+    assert all(result.attempts > 1 for result in disturbed)
+    assert [(r.content, r.usage) for r in disturbed] == [(r.content, r.usage) for r in undisturbed]
+    assert disturbed[3].usage.completion_tokens == 37

@@ -1,0 +1,163 @@
+"""From a job to its prompt, its formats and its settings."""
+
+import copy
+import json
+import shutil
+
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from tests.small_model import question, small_model, torch_pipeline
+from tests.support import SMALL_MODEL
+from unspool import Job
+from unspool_workers.generator.plan import make_plan
+from unspool_workers.models.detection import detect_formats
+from unspool_workers.models.hf_model import HfModel
+from unspool_workers.params import JobFailure, SetupError
+
+TOOLS = [{"type": "function", "function": {"name": "tide_table"}}]
+TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+
+
+def model_with(template):
+    model = copy.copy(small_model())
+    model._template = template
+    return model
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_without_tools_the_shipped_template_renders_as_the_models_own(system):
+    turns = [{"role": role, "content": " a\n"} for role in ("user", "assistant", "user")]
+    own = AutoTokenizer.from_pretrained(SMALL_MODEL).apply_chat_template(
+        system + turns, add_generation_prompt=True
+    )
+    assert small_model().render(question("", messages=system + turns)).ids == own["input_ids"]
+
+
+def test_tools_calls_results_and_reasoning_all_reach_the_prompt():
+    calls = [
+        {"function": {"name": "tide_table", "arguments": arguments}}
+        for arguments in ('{"at": "青石"}', "{broken")
+    ]
+    history = [
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+        {"role": "assistant", "content": None, "reasoning": "Look.", "tool_calls": calls},
+        {"role": "tool", "content": "noon", "tool_call_id": "1"},
+        {"role": "developer", "content": "Be brief."},
+    ]
+    text = small_model().render(question("", messages=history, tools=TOOLS)).text
+    assert text.startswith("<|im_start|>system\nBe brief.\n\nYou can call")
+    for part in ('{"name": "tide_table"}', "a\nb", "Look.", '{"at": "青石"}', ": {}}]", "noon"):
+        assert part in text
+
+
+@pytest.mark.parametrize(
+    ("template", "fields", "cause"),
+    [
+        (TURNS, {"tools": TOOLS}, "drops `tools`"),
+        ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
+        (TURNS, {"chat_template_kwargs": {"chat_template": "x"}}, "cannot set `chat_template`"),
+        (TURNS, {"reasoning_parser": "qwen4"}, "deepseek_r1"),
+        (TURNS, {"thinking_token_budget": 5}, "reasoning format"),
+        (TURNS, {"logit_bias": {10**6: 1}}, "logit_bias"),
+    ],
+)
+def test_a_job_that_cannot_be_planned_says_why(template, fields, cause):
+    with pytest.raises(JobFailure, match=cause) as failure:
+        make_plan(question("Hi", **fields), model_with(template))
+    assert failure.value.code == "invalid_request"
+
+
+def test_tools_on_a_model_with_no_known_tool_format_fail_clearly():
+    model = copy.copy(small_model())
+    model.tool_call_parser = None
+    with pytest.raises(JobFailure, match="--tool-call-parser"):
+        make_plan(question("Hi", tools=TOOLS), model)
+
+
+@pytest.mark.parametrize(
+    ("generation_prompt", "prefill", "expected"),
+    [
+        ("", None, None),
+        ("<think>\n", None, True),
+        ("<think>\n\n</think>\n\n", None, False),
+        ("", "The answer is ", False),
+        ("", "<think>So far", True),
+        ("", "<think>Done.</think>It is", False),
+        ("<think>\n", "So far", True),
+    ],
+)
+def test_the_prompts_end_decides_the_start_state(generation_prompt, prefill, expected):
+    template = "{{ messages[0].content }}[assistant]{{ opening }}{{ messages[1:] | map(attribute='content') | join }}"  # noqa: E501
+    job = question(
+        "What does <think> mean? <think>",
+        reasoning_parser="qwen3",
+        chat_template_kwargs={"opening": generation_prompt},
+        continue_final_message=prefill is not None,
+    )
+    job.messages += [{"role": "assistant", "content": prefill}] if prefill else []
+    assert make_plan(job, model_with(template)).params.reply_format.in_reasoning is expected
+
+
+@pytest.fixture
+def folder(tmp_path):
+    cached = snapshot_download(SMALL_MODEL, allow_patterns=["config.json", "tokenizer*.json"])
+    return shutil.copytree(
+        cached, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+
+
+def test_unset_fields_come_from_the_models_own_settings(folder):
+    own = {"do_sample": True, "temperature": 0.6, "top_k": 20, "eos_token_id": [0, 2]}
+    (folder / "generation_config.json").write_text(json.dumps(own))
+    model = HfModel(str(folder), max_model_len=100)
+    plan = make_plan(Job(model="m", messages=[{"role": "user", "content": "Hi"}], top_k=-1), model)
+    params = plan.params
+    assert (params.temperature, params.top_k, params.top_p) == (0.6, 0, 1)
+    assert (params.stop_token_ids, params.max_tokens) == ([0, 2], 100 - len(plan.prompt_ids))
+    assert model.fingerprint == small_model().fingerprint
+
+
+def test_a_model_that_cannot_be_used_names_the_cure(folder):
+    with pytest.raises(SetupError, match="--chat-template"):
+        HfModel(str(folder), chat_template="{% broken")
+    with pytest.raises(SetupError, match="its folder"):
+        HfModel(str(folder / "missing"))
+
+
+async def test_a_prompt_that_is_too_long_fails_alone_and_stop_strings_span_tokens(server, client):
+    count = "Count on: 1, 2, 3, 4,"
+    async with torch_pipeline(server.url):
+        ids = [await client.submit(question(text)) for text in ("word " * 9000, count)]
+        too_long, whole = [await client.result(job_id) for job_id in ids]
+        stop = whole.content[9:15]
+        stopped = await client.result(await client.submit(question(count, stop=stop)))
+    assert too_long.error.code == "prompt_too_long" and "8,192" in too_long.error.message
+    assert (stopped.content, stopped.finish_reason) == (whole.content.split(stop)[0], "stop")
+
+
+@pytest.mark.parametrize(
+    ("identity", "template", "prompt", "expected"),
+    [
+        ("MiniMaxAI/MiniMax-M2 minimax_m2", "<minimax:tool_call>", "<think>", ("minimax_m2",) * 2),
+        ("/m qwen3", "<tool_call> enable_thinking <think>", "", ("qwen3", "hermes")),
+        ("Qwen3-4B-Instruct-2507 qwen3", "<tool_call> <think>", "", (None, "hermes")),
+        ("Qwen3-4B-Thinking-2507 qwen3", "<tool_call>", "<think>\n", ("qwen3", "hermes")),
+        ("Qwen3-Coder qwen3_moe", "<tool_call><function=f><parameter=", "", (None, "qwen3_coder")),
+        ("Hcompany/Holo2-4B qwen3_vl", "<tool_call>", "<think>", ("holo2", "hermes")),
+        ("/m hunyuan_v1_moe", "<think> <tool_calls>", "", ("hunyuan_a13b",) * 2),
+        ("/m glm4_moe", "<think></arg_key>\n<arg_value><arg_key>", "", ("glm45", "glm45")),
+        ("/m glm4_moe", "<think><arg_key></arg_key><arg_value>", "", ("glm45", "glm47")),
+        ("/m deepseek_v3", "<｜tool▁sep｜>f```json", "<think>", ("deepseek_r1", "deepseek_v3")),
+        ("/m deepseek_v3", "thinking <｜tool▁calls▁begin｜>", "", ("deepseek_v3", "deepseek_v31")),
+        ("/m kimi_k2", "<|tool_calls_section_begin|>", "", (None, "kimi_k2")),
+        ("/m gpt_oss", "<|channel|>", "", ("openai_gptoss", "openai")),
+        ("/m gemma4", "<|channel>thought <|tool_call>", "", ("gemma4", "gemma4")),
+        ("/m mistral", "[THINK] [TOOL_CALLS]", "", ("mistral", "mistral")),
+        ("/m llama", "<|start_header_id|>ipython", "", (None, "llama3_json")),
+        ("/m gpt2", "{{ messages }}", "", (None, None)),
+    ],
+)  # fmt: skip
+def test_formats_are_picked_from_the_config_and_the_template(identity, template, prompt, expected):
+    assert detect_formats(identity, template, prompt) == expected
