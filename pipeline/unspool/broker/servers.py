@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from platformdirs import user_data_path
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.connection import parse_url
 
+from unspool.broker.cluster import Cluster
+from unspool.broker.node import CLIENT_OPTIONS as CLIENT_OPTIONS
+from unspool.broker.node import Argument as Argument
+from unspool.broker.node import Misconfigured, Node
+from unspool.broker.sentinel import Sentinels
+from unspool.broker.urls import RedisUrl, read_url
+from unspool.broker.urls import without_password as without_password
 from unspool_schemas import Unavailable
-
-Argument = bytes | str | int
-
-# Link sets the timeouts and retries. With a socket timeout, Python 3.11 swallows cancellations.
-# Replies are read raw, in RESP2's shapes.
-CLIENT_OPTIONS: dict[str, Any] = {"socket_timeout": None, "protocol": 2, "decode_responses": False}
-MAX_CONNECTIONS = 8  # for commands that answer at once; each blocked read has one more
 
 
 class Servers(Protocol):
@@ -27,27 +25,26 @@ class Servers(Protocol):
 
 
 class OneServer:
-    def __init__(self, url: str) -> None:
-        options: dict[str, Any] = {**parse_url(url), **CLIENT_OPTIONS, "timeout": None}
-        options.pop("max_connections", None)
-        self._clients = [
-            Redis.from_pool(BlockingConnectionPool(max_connections=limit, **options))
-            for limit in (MAX_CONNECTIONS, 10_000)
-        ]
-        for client in self._clients:
-            client.response_callbacks.clear()
+    def __init__(self, url: RedisUrl) -> None:
+        self._node = Node(url.options, *url.addresses)
 
     async def execute(self, key: str, command: tuple[Argument, ...], blocks: bool) -> Any:
-        return await self._clients[blocks].execute_command(*command)  # type: ignore[no-untyped-call]
+        reply = await self._node.execute(*command, blocks=blocks)
+        # INFO is every deployment's first command.
+        if command[0] == "INFO" and (mode := re.search(r"_mode:(cluster|sentinel)", str(reply))):
+            raise Misconfigured(f"it runs in {mode[1]} mode. Use a redis+{mode[1]}:// URL.")
+        return reply
 
     async def aclose(self) -> None:
-        for client in self._clients:
-            await client.aclose()
+        await self._node.aclose()
 
 
 def servers_at(url: str) -> Servers:
     try:
-        return OneServer(url)
+        parts = read_url(url)
+        if parts.topology == "cluster":
+            return Cluster(parts)
+        return Sentinels(parts) if parts.topology == "sentinel" else OneServer(parts)
     except ValueError as error:
         raise Unavailable(f"Cannot use the Redis URL {without_password(url)!r}: {error}") from None
 
@@ -59,7 +56,3 @@ def local_socket() -> Path:
 
 def default_url() -> str:
     return os.environ.get("UNSPOOL_REDIS_URL") or f"unix://{local_socket()}"
-
-
-def without_password(url: str) -> str:
-    return re.sub(r"(?<=//).*@|(?<=password=)[^&]*", lambda m: "***" + "@" * ("@" in m[0]), url)

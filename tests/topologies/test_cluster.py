@@ -1,0 +1,97 @@
+"""Redis Cluster: three primaries, through failovers and a resharding."""
+
+import asyncio
+import signal
+from contextlib import aclosing
+
+import pytest
+from redis.crc import key_slot
+
+from tests.soak.load import Load
+from tests.support import echo_job, echo_pipeline, wait_until
+from tests.topologies.rigs import (
+    echo_workers,
+    job_ids_on,
+    kill_without_loss,
+    make_certificate,
+    promoted,
+    running_cluster,
+)
+from unspool import Client
+from unspool.broker.deployment import Deployment
+
+
+async def test_every_promise_holds_through_an_automatic_failover(tmp_path):
+    async with (
+        running_cluster(tmp_path, has_replicas=True) as cluster,
+        echo_workers(cluster.url, tmp_path, shards=6) as (_, workers),
+    ):
+        # It is the URL's first host, and its shard lists the workers.
+        primary, replica = cluster.primaries[0], cluster.replicas[0]
+        load = asyncio.create_task(Load(cluster.url, seed=3, jobs=300, at_once=100).run())
+        await wait_until(lambda: len(primary.redis.keys("*:events:*")) >= 20)
+        await kill_without_loss(primary, replica)
+        assert replica.redis.keys("*:model:echo:leases"), "jobs were running on it"
+        await promoted(replica)
+        report = await load
+
+        assert report.violations == []
+        assert all(node.redis.keys("*:job:*") for node in (replica, *cluster.primaries[1:]))
+        assert [worker.poll() for worker in workers] == [None] * 3
+        logs = "".join(worker.log.read_text() for worker in workers)
+        assert "Cannot reach Redis" in logs and "s3cret" not in logs
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+async def test_a_lost_shard_stalls_no_other(tmp_path, monkeypatch, fault):
+    # So that any wait for the lost shard is endless, and no clock needs watching.
+    monkeypatch.setattr("unspool.broker.link.REPLY_TIMEOUT", 600)
+    monkeypatch.setattr("unspool_workers.service._STOP_TIMEOUT", 0.5)
+    async with (
+        running_cluster(tmp_path) as cluster,
+        aclosing(await Deployment.connect(cluster.url, None, shards=3)) as deployment,
+        echo_pipeline(cluster.url, slots=2),
+        Client(cluster.url) as client,
+    ):
+        await client.result(await client.submit(echo_job("before")))
+        cluster.primaries[1].process.send_signal(fault)
+        job_ids = job_ids_on(deployment, 0, 10) + job_ids_on(deployment, 2, 10)
+        async with asyncio.timeout(60):
+            await asyncio.gather(*(client.submit(echo_job(each, id=each)) for each in job_ids))
+            results = await asyncio.gather(*map(client.result, job_ids))
+
+    assert [result.content for result in results] == job_ids
+
+
+async def test_a_job_goes_on_after_its_slot_has_moved_over_tls(tmp_path):
+    text = "moving " * 40
+    async with (
+        running_cluster(tmp_path, tls=make_certificate(tmp_path)) as cluster,
+        echo_pipeline(cluster.url, rate=100) as deployment,
+        Client(cluster.url) as client,
+    ):
+        job_id, seen = await client.submit(echo_job(text)), ""
+        async for _, event in client.events(job_id):
+            if event.type == "content":
+                if not seen:
+                    target = await move_slot(cluster, key_slot(deployment.shards[0].base.encode()))
+                seen += event.text
+
+        assert seen == (await client.result(job_id)).content == text
+        assert target.redis.keys("*:job:*") == [deployment.shards[0].job_key(job_id).encode()]
+
+
+async def move_slot(cluster, slot):
+    """One key at a time, so that workers meet a shard that is half here and half there."""
+    source = next(n for n in cluster.primaries if n.send("CLUSTER", "COUNTKEYSINSLOT", slot))
+    target = next(node for node in cluster.primaries if node is not source)
+    source_id, target_id = (node.send("CLUSTER", "MYID") for node in (source, target))
+    password = source.redis.get_connection_kwargs()["password"]
+    target.send("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
+    source.send("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+    while keys := source.send("CLUSTER", "GETKEYSINSLOT", slot, 1):
+        source.redis.migrate("127.0.0.1", target.port, keys, 0, 30_000, auth=password)
+        await asyncio.sleep(0.05)
+    for node in (target, source):
+        node.send("CLUSTER", "SETSLOT", slot, "NODE", target_id)
+    return target
