@@ -1,0 +1,35 @@
+# One recipe for every role. Without an EXTRA it holds the parser, the gateway and the echo engine.
+ARG BASE_IMAGE=python:3.12-slim-bookworm
+FROM ${BASE_IMAGE}
+
+ENV PATH=/opt/unspool/bin:$PATH \
+    PIP_NO_CACHE_DIR=1 \
+    PIP_DISABLE_PIP_VERSION_CHECK=1 \
+    HF_HOME=/models \
+    HF_HUB_DISABLE_TELEMETRY=1 \
+    VLLM_NO_USAGE_STATS=1 \
+    DO_NOT_TRACK=1
+
+# System packages show through, so that a base image can bring its own vLLM.
+RUN python3 -m venv --system-site-packages /opt/unspool \
+    && useradd --uid 10001 --create-home unspool \
+    && install -d -o unspool /models
+
+# Dependencies come first, so that a change to the source does not install them again.
+# vLLM pins versions of its own, so it is spared the constraints.
+ARG EXTRA=
+ARG PIP_EXTRA_INDEX_URL=
+COPY pyproject.toml constraints.txt /src/
+RUN cd /src \
+    && python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+extra = project['optional-dependencies']['$EXTRA'] if '$EXTRA' else []; \
+print(*project['dependencies'], *extra, sep='\n')" > requirements.txt \
+    && pip install -r requirements.txt $([ "$EXTRA" = vllm ] || echo -c constraints.txt)
+
+COPY . /src/
+RUN pip install --no-deps /src
+
+USER 10001
+WORKDIR /home/unspool
+ENTRYPOINT ["unspool"]
+CMD ["--help"]
