@@ -1,8 +1,10 @@
 """The commands that start workers."""
 
 import logging
+import re
 from contextlib import aclosing
 from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from unspool.broker.deployment import Deployment
 from unspool.parsing.formats import find_formats
 from unspool_workers.cli.common import async_command, options
 from unspool_workers.engines.base import Engine
-from unspool_workers.engines.loading import load_engine
+from unspool_workers.engines.loading import default_engine, load_engine
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.generator.worker import Generator
 from unspool_workers.models.base import Model
@@ -22,6 +24,66 @@ from unspool_workers.service import DEFAULT_LEASE, REDIS_PATIENCE, run_until_sig
 
 log = logging.getLogger("unspool")
 
+_OPTION = re.compile(r"--?[A-Za-z]")
+
+
+class _PassedThrough(click.Option):
+    """Collects the options that the command does not know, with their values, for vLLM."""
+
+    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
+        parse = parser.parse_args
+
+        def parse_ours(args: list[str]) -> Any:
+            ours, theirs = _split_off_unknown(args, _known_options(ctx))
+            values, rest, order = parse(ours)
+            return values | {self.name: theirs}, rest, order
+
+        parser.parse_args = parse_ours
+
+    def resolve_envvar_value(self, ctx: click.Context) -> None:
+        return None
+
+
+def _known_options(context: click.Context) -> dict[str, bool]:
+    """For each, whether it takes a value."""
+    return {
+        name: not option.is_flag
+        for option in context.command.get_params(context)
+        if isinstance(option, click.Option) and not isinstance(option, _PassedThrough)
+        for name in option.opts + option.secondary_opts
+    }
+
+
+def _split_off_unknown(words: list[str], known: dict[str, bool]) -> tuple[list[str], list[str]]:
+    """How many values an unknown option takes is unknown too, so it gets all up to the next."""
+    ours: list[str] = []
+    theirs: list[str] = []
+    side, rest = ours, iter(words)
+    for word in rest:
+        if word == "--":
+            return [*ours, word, *rest], theirs
+        if _OPTION.match(word):  # vLLM would take ours too, if it is spelt with underscores
+            side = ours if word.partition("=")[0].replace("_", "-") in known else theirs
+        side.append(word)
+        if known.get(word) and (value := next(rest, None)) is not None:
+            ours.append(value)
+    return ours, theirs
+
+
+def _choose_engine(context: click.Context, option: object, engine: str | None) -> str:
+    return engine or default_engine()
+
+
+def _only_for_vllm(
+    context: click.Context, option: object, words: tuple[str, ...]
+) -> tuple[str, ...]:
+    if words and context.params["engine"] != "vllm":
+        name, known = words[0].partition("=")[0], list(_known_options(context))
+        message = f"No such option: {name}. Only --engine vllm takes further options."
+        raise click.NoSuchOption(name, message, get_close_matches(name, known), context)
+    return words
+
+
 lease_option = click.option(
     "--lease",
     type=click.FloatRange(0.2, 3600),
@@ -30,7 +92,24 @@ lease_option = click.option(
     help="How long a silent worker keeps its jobs.",
 )
 engine_options = options(
-    click.option("--engine", type=click.Choice(["torch", "echo"]), default="torch"),
+    click.option(
+        "--engine",
+        type=click.Choice(["vllm", "torch", "openai", "echo"]),
+        callback=_choose_engine,
+        is_eager=True,
+        help="By default vllm, if it is installed and there is a GPU, and otherwise torch. "
+        "vllm takes vLLM's own engine options too: put them last.",
+    ),
+    click.option(
+        "--vllm-arguments",
+        cls=_PassedThrough,
+        multiple=True,
+        callback=_only_for_vllm,
+        is_eager=True,
+        hidden=True,
+    ),
+    click.option("--upstream", metavar="URL", help="For openai: a running vLLM or SGLang server."),
+    click.option("--upstream-api-key", metavar="KEY", help="For openai: if that server wants one."),
     click.option("--reasoning-parser", metavar="NAME", help="By default, the model's own."),
     click.option("--tool-call-parser", metavar="NAME", help="By default, the model's own."),
     click.option(

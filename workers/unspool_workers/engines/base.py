@@ -5,6 +5,7 @@ soon as that has ended, so an engine may run past the end, but need not.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -27,12 +28,14 @@ class Output(msgspec.Struct, gc=False):
     failure: JobFailure | None = None
     enforcements: tuple[Enforcement, ...] = ()
     cached_tokens: int = 0
+    is_stalled: bool = False  # the engine is out of service, so the job is better off in the queue
 
 
 class Engine(ABC):
     # The `time.monotonic()` of the last sign of life within a step. A step that takes long, such
     # as a prefill, must move it, or its jobs' leases run out as if the engine hung.
     pulse = 0.0
+    on_room: Callable[[], None] | None = None  # for the engine to call when `room` has grown
 
     @abstractmethod
     async def add(self, request: Request) -> None:
@@ -50,7 +53,7 @@ class Engine(ABC):
         """
 
     def room(self, free_slots: int) -> int:
-        """How many more requests could start soon."""
+        """How many more requests could start soon. An idle engine reports its death from here."""
         return free_slots
 
     async def aclose(self) -> None:  # noqa: B027 (most engines hold nothing to release)

@@ -1,6 +1,6 @@
 """What an operator chooses about a generator's model and engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,3 +15,6 @@ class EngineOptions:
     trust_remote_code: bool = False
     logits_processors: tuple[str, ...] = ()
     echo_rate: float = 0
+    upstream: str | None = None
+    upstream_api_key: str | None = field(default=None, repr=False)
+    vllm_arguments: tuple[str, ...] = ()  # as on vLLM's own command line

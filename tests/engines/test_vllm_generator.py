@@ -1,0 +1,96 @@
+"""Whole generators on real vLLM. Starting one is slow, so one test follows two through life."""
+
+import json
+import os
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.engines.real_vllm import SHARED_OPTIONS, SMALL_VLLM, START_TIMEOUT
+from tests.small_model import question, small_model
+from tests.support import SMALL_MODEL, wait_until
+from unspool import Content
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3 * START_TIMEOUT)]
+
+GENERATOR = ("generator", SMALL_MODEL, "--engine", "vllm", "--served-model-name", "small")
+TWO_WORDS = {
+    "type": "object",
+    "properties": {"a": {"enum": ["sea", "sky"]}, "b": {"enum": ["salt", "blue"]}},
+    "required": ["a", "b"],
+}
+
+
+async def start_generator(processes):
+    own = ("--logits-processors", "tests.engines.processors:Obedient", "--lease", "60")
+    path = os.pathsep.join([processes.env["PYTHONPATH"], os.environ.get("PYTHONPATH", "")])
+    generator = processes.start(*GENERATOR, *own, *SHARED_OPTIONS, *SMALL_VLLM, PYTHONPATH=path)
+    await wait_until(
+        lambda: generator.poll() or "serves" in generator.log.read_text(), START_TIMEOUT
+    )
+    assert generator.poll() is None, generator.log.read_text()[-4000:]
+    return generator, psutil.Process(generator.pid).children(recursive=True)
+
+
+def have_ended(family):
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
+
+
+async def check_own_processors(client):
+    orders = [{"count_from": 504}, {"raise_at": 1}, {"mask_all": 1}, {"nonsense": 1}]
+    ids = [await client.submit(question("Hi", extra_args=each, max_tokens=3)) for each in orders]
+    counted, raised, masked, refused = [await client.result(job_id) for job_id in ids]
+    assert counted.content == small_model().tokenizer.decode([504, 505, 506])
+    assert (raised.error.code, raised.usage.completion_tokens) == ("engine_error", 1)
+    assert "Obedient raised KeyError('as ordered')" in raised.error.message
+    assert "all were masked" in masked.error.message
+    assert (refused.error.code, refused.error.message) == (
+        "invalid_request",
+        "`nonsense` is not an order.",
+    )
+
+
+async def test_a_grammar_outlives_one_vllm_and_no_process_outlives_its_generator(processes, client):
+    processes.start("parser")
+    first, family = await start_generator(processes)
+    listening = [c for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {c.laddr.ip for c in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    await check_own_processors(client)
+
+    form, slowly = {"json": TWO_WORDS}, {"dawdle": 0.3}
+    job = question("Describe the sea.", structured_outputs=form, extra_args=slowly, max_tokens=40)
+    job_id, begun = await client.submit(job), ""
+    async for _, event in client.events(job_id):
+        if len(begun := begun + (event.text if isinstance(event, Content) else "")) > 3:
+            break
+    next(process for process in family if "EngineCor" in process.name()).kill()
+    await wait_until(lambda: first.poll() is not None, 120)
+    assert first.returncode == 1
+    assert "Its jobs were handed over" in first.log.read_text()
+    await wait_until(lambda: have_ended(family))
+
+    second, family = await start_generator(processes)
+    result = await client.result(job_id)
+    assert (result.finish_reason, result.attempts) == ("stop", 2)
+    assert result.content.startswith(begun)
+    answer = json.loads(result.content)
+    assert answer["a"] in ("sea", "sky") and answer["b"] in ("salt", "blue")
+    assert "Continuing after" in second.log.read_text()
+
+    second.send_signal(signal.SIGKILL)
+    await wait_until(lambda: have_ended(family))
+
+
+def test_a_mistyped_option_is_named():
+    from unspool_workers.engines.options import EngineOptions
+    from unspool_workers.engines.vllm.arguments import vllm_config
+    from unspool_workers.params import SetupError
+
+    with pytest.raises(SetupError, match="--enforce-eagre"):
+        vllm_config(EngineOptions(model=SMALL_MODEL, vllm_arguments=("--enforce-eagre",)))

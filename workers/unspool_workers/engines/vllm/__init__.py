@@ -1,0 +1,1 @@
+"""vLLM, driven through its async API. Its engine core and workers are processes of their own."""

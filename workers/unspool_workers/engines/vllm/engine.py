@@ -1,0 +1,177 @@
+"""Requests to a running vLLM, and how many more it could take."""
+
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from vllm import SamplingParams as VllmParams
+from vllm.exceptions import VLLMClientError
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from unspool_schemas import Enforcement, TokenChoice
+from unspool_workers.engines.base import Output, Request
+from unspool_workers.engines.checks import ParamsChecker
+from unspool_workers.engines.sampling_fields import is_complete, sampling_fields
+from unspool_workers.engines.streamed import StreamedEngine
+from unspool_workers.engines.vllm.mailbox import Failed, Mailbox, failure_token
+from unspool_workers.engines.vllm.routing import bridged_fields, need_for_bridge
+from unspool_workers.logits import ProcessorConfig
+from unspool_workers.logits.chain import ProcessorClass
+from unspool_workers.logits.guidance import vocabulary_for
+from unspool_workers.params import JobFailure
+
+_STEPS_AHEAD = 2  # prompts are claimed for this many steps, so that the next is never short
+
+
+class Gauge(StatLoggerBase):  # type: ignore[misc]
+    """vLLM reports here after each step, even one that only prefills."""
+
+    def __init__(self) -> None:
+        self.on_step: Callable[[Any], None] | None = None
+
+    def record(self, scheduler_stats: Any, *others: Any, **named: Any) -> None:
+        if self.on_step:
+            self.on_step(scheduler_stats)
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bridging:
+    config: ProcessorConfig
+    custom: Sequence[ProcessorClass]
+    mailbox: Mailbox
+    has_slots: bool  # which of vLLM's two model runners this is
+    obstacle: str | None  # why there is no bridge
+
+
+class VllmEngine(StreamedEngine):
+    def __init__(
+        self, llm: Any, gauge: Gauge, bridging: Bridging, release: Callable[[], None]
+    ) -> None:
+        super().__init__(bridging.config.max_num_seqs)
+        self._llm, self._bridging, self._release = llm, bridging, release
+        self._checker = ParamsChecker(bridging.config, bridging.custom)
+        scheduler, cache = llm.vllm_config.scheduler_config, llm.vllm_config.cache_config
+        engines = llm.vllm_config.parallel_config.data_parallel_size
+        self._prefill_tokens: int = _STEPS_AHEAD * engines * scheduler.max_num_batched_tokens
+        self._cache_tokens: int = (cache.num_gpu_blocks or 0) * cache.block_size
+        self._usual_prompt = 256.0
+        self._cache_in_use, self._has_queue = 0.0, False
+        gauge.on_step = self._note_step
+
+    async def add(self, request: Request) -> None:
+        if not request.prompt_ids:
+            raise JobFailure("invalid_request", "The chat template rendered an empty prompt.")
+        need = need_for_bridge(request)
+        if need and self._bridging.obstacle:
+            raise JobFailure(
+                "invalid_request",
+                f"This generator cannot apply {need}: {self._bridging.obstacle}. "
+                "Leave that out, or send the job to another generator.",
+            )
+        await self._checker.check(request.params)
+        length = len(request.prompt_ids) + len(request.output_ids)
+        self._usual_prompt += (length - self._usual_prompt) / 8
+        self._follow(request.id, lambda: self._run(request, bool(need or self._bridging.custom)))
+
+    def room(self, free_slots: int) -> int:
+        if self._llm.errored:
+            self._die(self._llm.dead_error)
+        return super().room(free_slots)
+
+    async def aclose(self) -> None:
+        try:
+            await super().aclose()
+        finally:
+            self._release()
+
+    def _window(self) -> int:
+        if not self._tasks:  # an idle vLLM sends no figures
+            self._cache_in_use, self._has_queue = 0.0, False
+        if self._has_queue:
+            return 0
+        free = self._cache_tokens * (1 - self._cache_in_use) or self._prefill_tokens
+        return max(int(min(self._prefill_tokens, free) / self._usual_prompt), 1)
+
+    def _note_step(self, stats: Any) -> None:
+        self.pulse = monotonic()
+        if stats:
+            had_queue, self._has_queue = self._has_queue, stats.num_waiting_reqs > 0
+            self._cache_in_use = min(stats.kv_cache_usage, 0.999)
+            if had_queue and not self._has_queue:
+                self._announce_room()
+
+    async def _run(self, request: Request, is_bridged: bool) -> None:
+        if is_complete(request):
+            self._emit(Output(request.id, [], "length"))
+        elif is_bridged:
+            with self._bridging.mailbox.new_box() as box:
+                fields = bridged_fields(request, box, penalises_first=self._bridging.has_slots)
+                await self._stream(request, fields, box)
+        else:
+            await self._stream(request, sampling_fields(request), None)
+
+    async def _stream(self, request: Request, fields: dict[str, Any], box: str | None) -> None:
+        prompt = {"type": "token", "prompt_token_ids": request.prompt_ids + request.output_ids}
+        position, reason = len(request.output_ids), None
+        try:
+            params = VllmParams(**fields, detokenize=False, output_kind=RequestOutputKind.DELTA)
+            async with aclosing(self._llm.generate(prompt, params, request.id)) as results:
+                async for result in results:
+                    ids, reason = list(result.outputs[0].token_ids), result.outputs[0].finish_reason
+                    output = Output(request.id, ids, _finish_reason(reason))
+                    output.cached_tokens = min(
+                        result.num_cached_tokens or 0, len(request.prompt_ids)
+                    )
+                    if box:
+                        self._read_reports(request, box, position, output)
+                    position += len(ids)
+                    self._emit(output)
+        except Exception as error:
+            if self._llm.errored or reason == "abort":
+                raise
+            raise _failure_of(error) from None
+        finally:
+            if reason is None:  # vLLM misses a cancellation that comes while it adds the request
+                with suppress(Exception):
+                    await self._llm.abort(request.id)
+
+    def _read_reports(self, request: Request, box: str, start: int, output: Output) -> None:
+        params = request.params
+        for position, token_id in enumerate(output.token_ids, start):
+            if not params.explain and token_id != failure_token(params):
+                continue
+            report = self._bridging.mailbox.take(box, position)
+            if isinstance(report, Failed):
+                output.token_ids, output.finish_reason = output.token_ids[: position - start], None
+                output.failure = JobFailure(report.code, report.message)
+                return
+            if report:
+                is_chosen = np.frombuffer(report.ids, np.int32) == token_id
+                chance = float(np.frombuffer(report.probabilities, np.float32)[is_chosen].sum())
+                text = vocabulary_for(self._bridging.config).text_of(token_id)
+                generated = TokenChoice(text, token_id, chance)
+                output.enforcements += (Enforcement(position, generated, report.leading),)
+
+
+def _finish_reason(reason: str | None) -> Any:
+    if reason == "abort":  # never our own: by then nobody listens
+        raise RuntimeError("vLLM is shutting down")
+    if reason not in (None, "stop", "length"):
+        raise JobFailure("engine_error", f"vLLM ended the request with {reason!r}.")
+    return reason
+
+
+def _failure_of(error: Exception) -> JobFailure:
+    if isinstance(error, JobFailure):
+        return error
+    cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+    if isinstance(error, VLLMClientError) or isinstance(cause, ValueError):
+        return JobFailure("invalid_request", f"vLLM refused the job: {str(error) or cause}")
+    return JobFailure("engine_error", f"vLLM failed on the job: {cause!r}")

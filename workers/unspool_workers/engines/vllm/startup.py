@@ -1,0 +1,99 @@
+"""Starting vLLM, with the bridge in its workers and the reaper at its back."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from unspool_workers.engines.options import EngineOptions
+from unspool_workers.engines.vllm.arguments import vllm_config
+from unspool_workers.engines.vllm.engine import Bridging, Gauge, VllmEngine
+from unspool_workers.engines.vllm.mailbox import FOLDER_VARIABLE, Mailbox
+from unspool_workers.engines.vllm.reaper import Reaper
+from unspool_workers.logits import ProcessorConfig
+from unspool_workers.logits.chain import load_processors
+from unspool_workers.models.hf_model import HfModel
+from unspool_workers.params import SetupError
+
+_SLOT_ADAPTER = f"{__package__}.slot_adapter:SlotAdapter"
+_BATCH_ADAPTER = f"{__package__}.batch_adapter:BatchAdapter"
+_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SPECULATES = "its logits processors do not run under speculative decoding"
+_NOT_LOADED = "its logits processors need a vLLM that loads them, in workers on the same machine"
+
+
+def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
+    custom = load_processors(options.logits_processors)
+    settings = vllm_config(options)
+    model = _model_for(settings.model_config, options)
+    config = ProcessorConfig(
+        tokenizer=model.tokenizer,
+        vocab_size=model.vocab_size,
+        stop_token_ids=tuple(model.stop_token_ids),
+        max_num_seqs=options.max_num_seqs,
+    )
+    has_slots = getattr(settings, "use_v2_model_runner", True)  # later versions have no other
+    obstacle = _SPECULATES if settings.speculative_config else None
+    _refuse_custom(custom, obstacle)
+    if not obstacle:
+        settings.model_config.logits_processors = [_SLOT_ADAPTER if has_slots else _BATCH_ADAPTER]
+
+    with ExitStack() as cleanup:
+        mailbox, gauge = Mailbox(Path(mkdtemp(prefix="unspool-vllm-"))), Gauge()
+        reaper = Reaper(mailbox.folder)
+        cleanup.callback(reaper.reap)
+        mailbox.put_settings(config, custom)
+        llm = _launch(settings, mailbox, gauge)
+        cleanup.callback(llm.shutdown)
+        reaper.seal()
+
+        parallel = settings.parallel_config
+        if mailbox.count_bridges() < parallel.tensor_parallel_size * parallel.data_parallel_size:
+            obstacle = obstacle or _NOT_LOADED
+        _refuse_custom(custom, obstacle)
+        model.context_length = llm.model_config.max_model_len  # it may have shrunk to fit
+        bridging = Bridging(
+            config=config, custom=custom, mailbox=mailbox, has_slots=has_slots, obstacle=obstacle
+        )
+        return model, VllmEngine(llm, gauge, bridging, cleanup.pop_all().close)
+
+
+def _model_for(chosen: Any, options: EngineOptions) -> HfModel:
+    """Jobs are rendered and given defaults as vLLM's own options say."""
+    source = chosen.tokenizer
+    if (revision := chosen.tokenizer_revision) and not os.path.isdir(source):
+        try:
+            small_files = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+            source = snapshot_download(source, revision=revision, allow_patterns=small_files)
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot load {source!r} at {revision!r}: {error}") from None
+    model = HfModel(source, options.chat_template, trust_remote_code=chosen.trust_remote_code)
+    model.vocab_size = chosen.get_vocab_size()
+    defaults = chosen.get_diff_sampling_param()
+    model.sampling_defaults = {key: defaults[key] for key in _SAMPLING_FIELDS if key in defaults}
+    return model
+
+
+def _launch(settings: Any, mailbox: Mailbox, gauge: Gauge) -> Any:
+    os.environ[FOLDER_VARIABLE] = str(mailbox.folder)
+    try:
+        return AsyncLLM.from_vllm_config(
+            settings,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            stat_loggers=[lambda *arguments, **named: gauge],
+            disable_log_stats=True,
+        )
+    except Exception as error:
+        raise SetupError(f"vLLM did not start, and its log above says why. {error}") from None
+    finally:
+        del os.environ[FOLDER_VARIABLE]
+
+
+def _refuse_custom(custom: list[Any], obstacle: str | None) -> None:
+    if custom and obstacle:
+        raise SetupError(f"This generator cannot run {custom[0].__name__}: {obstacle}.")
