@@ -1,7 +1,8 @@
 """The cost of masking one token, beside lm-format-enforcer: `python -m benchmarks.masking`.
 
-Both follow the same document, with their tokenizer tables built beforehand. unspool's figure
-includes applying the mask to the logits; the peer's is its core alone, which returns a list of ids.
+Both follow the same document, with their tokenizer tables built beforehand. The peer's core says
+which tokens are allowed and touches no logits, so the target is judged on the same work. unspool's
+cost with the mask applied is shown too.
 """
 
 import json
@@ -15,7 +16,8 @@ from benchmarks.report import print_machine, print_table, print_verdict
 from tests.logits.schemas import array, record
 from tests.small_model import config_for, small_model
 from unspool_workers.logits import BatchUpdate, SamplingParams
-from unspool_workers.logits.guidance import Guidance
+from unspool_workers.logits.guidance import Guidance, vocabulary_for
+from unspool_workers.logits.guide import Guide, allows
 from unspool_workers.params import Constraint
 
 ROUNDS = 9
@@ -24,6 +26,7 @@ SCHEMA = record(
     harbour=record(name=TEXT, berths=NUMBER),
     tides=array(record(kind={"enum": ["high", "low"]}, minute=NUMBER, note=TEXT), 1, 8),
 )
+PARAMS = SamplingParams(constraint=Constraint(answer={"json": SCHEMA}))
 DOCUMENT = {
     "harbour": {"name": "Gull Point North", "berths": 42},
     "tides": [
@@ -33,17 +36,28 @@ DOCUMENT = {
 }
 
 
-def unspool_pass(ids, config):
+def mask_pass(ids, config):
+    output, seconds = [], 0
+    guide = Guide(vocabulary_for(config), PARAMS, output)
+    for token_id in ids:
+        began = time.thread_time()
+        mask = guide.mask()
+        seconds += time.thread_time() - began
+        assert allows(mask, token_id) and not allows(mask, config.stop_token_ids[0])
+        output.append(token_id)
+    return seconds
+
+
+def applied_pass(ids, config):
     guidance, output = Guidance(config, torch.device("cpu"), False), []
-    params = SamplingParams(constraint=Constraint(answer={"json": SCHEMA}))
     logits, seconds = torch.zeros(1, config.vocab_size), 0
-    guidance.update_state(BatchUpdate(1, [], [(0, params, [], output)], []))
+    guidance.update_state(BatchUpdate(1, [], [(0, PARAMS, [], output)], []))
     for token_id in ids:
         logits.zero_()
         began = time.thread_time()
         guidance.apply(logits)
         seconds += time.thread_time() - began
-        assert logits[0, token_id] == 0 and logits.isinf().any()
+        assert logits[0, token_id] == 0 and logits[0, config.stop_token_ids[0]] < 0
         output.append(token_id)
     return seconds
 
@@ -71,10 +85,12 @@ def peer_tables(tokenizer, use_bitmask):
 
 def main():
     print_machine()
+    torch.set_num_threads(1)  # as the peer has
     tokenizer, config = small_model().tokenizer, config_for()
     ids = tokenizer.encode(json.dumps(DOCUMENT))
     sides = {
-        "unspool": (unspool_pass, config),
+        "unspool": (mask_pass, config),
+        "unspool, applied to the logits": (applied_pass, config),
         "lm-format-enforcer, lists": (peer_pass, peer_tables(tokenizer, False)),
         "lm-format-enforcer, bitmask": (peer_pass, peer_tables(tokenizer, True)),
     }
@@ -84,7 +100,7 @@ def main():
             costs[name].append(one_pass(ids, tables) / len(ids) * 1e6)
     rows = {name: [median(each), each[0]] for name, each in costs.items()}
     print_table(f"Microseconds of CPU a token, over {len(ids)}", ["median", "first pass"], rows)
-    ours, *peers = (row[0] for row in rows.values())
+    ours, _, *peers = (row[0] for row in rows.values())
     raise SystemExit(not print_verdict("Cheaper than the peer's best", min(peers) / ours, 10))
 
 

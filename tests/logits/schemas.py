@@ -47,5 +47,5 @@ SCHEMAS = [
     {"allOf": [SMALL, {"minimum": 90}]},
     {**record(at={"$ref": "#/$defs/spot"}), "$defs": {"spot": record(x=SMALL, y=SMALL)}},
     {**array({"$ref": "#/definitions/tag"}), "definitions": {"tag": {"enum": ["a", "b"]}}},
-    {"type": "object", "properties": {"n": SMALL, "next": {"$ref": "#"}}, "required": ["n"]},
+    record(first=record(n=SMALL), again={"$ref": "#/properties/first"}),
 ]

@@ -17,6 +17,7 @@ THINKING = {
     "chat_template_kwargs": {"think": True},
     "thinking_token_budget": 12,
     "max_tokens": 120,
+    "messages": [{"role": "system", "content": ""}, {"role": "user", "content": "JSON, please."}],
 }
 UNCONSTRAINED = [
     {"max_tokens": 40},
@@ -47,7 +48,7 @@ async def test_jobs_keep_their_form_and_their_text_through_two_kills(client, pro
     processes.start("parser")
     shaped = [
         question(
-            "Answer in JSON.",
+            "",
             structured_outputs={"json": schema},
             temperature=n % 2,
             seed=n,
@@ -71,7 +72,7 @@ async def test_jobs_keep_their_form_and_their_text_through_two_kills(client, pro
 
     for job_id, schema in zip(shaped_ids, SCHEMAS, strict=True):
         result = await client.result(job_id)
-        assert result.finish_reason == "stop", result
+        assert result.finish_reason == "stop", (schema, result.content)
         jsonschema.validate(json.loads(result.content), schema)
         assert result.usage.reasoning_tokens <= 12 + 3  # the closer is three tokens
     assert len(SCHEMAS) == 30 and (await client.result(witness)).attempts >= 3
