@@ -58,6 +58,8 @@ class FaultyEngine(Engine):
                 raise RuntimeError("the device fell off the bus")
             if fault == "hang":
                 await asyncio.Event().wait()
+            if fault == "hang-in-thread":
+                await asyncio.to_thread(time.sleep, 3600)
             if fault == "prefill":
                 await self._prefill()
             if fault == "unencodable":

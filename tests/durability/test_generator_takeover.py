@@ -97,13 +97,13 @@ async def test_a_frozen_generator_is_fenced_off_and_frees_its_slot(fleet, client
 
 async def test_a_hung_engine_loses_its_jobs_and_then_its_generator(fleet, client):
     fleet.parser()
-    hung = fleet.faulty("generator", "hang", 0.4, after=10, slots=1)
+    hung = fleet.faulty("generator", "hang-in-thread", 0.4, after=10, slots=1)
     watcher = await (await watch(client, echo_job(TEXT))).sees()
     fleet.generator(lease=SHORT)
 
     assert ((await watcher.end()).type, watcher.text) == ("finished", TEXT)
     assert await exited(hung) != 0
-    assert "an engine that hung" in hung.log.read_text()
+    assert "so it exits" in hung.log.read_text()
 
 
 async def test_a_hung_engines_lease_is_not_renewed(fleet, client, server):
@@ -126,6 +126,7 @@ async def test_an_engine_that_hangs_while_taking_a_job_on_is_given_up(fleet, cli
     job_id = await client.submit(echo_job(TEXT))
 
     assert await exited(hung) != 0
+    assert "an engine that hung" in hung.log.read_text()
     fleet.generator()
     assert (await client.result(job_id)).content == TEXT
 

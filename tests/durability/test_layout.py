@@ -7,7 +7,7 @@ from contextlib import aclosing
 import msgspec
 import pytest
 
-from tests.durability.fleet import SHORT, TEXT, Fleet, Watcher, results, watch
+from tests.durability.fleet import SHORT, TEXT, Fleet, results, watch
 from tests.support import echo_job
 from unspool import Client, Unavailable
 from unspool.broker.deployment import Deployment
@@ -57,19 +57,28 @@ def bases(redis):
     return [f"unspool:{{{tag}}}:" for tag in layout["tags"]]
 
 
-def read_events(redis, job_id):
+def read_events(redis, job_id, cursor=None):
     base = bases(redis)[zlib.crc32(job_id.encode()) % len(bases(redis))]
+    key, has_ended = f"{base}events:{job_id}", False
     checksum, position = int(redis.hget(f"{base}job:{job_id}", "seed")), 0
-    while True:
-        streams = {f"{base}events:{job_id}": f"0-{position}"}
-        ((_, entries),) = redis.xread(streams, count=128, block=4000)
-        for entry_id, fields in entries:
-            position, checksum = position + 1, zlib.crc32(fields[b"data"], checksum)
-            assert (entry_id[2:], fields[b"sum"]) == (b"%d" % position, b"%d" % checksum)
-            for index, event in enumerate(json.loads(fields[b"data"])):
-                yield f"{position}-{index}-{checksum}", event
-            if entry_id.startswith(b"1-"):
-                return
+
+    def events_in(fields):
+        events = enumerate(json.loads(fields[b"data"]))
+        return [(f"{position}-{index}-{checksum}", event) for index, event in events]
+
+    if cursor:
+        position, index, checksum = map(int, cursor.split("-"))
+        ((entry_id, fields),) = redis.xrange(key, f"0-{position}", "+", count=1)
+        assert (entry_id[2:], fields[b"sum"]) == (b"%d" % position, b"%d" % checksum)
+        yield from events_in(fields)[index + 1 :]
+        has_ended = entry_id.startswith(b"1-")
+    while not has_ended:
+        for _, entries in redis.xread({key: f"0-{position}"}, count=128, block=2000):
+            for entry_id, fields in entries:
+                position, checksum = position + 1, zlib.crc32(fields[b"data"], checksum)
+                assert (entry_id[2:], fields[b"sum"]) == (b"%d" % position, b"%d" % checksum)
+                yield from events_in(fields)
+                has_ended = entry_id.startswith(b"1-")
 
 
 def read_feed(redis, group):
@@ -88,12 +97,13 @@ async def test_a_consumer_needs_nothing_but_the_protocol_page(sharded, server, c
     sharded.generator(rate=500)
     jobs = [echo_job(f"hm</think>{TEXT}", reasoning_parser="deepseek_r1") for _ in range(6)]
     job_ids = [await client.submit(job) for job in jobs]
-    await Watcher(client, job_ids[0]).end()
 
     for job_id in job_ids:
         plain = list(read_events(server.redis, job_id))
         ours = [(cursor, msgspec.to_builtins(e)) async for cursor, e in client.events(job_id)]
         assert plain == ours
+        for seen, (cursor, _) in enumerate(plain, start=1):
+            assert list(read_events(server.redis, job_id, cursor)) == plain[seen:]
     feed = {result["job_id"]: result for result in read_feed(server.redis, "go")}
     assert feed == {
         each.job_id: msgspec.to_builtins(each) for each in await results(client, job_ids)

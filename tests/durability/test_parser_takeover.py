@@ -60,7 +60,7 @@ async def test_another_parser_goes_on_in_the_middle_of_a_call(fleet, client, ser
         await fleet.idle(first)
 
 
-async def test_a_hung_parser_loses_its_jobs(fleet, client):
+async def test_a_hung_parser_loses_its_jobs_and_exits(fleet, client):
     hung = fleet.faulty("parser", "hang", SHORT)
     fleet.generator()
     job_id = await client.submit(echo_job("before ☠ after"))
@@ -70,6 +70,7 @@ async def test_a_hung_parser_loses_its_jobs(fleet, client):
 
     (result,) = await results(client, [job_id])
     assert (result.status, result.content) == ("finished", "before ☠ after")
+    assert await exited(hung) != 0
 
 
 async def test_a_replay_that_differs_fails_the_job_and_keeps_what_was_published(fleet, client):

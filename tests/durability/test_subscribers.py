@@ -81,3 +81,10 @@ async def test_a_group_that_falls_behind_retention_is_told_once(client, finish, 
 
     assert await take(client, "slow", 1) == ["kept"]
     assert await take(client, "new", 2) == ["read", "kept"]
+
+
+async def test_a_destroyed_groups_namesake_is_owed_nothing(client, finish, server):
+    server.redis.hset(f"{BASE}results:missed", "indexer", 3)
+    await finish("a")
+
+    assert await take(client, "indexer", 1) == ["a"]

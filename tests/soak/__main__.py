@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import secrets
+import signal
 import sys
 import time
 from tempfile import TemporaryDirectory
@@ -12,14 +13,27 @@ from tests.soak.load import Load
 from tests.soak.rig import local_rig, under_faults
 
 
+async def with_progress(load, run):
+    task = asyncio.ensure_future(run)
+    try:
+        while not (await asyncio.wait([task], timeout=20))[0]:
+            print(f"{load.ended:,} jobs have ended.", flush=True)
+    finally:
+        task.cancel()
+    return task.result()
+
+
 async def soak(options):
+    # So that the servers and workers are stopped, too.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     if options.redis_url:
         load = Load(options.redis_url, seed=options.seed, jobs=options.jobs, model=options.model)
-        return await load.run()
+        return await with_progress(load, load.run())
     with TemporaryDirectory() as folder:
         async with local_rig(folder, shards=options.shards) as rig:
             load = Load(rig.url, seed=options.seed, jobs=options.jobs)
-            report = await under_faults(load, rig.keep_doing_harm(options.seed))
+            harm = rig.keep_doing_harm(options.seed)
+            report = await with_progress(load, under_faults(load, harm))
     print("Faults:", listed(rig.faults))
     return report
 

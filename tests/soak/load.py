@@ -32,6 +32,10 @@ class Load:
         self._url, self._seed, self._group, self._patience = url, seed, f"soak-{run}", patience
         self._slots = asyncio.Semaphore(at_once)
 
+    @property
+    def ended(self):
+        return sum(bool(seen.result or seen.error) for seen in self._sightings.values())
+
     async def run(self):
         async with (
             Client(self._url) as self._client,

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import aclosing, asynccontextmanager
 
 from tests.durability.proxy import Proxy
-from tests.support import UNSPOOL, Processes, RedisServer
+from tests.support import UNSPOOL, Processes, RedisServer, wait_until
 from unspool.broker.deployment import Deployment
 
 LEASE = 1.0
@@ -104,6 +104,8 @@ class Rig:
             self.server.start()
 
     async def _replace(self, role, index, signal_number):
+        # On a slow machine, workers would otherwise be killed faster than they can start.
+        await wait_until(lambda: all(each.log.stat().st_size for each in self.workers[role]), 120)
         self.workers[role][index].send_signal(signal_number)
         self.workers[role][index] = self._start(role)
 

@@ -15,11 +15,14 @@ import msgspec
 
 from unspool.broker.deployment import Announcement, Deployment
 from unspool_schemas import Unavailable
+from unspool_workers.watchdog import Watchdog
 
 log = logging.getLogger("unspool")
 
 DEFAULT_LEASE = 10.0
 REDIS_PATIENCE = 60.0  # after this long without Redis, a worker drops the jobs that it holds
+HANG_LEASES = 6  # a worker or an engine that shows no life for this many leases is dead
+_SHORTEST_HANG = 5.0
 _STOP_TIMEOUT = 5.0
 _ANNOUNCE_INTERVAL = 1.0
 
@@ -78,9 +81,16 @@ class Worker(ABC):
 
 
 async def run_until_signalled(worker: Worker) -> None:
+    """Run a worker that has this process to itself."""
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, worker.stop)
-    await worker.run()
+    watchdog = Watchdog(max(HANG_LEASES * worker.lease, _SHORTEST_HANG))
+    feeding = asyncio.create_task(watchdog.keep_feeding())
+    try:
+        await worker.run()
+    finally:
+        feeding.cancel()
+    watchdog.dismiss()  # not after a failure: a hung engine's thread would keep the process alive
 
 
 @asynccontextmanager

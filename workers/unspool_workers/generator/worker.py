@@ -11,11 +11,10 @@ from unspool_workers.engines.base import Engine
 from unspool_workers.generator.batch import Batch, EngineDied
 from unspool_workers.generator.publisher import Publisher, Run
 from unspool_workers.models.base import Model
-from unspool_workers.service import DEFAULT_LEASE, Worker, job_log
+from unspool_workers.service import DEFAULT_LEASE, HANG_LEASES, Worker, job_log
 
 _CLAIM_SIZE = 16  # small, so that a burst of jobs is shared among generators
 _BATCH_TURN_TOKENS = 256  # a batch job started as its lane's share keeps its slot for this many
-_HANG_LEASES = 6  # an engine that shows no life for this many leases is dead
 
 
 class Generator(Worker):
@@ -154,7 +153,7 @@ class Generator(Worker):
 
     async def _watch_for_a_hang(self) -> None:
         silent_ticks = 0  # counted, not timed, so that a frozen process does not blame its engine
-        while silent_ticks * self.tick < (_HANG_LEASES - 1) * self.lease:
+        while silent_ticks * self.tick < (HANG_LEASES - 1) * self.lease:
             await asyncio.sleep(self.tick)
             silent_ticks = silent_ticks + 1 if self._batch.silence() > self.lease else 0
         raise EngineDied("had an engine that hung")

@@ -4,7 +4,8 @@ local group, redeliver_after = unpack(ARGV)
 local CONSUMER = 'any' -- subscribers share one name, so that dead ones leave nothing behind
 
 if drop_expired_references() then return { 'again' } end
-redis.pcall('XGROUP', 'CREATE', feed, group, 0, 'MKSTREAM')
+local is_new = not redis.pcall('XGROUP', 'CREATE', feed, group, 0, 'MKSTREAM').err
+if is_new then redis.call('HDEL', feed .. ':missed', group) end -- a namesake's, since destroyed
 local missed = redis.call('HGET', feed .. ':missed', group)
 if missed then return { 'missed', missed } end
 

@@ -1,0 +1,54 @@
+"""Each of the checker's promises can fail."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.soak.checker import Sightings, broken_promises
+from tests.soak.jobs import Case
+from tests.support import echo_job
+from unspool import Content, Failed, Finished, Reasoning, Started, Timings, ToolCallEnd, Usage
+from unspool_schemas.results import build_result
+
+CASE = Case(echo_job("hm</think>so"), "hm", "so", "", None, 12, "stop", None)
+START, THOUGHT, ANSWER, END = (
+    Started("a", "echo", 12),
+    Reasoning("hm"),
+    Content("so"),
+    Finished("stop"),
+)
+RIGHT = [START, THOUGHT, ANSWER, END]
+
+
+def sightings(events, tokens=12, **changes):
+    folded = [event for event in events if not isinstance(event, ToolCallEnd)]
+    usage = Usage(completion_tokens=tokens)
+    result = build_result(folded, job_id="a", model="echo", usage=usage, metadata={})
+    result = replace(result, timings=Timings(0, 1))
+    read = list(enumerate(events))
+    seen = Sightings(CASE, read, read, read, result, result, [result], False, True, [9, 9, 9])
+    vars(seen).update(changes)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("seen", "promises"),
+    [
+        (sightings(RIGHT), []),
+        (sightings([*RIGHT, END]), [1]),
+        (sightings(RIGHT, delivered=[]), [1]),
+        (sightings(RIGHT, late_result=None), [1]),
+        (sightings(RIGHT, resuming=list(enumerate(RIGHT))[1:]), [2]),
+        (sightings(RIGHT, late=[]), [2]),
+        (sightings(RIGHT, error="it never ended"), [2]),
+        (sightings([START, *RIGHT]), [3]),
+        (sightings(RIGHT, tokens=13), [3]),
+        (sightings([START, THOUGHT, ANSWER, ANSWER, END]), [4]),
+        (sightings([START, THOUGHT, ANSWER, ToolCallEnd(0, "c", "note", "{"), END]), [5]),
+        (sightings(RIGHT, other_body_was_refused=False), [6]),
+        (sightings(RIGHT, cancel_ended_it=True), [7]),
+        (sightings([START, Failed("", "too_many_attempts")]), [8]),
+        (sightings(RIGHT, expiries=[9, -1, 9]), [8]),
+    ],
+)
+def test_the_checker_names_the_broken_promise(seen, promises):
+    assert [number for number, _ in broken_promises(seen)] == promises

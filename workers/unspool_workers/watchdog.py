@@ -1,0 +1,35 @@
+"""Ending a worker process that is stuck, so that whatever started it can start another."""
+
+import asyncio
+import logging
+import os
+import threading
+
+log = logging.getLogger("unspool")
+
+_INTERVAL = 0.5
+
+
+class Watchdog:
+    """Exits once `keep_feeding` has not run for `limit` seconds, unless it is dismissed."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._hunger = 0.0  # counted, not timed, so that a frozen process survives its thaw
+        self._is_dismissed = threading.Event()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    async def keep_feeding(self) -> None:
+        while True:
+            self._hunger = 0
+            await asyncio.sleep(_INTERVAL)
+
+    def dismiss(self) -> None:
+        self._is_dismissed.set()
+
+    def _watch(self) -> None:
+        while not self._is_dismissed.wait(_INTERVAL):
+            self._hunger += _INTERVAL
+            if self._hunger > self._limit:
+                log.error("This worker has been stuck for %.0f s, so it exits.", self._limit)
+                os._exit(1)
