@@ -33,7 +33,7 @@ class VllmServe:
     def launch(self):
         with self._log.open("ab") as file:
             self.process = subprocess.Popen(
-                self._command, stdout=file, stderr=file, start_new_session=True
+                self._command, stdout=file, stderr=file, process_group=0
             )
         return self
 

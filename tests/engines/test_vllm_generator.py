@@ -3,11 +3,11 @@
 import json
 import os
 import signal
-from contextlib import suppress
 
 import psutil
 import pytest
 
+from tests.engines.driving import have_ended
 from tests.engines.real_vllm import SHARED_OPTIONS, SMALL_VLLM, START_TIMEOUT
 from tests.small_model import question, small_model
 from tests.support import SMALL_MODEL, wait_until
@@ -32,14 +32,6 @@ async def start_generator(processes):
     )
     assert generator.poll() is None, generator.log.read_text()[-4000:]
     return generator, psutil.Process(generator.pid).children(recursive=True)
-
-
-def have_ended(family):
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                return False
-    return True
 
 
 async def check_own_processors(client):

@@ -25,6 +25,7 @@ from unspool_workers.service import DEFAULT_LEASE, REDIS_PATIENCE, run_until_sig
 log = logging.getLogger("unspool")
 
 _OPTION = re.compile(r"--?[A-Za-z]")
+_LACKS_ARGUMENT = f"{__name__}.lacks_argument"
 
 
 class _PassedThrough(click.Option):
@@ -36,6 +37,10 @@ class _PassedThrough(click.Option):
         def parse_ours(args: list[str]) -> Any:
             ours, theirs = _split_off_unknown(args, _known_options(ctx))
             values, rest, order = parse(ours)
+            ctx.meta[_LACKS_ARGUMENT] = any(
+                each.required and not isinstance(values.get(each.name), str)
+                for each in ctx.command.params
+            )
             return values | {self.name: theirs}, rest, order
 
         parser.parse_args = parse_ours
@@ -81,6 +86,8 @@ def _only_for_vllm(
         name, known = words[0].partition("=")[0], list(_known_options(context))
         message = f"No such option: {name}. Only --engine vllm takes further options."
         raise click.NoSuchOption(name, message, get_close_matches(name, known), context)
+    if words and context.meta.pop(_LACKS_ARGUMENT, False):
+        raise click.UsageError(f"Put MODEL before vLLM's options, such as {words[0]}.", context)
     return words
 
 

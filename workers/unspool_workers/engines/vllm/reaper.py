@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil  # type: ignore[import-untyped, unused-ignore]
 
-_POLL = 0.2
+_POLL = 1.0  # far less than a new vLLM process needs to reach the GPU
 _GRACE = 3.0
 
 
@@ -40,17 +40,19 @@ class Reaper:
 
 
 def _watch(parent: psutil.Process, spared: set[int]) -> set[psutil.Process]:
+    """Children are noted while their parent lives, since an orphan cannot be traced."""
     charges: set[psutil.Process] = set()
-    word, is_sealed = b"", False
+    is_sealed = False
     while os.getppid() == parent.pid:
+        word = os.read(0, 1) if select.select([0], [], [], _POLL)[0] else None
         if not is_sealed:
             with suppress(psutil.Error):
                 charges |= {child for child in parent.children() if child.pid not in spared}
-            if is_sealed := word == b".":
-                os.write(1, word)
-        charges |= _descendants(charges) if not is_sealed or word == b"." else set()
-        word = b""
-        if select.select([0], [], [], _POLL)[0] and (word := os.read(0, 1)) != b".":
+            charges |= _descendants(charges)
+        if word == b".":
+            is_sealed = True
+            os.write(1, word)
+        elif word is not None:
             break
     return charges | _descendants(charges)
 

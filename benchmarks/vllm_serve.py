@@ -1,0 +1,187 @@
+"""The same model and load through `vllm serve` and unspool: `python -m benchmarks.vllm_serve`.
+
+Both serve streamed chat completions over HTTP, with the same vLLM options. Options that this script
+does not know go to both. They are loaded at once and take turns, so each gets under half of a GPU.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import monotonic
+
+import aiohttp
+import psutil
+import torch
+import uvloop
+
+from benchmarks.report import percentile, print_machine, print_table, print_verdict
+from tests.engines.real_vllm import START_TIMEOUT, VllmServe
+from tests.support import SMALL_MODEL, Processes, RedisServer, free_port, wait_until
+
+TARGET = 0.95
+_WORDS = "the tide turns at noon and the boats leave before it falls again".split()  # noqa: SIM905
+_ON_A_CPU = (
+    *("--dtype", "float32", "--enforce-eager", "--gpu-memory-utilization", "0.1"),
+    *("--kv-cache-memory-bytes", str(512 << 20)),
+)
+_ON_A_GPU = ("--gpu-memory-utilization", "0.42")
+
+
+@dataclass
+class Side:
+    url: str
+    front: psutil.Process  # its descendants are the engine
+    helpers: list[psutil.Process] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
+    totals: Counter[str] = field(default_factory=Counter)
+
+    def cpu(self) -> Counter[str]:
+        groups = {"serving": [self.front, *self.helpers], "engine": self.front.children(True)}
+        return Counter({k: sum(sum(p.cpu_times()[:2]) for p in v) for k, v in groups.items()})
+
+    def figures(self) -> list[float]:
+        tokens = self.totals["tokens"]
+        return [
+            tokens / self.totals["seconds"],
+            *(1e3 * percentile(self.waits, percent) for percent in (50, 99)),
+            *(1e6 * self.totals[part] / tokens for part in ("serving", "engine")),
+        ]
+
+
+@contextmanager
+def alone(side: Side, sides: dict[str, Side]) -> Iterator[None]:
+    """An idle vLLM still polls, so the other side's engine is frozen."""
+    others = [p for each in sides.values() if each is not side for p in each.front.children(True)]
+    for process in others:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in others:
+            process.resume()
+
+
+async def ask(session: aiohttp.ClientSession, side: Side, body: dict) -> tuple[float, int]:
+    """The time to the first text, and the number of tokens."""
+    start, wait, tokens = monotonic(), None, 0
+    async with session.post(f"{side.url}/v1/chat/completions", json=body) as response:
+        assert response.status == 200, await response.text()
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line[6:])
+                deltas = [choice["delta"] for choice in chunk["choices"]]
+                if wait is None and any(d.get("content") or d.get("reasoning") for d in deltas):
+                    wait = monotonic() - start
+                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+    assert tokens == body["max_tokens"], f"{tokens} tokens came"
+    return wait or monotonic() - start, tokens
+
+
+async def run_round(side: Side, given: argparse.Namespace, seed: int, requests: int) -> None:
+    rng = random.Random(seed)
+    prompts = iter([" ".join(rng.choices(_WORDS, k=given.prompt_words)) for _ in range(requests)])
+    body = {"model": given.model, "temperature": 0.7, "top_p": 0.9, "stream": True}
+    body |= {"min_tokens": given.tokens, "max_tokens": given.tokens}
+    body |= {"stream_options": {"include_usage": True}}
+
+    async def caller(session: aiohttp.ClientSession) -> None:
+        for prompt in prompts:
+            messages = [{"role": "user", "content": prompt}]
+            wait, tokens = await ask(session, side, body | {"messages": messages})
+            side.waits.append(wait)
+            side.totals["tokens"] += tokens
+
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+    ) as session:
+        cpu, start = side.cpu(), monotonic()
+        await asyncio.gather(*(caller(session) for _ in range(given.callers)))
+        seconds = monotonic() - start
+    side.totals.update(side.cpu() - cpu, seconds=seconds)
+    side.rates.append(requests * given.tokens / seconds)
+
+
+async def measure(sides: dict[str, Side], given: argparse.Namespace) -> None:
+    for side in sides.values():  # to warm up
+        with alone(side, sides):
+            await run_round(side, given, -1_000, given.callers)
+        side.rates, side.waits, side.totals = [], [], Counter()
+    for number in range(given.rounds):
+        for side in list(sides.values())[:: -1 if number % 2 else 1]:
+            with alone(side, sides):
+                await run_round(side, given, number, given.requests)
+
+
+async def compare(given: argparse.Namespace, options: list[str], has_gpu: bool) -> dict[str, Side]:
+    with (
+        TemporaryDirectory() as folder,
+        RedisServer(folder) as redis,
+        Processes(redis.url, folder) as processes,
+        VllmServe(Path(folder) / "vllm.log", *options, model=given.model) as theirs,
+    ):
+        if has_gpu:  # vLLM sizes its cache by what is free while it starts
+            await asyncio.to_thread(theirs.wait)
+        port = free_port()
+        ours = processes.start("generator", given.model, "--engine", "vllm", *options)
+        helpers = [processes.start("parser"), processes.start("gateway", "--port", port)]
+        await wait_until(lambda: ours.poll() or "serves" in ours.log.read_text(), START_TIMEOUT)
+        assert ours.poll() is None, ours.log.read_text()[-4000:]
+        await asyncio.to_thread(theirs.wait)
+        sides = {
+            "vllm serve": Side(theirs.url, psutil.Process(theirs.process.pid)),
+            "unspool": Side(
+                f"http://127.0.0.1:{port}",
+                psutil.Process(ours.pid),
+                [psutil.Process(each.pid) for each in (*helpers, redis.process)],
+            ),
+        }
+        await measure(sides, given)
+        return sides
+
+
+def main() -> int:
+    has_gpu = torch.cuda.device_count() > 0
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--callers", type=int, default=128 if has_gpu else 16)
+    parser.add_argument("--requests", type=int, default=512 if has_gpu else 32, help="per round")
+    parser.add_argument("--tokens", type=int, default=256 if has_gpu else 48, help="per reply")
+    parser.add_argument("--prompt-words", type=int, default=200 if has_gpu else 10)
+    parser.add_argument("--rounds", type=int, default=4)
+    given, passed = parser.parse_known_args()
+    options = ["--max-model-len", "1024", "--max-num-seqs", str(given.callers)]
+    options += [*(_ON_A_GPU if has_gpu else _ON_A_CPU), *passed]
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+    print_machine()
+    device = torch.cuda.get_device_name() if has_gpu else "the CPU"
+    print(f"vLLM {version('vllm')} on {device}: {given.model} {' '.join(options)}")
+    sides = uvloop.run(compare(given, options, has_gpu))
+    theirs, ours = sides.values()
+    print_table(
+        f"{given.rounds} rounds of {given.requests} requests for {given.tokens} tokens, "
+        f"{given.callers} at a time. First token in ms; CPU in µs per token.",
+        ["tokens/s", "first p50", "first p99", "serving", "engine"],
+        {name: side.figures() for name, side in sides.items()},
+    )
+    ratios = [our / their for our, their in zip(ours.rates, theirs.rates, strict=True)]
+    print(f"\nBy round: {', '.join(f'{r:.2f}x' for r in ratios)}; median {median(ratios):.2f}x")
+    ratio = ours.figures()[0] / theirs.figures()[0]
+    return 0 if print_verdict("Tokens a second, against vllm serve", ratio, TARGET) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

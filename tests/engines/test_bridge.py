@@ -1,0 +1,91 @@
+"""The bridge's own bookkeeping. It knows nothing of vLLM, so it needs none."""
+
+import math
+import random
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from tests.engines.processors import Obedient
+from tests.small_model import config_for
+from unspool_workers.engines.base import Request
+from unspool_workers.engines.vllm.bridge import Bridge, Row
+from unspool_workers.engines.vllm.mailbox import Mailbox, Ticket
+from unspool_workers.engines.vllm.routing import need_for_bridge
+from unspool_workers.params import SamplingParams
+
+END, WIDTH = 2, 400
+
+
+@pytest.fixture
+def mailbox(tmp_path):
+    mailbox = Mailbox(tmp_path)
+    mailbox.put_settings(config_for(), [Obedient])
+    return mailbox
+
+
+@pytest.fixture
+def bridge(mailbox):
+    return Bridge(mailbox, torch.device("cpu"))
+
+
+@pytest.fixture
+def new_row(mailbox):
+    def new_row(has_native_penalties=False, **settings):
+        params = SamplingParams(stop_token_ids=[END], **settings)
+        row = Row(Ticket(boxes.enter_context(mailbox.new_box()), params, 2, has_native_penalties))
+        row.extend([7, 8])
+        return row
+
+    with ExitStack() as boxes:
+        yield new_row
+
+
+def test_each_row_keeps_its_state_as_rows_come_go_and_change_places(bridge, new_row):
+    rng = random.Random(0)
+    rows = [new_row(extra_args={"count_from": 10 * number}) for number in range(8)]
+    for _ in range(200):
+        batch = rng.sample([*rows, None, None], rng.randint(1, 10))
+        logits = torch.zeros(len(batch), WIDTH)
+        bridge.apply(logits, {row: place for place, row in enumerate(batch) if row})
+        for row, scores in zip(batch, logits, strict=True):
+            expected = [10 * rows.index(row) + len(row.output_ids)] if row else []
+            assert scores.nonzero()[:, 0].tolist() == expected
+            if row:
+                row.extend(expected)
+
+
+def test_a_failed_row_is_made_to_end_and_its_cause_is_left_for_that_token(bridge, mailbox, new_row):
+    bad, good = new_row(extra_args={"raise_at": 0}), new_row(extra_args={"count_from": 9})
+    for position in range(2):
+        logits = torch.zeros(2, WIDTH)
+        bridge.apply(logits, {bad: 0, good: 1})
+        assert logits[0].isfinite().nonzero().tolist() == [[END]]
+        assert logits[1].argmax() == 9
+        assert "as ordered" in mailbox.take(bad.ticket.box, position).message
+        assert mailbox.take(good.ticket.box, position) is None
+        bad.extend([END])
+
+
+def test_a_bias_that_vllm_applied_is_not_applied_again(bridge, new_row):
+    rows = [new_row(is_native, logit_bias={5: 3}, temperature=2) for is_native in (True, False)]
+    logits = torch.zeros(2, WIDTH)
+    bridge.apply(logits, {row: place for place, row in enumerate(rows)})
+    assert logits[:, 5].tolist() == [0, 1.5]
+
+
+def test_a_row_whose_request_has_ended_leaves_nothing_behind(bridge, mailbox):
+    before = set(mailbox.folder.iterdir())
+    with mailbox.new_box() as box:
+        row = Row(Ticket(box, SamplingParams(), 0, False))
+    bridge.apply(torch.full((1, WIDTH), -math.inf), {row: 0})
+    assert row.failure and set(mailbox.folder.iterdir()) == before
+
+
+def test_ordinary_settings_need_no_bridge_even_after_a_takeover():
+    ordinary = SamplingParams(min_tokens=9, min_p=0.1, logit_bias={1: 1}, repetition_penalty=1.2)
+    counting = SamplingParams(presence_penalty=1)
+    assert need_for_bridge(Request("", [1], [2], ordinary)) is None
+    assert need_for_bridge(Request("", [1], [], counting)) is None
+    assert "presence_penalty" in need_for_bridge(Request("", [1], [2], counting))

@@ -1,0 +1,42 @@
+"""The reaper, with sleeping processes for charges."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.engines.driving import have_ended
+from tests.support import wait_until
+
+_GENERATOR = """
+import pathlib, subprocess, sys, time
+from unspool_workers.engines.vllm.reaper import Reaper
+
+earlier = subprocess.Popen(["sleep", "60"])
+reaper = Reaper(pathlib.Path(sys.argv[1]))
+core = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 60 & echo $!; wait"], stdout=-1)
+worker = int(core.stdout.readline())
+reaper.seal()
+later = subprocess.Popen(["sleep", "60"])
+print(earlier.pid, later.pid, core.pid, worker, flush=True)
+input()
+reaper.reap()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+async def test_only_what_was_started_for_the_engine_ends_with_the_generator(tmp_path, is_killed):
+    (folder := tmp_path / "mailbox").mkdir()
+    command = [sys.executable, "-c", _GENERATOR, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as generator:
+        pids = generator.stdout.readline().split()
+        earlier, later, *charges = (psutil.Process(int(pid)) for pid in pids)
+        if is_killed:
+            generator.kill()
+        else:
+            generator.stdin.write(b"\n")
+    await wait_until(lambda: have_ended(charges) and not folder.exists())
+    for bystander in (earlier, later):
+        assert not have_ended([bystander])
+        bystander.kill()
