@@ -20,14 +20,17 @@ from tests.support import Processes, RedisServer, wait_until
 
 STREAMS_TARGET = 2000
 CONNECTIONS_TARGET = 10
+_OPENING_RATE = 0.2  # tokens a second
 
 
 @dataclass
 class Tally:
-    open: int = 0  # streams between their first chunk and their last
+    opened: int = 0  # streams that have had their first token
+    closed: int = 0
     most_open: int = 0
     chunks: int = 0
-    exact: int = 0
+    lost: int = 0
+    last_words: bytes = b""  # of a lost one
 
 
 class Body:
@@ -49,30 +52,33 @@ async def read_stream(port: int, text: str, tally: Tally) -> None:
     body = Body()
     parser = httptools.HttpResponseParser(body)
     piece = await reader.read(1 << 16)
-    tally.open += 1
-    tally.most_open = max(tally.most_open, tally.open)
+    tally.opened += 1
+    tally.most_open = max(tally.most_open, tally.opened - tally.closed)
     while piece:
         parser.feed_data(piece)
         piece = await reader.read(1 << 16)
-    tally.open -= 1
+    tally.closed += 1
     writer.close()
     lines = [line[6:] for line in body.data.splitlines() if line.startswith(b"data: ")]
     choices = [c for line in lines[:-1] for c in msgspec.json.decode(line).get("choices", ())]
     said = "".join(choice["delta"].get("content", "") for choice in choices)
     tally.chunks += len(choices)
-    tally.exact += (
-        said == text and choices[-1]["finish_reason"] == "stop" and lines[-1] == b"[DONE]"
-    )
+    if not (said == text and choices[-1]["finish_reason"] == "stop" and lines[-1] == b"[DONE]"):
+        tally.lost += 1
+        tally.last_words = bytes(body.data[-300:])
 
 
 async def measure(server: RedisServer, processes: Processes, options: argparse.Namespace) -> bool:
-    engine = ["--engine", "echo", "--echo-rate", options.rate, "--max-num-seqs", options.streams]
-    processes.start("generator", "echo", *engine)
+    """A slow generator keeps the first streams open until the last are, on a busy machine too.
+
+    It then hands them all over to one that runs at the full rate.
+    """
+    generator = ["generator", "echo", "--engine", "echo", "--max-num-seqs", options.streams]
+    slow = processes.start(*generator, "--echo-rate", _OPENING_RATE)
     processes.start("parser", "--max-jobs", options.streams)
     started = processes.start("gateway", "--port", 0)
     port, gateway = urlsplit(await url_of(started)).port, psutil.Process(started.pid)
     await wait_until(lambda: server.redis.keys("*:models"))
-    await read_stream(port, "up", Tally())
 
     tally, connections = Tally(), 0
     memory = idle_memory = gateway.memory_info().rss
@@ -81,18 +87,23 @@ async def measure(server: RedisServer, processes: Processes, options: argparse.N
     streams = asyncio.gather(*(read_stream(port, text, tally) for text in texts))
     while not streams.done():
         await asyncio.wait([streams], timeout=1)
+        if slow and tally.opened == options.streams:
+            slow.terminate()
+            slow = None
+            processes.start(*generator, "--echo-rate", options.rate)
         memory = max(memory, gateway.memory_info().rss)
         peers = [each.raddr.port for each in gateway.net_connections("tcp4") if each.raddr]
         connections = max(connections, peers.count(server.port))
     await streams
     cpu = sum(gateway.cpu_times()[:2]) - idle_cpu
 
-    lost = options.streams - tally.exact
+    if tally.lost:
+        print("A lost stream ended with:", tally.last_words)
     verdicts = {
         f"Streams open at once: {tally.most_open:,} (target {STREAMS_TARGET:,})": (
             tally.most_open >= STREAMS_TARGET
         ),
-        f"Streams lost or wrong: {lost} (target 0)": lost == 0,
+        f"Streams lost or wrong: {tally.lost} (target 0)": tally.lost == 0,
         f"Redis connections: {connections} (target {CONNECTIONS_TARGET} at most)": (
             connections <= CONNECTIONS_TARGET
         ),

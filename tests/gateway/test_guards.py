@@ -1,12 +1,15 @@
 """Bad input, limits, origins and an absent Redis."""
 
 import asyncio
+import time
 
 import httpx2
 import pytest
 
 from tests.gateway.support import ask, content_of, events_in, job_ids, running_gateway
 from tests.support import RedisServer, echo_pipeline
+from unspool.broker import link
+from unspool.broker.monitoring import Monitor
 from unspool_schemas.limits import MAX_JOB_BYTES
 
 POSTS = ("/v1/chat/completions", "/v1/jobs")
@@ -73,6 +76,18 @@ async def test_pages_from_other_origins_can_start_nothing(server):
             ours = await http.post("/v1/jobs", json=body, headers={"Origin": "http://ours.test"})
             assert ours.status_code == status
             assert ours.headers["access-control-allow-origin"] == "http://ours.test"
+
+
+async def test_a_gateway_that_was_itself_too_busy_does_not_blame_redis(http, monkeypatch):
+    async def ping_and_stall(monitor, patience):
+        monkeypatch.setattr(Monitor, "ping", ping)
+        asyncio.get_running_loop().call_soon(time.sleep, 1.1)
+        await ping(monitor, patience)
+
+    ping = Monitor.ping
+    monkeypatch.setattr(link, "REPLY_TIMEOUT", 1)
+    monkeypatch.setattr(Monitor, "ping", ping_and_stall)
+    assert (await http.get("/health")).status_code == 200
 
 
 async def test_without_redis_new_requests_get_503_and_open_streams_wait(tmp_path):

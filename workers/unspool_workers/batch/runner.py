@@ -23,6 +23,7 @@ from unspool_workers.terminal import printable
 log = logging.getLogger("unspool")
 
 _FULL_QUEUE_PAUSE = 0.5
+_SUBMISSIONS_AT_ONCE = 8  # so that a distant Redis does not set the pace
 
 
 async def run_batch(
@@ -55,6 +56,7 @@ class _Run:
         self._client, self._requests, self._ledger = client, requests, ledger
         self._max_jobs = max_jobs
         self._window = asyncio.Semaphore(max_jobs)
+        self._submissions = asyncio.Semaphore(_SUBMISSIONS_AT_ONCE)
         self._unwritten = asyncio.Queue[tuple[Row, int]]()  # each with its number of jobs
         self._has_met_a_full_queue = False
         self._tokens, self._started_at = 0, monotonic()
@@ -85,20 +87,29 @@ class _Run:
             writer = tasks.create_task(self._keep_writing())
             for request in self._requests.without_rows():
                 await self._window.acquire()
-                try:
-                    job, count = self._requests.job_of(request)
-                    first_id = self._ledger.job_id(request.row_id)
-                    for index in range(count):
-                        await self._submit(completions.job_for_choice(job, first_id, index))
-                except InvalidJob as error:
-                    row = _error_row(request, ApiError(400, "invalid_request", str(error)), None)
-                    self._unwritten.put_nowait((row, 0))
-                else:
-                    tasks.create_task(self._collect(request, first_id, count, job.explain))
+                tasks.create_task(self._answer(request))
             for _ in range(self._max_jobs):
                 await self._window.acquire()
             writer.cancel()
         self._window = asyncio.Semaphore(self._max_jobs)
+
+    async def _answer(self, request: Request) -> None:
+        first_id = self._ledger.job_id(request.row_id)
+        try:
+            count, explains = await self._submit_choices(request, first_id)
+        except InvalidJob as error:
+            row = _error_row(request, ApiError(400, "invalid_request", str(error)), None)
+            self._unwritten.put_nowait((row, 0))
+        else:
+            await self._collect(request, first_id, count, explains)
+
+    async def _submit_choices(self, request: Request, first_id: str) -> tuple[int, bool]:
+        """Only here is a body in memory. Return the number of choices, and `explain`."""
+        async with self._submissions:
+            job, count = self._requests.job_of(request)
+            for index in range(count):
+                await self._submit(completions.job_for_choice(job, first_id, index))
+        return count, job.explain
 
     async def _submit(self, job: Job) -> None:
         while True:

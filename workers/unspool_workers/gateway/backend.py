@@ -6,7 +6,7 @@ from unspool.broker.deployment import Deployment
 from unspool.broker.events import Events
 from unspool.broker.jobs import Jobs
 from unspool.broker.monitoring import Monitor
-from unspool_schemas import Job
+from unspool_schemas import Job, Unavailable
 from unspool_workers.completions import ApiError
 from unspool_workers.gateway.exchange import Exchanges
 
@@ -33,7 +33,7 @@ class Backend:
     async def check_redis(self) -> None:
         """Requests under way sit out an outage, but new ones should hear of it at once."""
         if self._ping is None or self._ping.done():
-            self._ping = asyncio.create_task(self.monitor.ping(_PING_PATIENCE))
+            self._ping = asyncio.create_task(self._ping_redis())
         await asyncio.shield(self._ping)
 
     async def check_model(self, model: str) -> None:
@@ -44,6 +44,12 @@ class Backend:
             raise ApiError(
                 404, "model_not_found", f"No generator has served {model!r}. Known models: {known}."
             )
+
+    async def _ping_redis(self) -> None:
+        try:
+            await self.monitor.ping(patience=0)
+        except Unavailable:  # a burst can keep this process itself from reading the reply in time
+            await self.monitor.ping(_PING_PATIENCE)
 
 
 async def _say_nothing(model: str, state: str) -> None:
