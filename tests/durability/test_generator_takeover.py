@@ -5,6 +5,7 @@ import signal
 from tests.durability.fleet import (
     BASE,
     ENDLESS,
+    LONG,
     SHORT,
     TEXT,
     Watcher,
@@ -19,7 +20,8 @@ from tests.durability.proxy import runs
 from tests.support import echo_job, wait_until
 from unspool.broker import scripts
 from unspool.broker.jobs import Jobs
-from unspool_schemas.tokens import Delta
+from unspool.broker.leases import Pool
+from unspool_schemas.tokens import Delta, Opening
 
 
 async def published(deployment, job_id):
@@ -226,6 +228,20 @@ async def test_a_generator_can_claim_a_job_that_it_still_holds(fleet, client, se
     await client.cancel(watcher.job_id)
     await watcher.end()
     assert ENDLESS.startswith(watcher.text)
+
+
+async def test_a_stale_claim_is_refused_without_the_fresh_one_beside_it(client, deployment):
+    await client.submit(echo_job(TEXT))
+    pool = Pool(deployment.shards[0], "worker", LONG, "echo")
+    (stale,) = await pool.claim(1, takes_suspect=False)
+    await pool.release([stale])
+    (fresh,) = await pool.claim(1, takes_suspect=False)
+
+    for claim in (stale, fresh):
+        pool.put_record(claim, Opening(1))
+
+    assert await pool.flush() == [stale]
+    assert await pool.renew([stale, fresh], LONG) == [stale]
 
 
 async def test_damaged_tokens_fail_their_job_at_the_takeover(fleet, client, server):
