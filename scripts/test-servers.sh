@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 [ $# -gt 0 ] || set -- tests/test_client.py tests/test_pipeline.py tests/durability tests/soak \
-    tests/topologies tests/gateway tests/batch tests/test_operations.py
+    tests/topologies tests/batch tests/test_operations.py tests/gateway/test_{chat,chat_faults,jobs}.py
 
 failed=0
 for server in "redis-8 redis-server 8" "valkey valkey-server 8"; do

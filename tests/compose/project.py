@@ -78,4 +78,8 @@ class Project:
             yield
         finally:
             print(await self.compose("logs", "--tail", 40))  # pytest shows it on a failure
-            await self.compose("down", "--volumes", "--rmi", "local", "--timeout", 1)
+            await self.compose("down", "--volumes", "--timeout", 1)
+            # By name: `down --rmi` leaves an image that several services share.
+            images = await docker("images", "--format", "{{.Repository}}", f"{self.name}-*")
+            for image in images.split():
+                await docker("rmi", image)
