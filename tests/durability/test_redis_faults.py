@@ -21,7 +21,7 @@ from tests.durability.fleet import (
 from tests.durability.proxy import runs
 from tests.support import RedisServer, echo_job, wait_until
 from unspool import Client, JobNotFound, StreamLost, Unavailable
-from unspool.broker import scripts
+from unspool.broker import link, scripts
 from unspool.broker.outages import Outages
 
 LEASE = 2.0
@@ -76,6 +76,23 @@ async def test_a_client_gives_up_on_a_redis_that_stays_away(server):
         server.kill()
         with pytest.raises(Unavailable, match="Cannot reach Redis"):
             await watcher.end()
+
+
+async def test_waiting_for_a_connection_is_no_outage(deployment, monkeypatch):
+    monkeypatch.setattr(link, "REPLY_TIMEOUT", 2)
+    slow = [deployment.link.call("key", "BLPOP", "key", "0.1", patience=0) for _ in range(200)]
+
+    assert await asyncio.gather(*slow) == [None] * 200
+
+
+async def test_all_who_wait_for_a_stalled_redis_give_up_together(deployment, server, monkeypatch):
+    monkeypatch.setattr(link, "REPLY_TIMEOUT", 0.5)
+    server.process.send_signal(signal.SIGSTOP)
+    calls = [deployment.link.call("key", "PING", patience=0.2) for _ in range(2000)]
+
+    errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 60)
+
+    assert {type(error) for error in errors} == {Unavailable}
 
 
 async def test_connections_that_keep_dropping_do_not_put_a_takeover_off(fleet, client, proxy):

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import random
+from collections import defaultdict
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
@@ -16,6 +18,7 @@ log = logging.getLogger("unspool")
 
 REPLY_TIMEOUT = 5.0
 _MAX_BACKOFF = 0.4
+_COMMANDS_AT_ONCE = 8  # for each shard, not counting blocked reads
 _PASSING_FAULTS = (
     OSError,  # timeouts included
     exceptions.ConnectionError,
@@ -36,6 +39,15 @@ _PASSING_REPLIES = (
 )
 
 
+@dataclass(slots=True)
+class _Line:
+    """Where one shard's commands wait their turn, so that waiting is not taken for an outage."""
+
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_COMMANDS_AT_ONCE))
+    answered_at: float = 0
+    failed_at: float = 0
+
+
 class Link:
     """`patience` is how many seconds a command is retried, before it raises `Unavailable`."""
 
@@ -44,6 +56,7 @@ class Link:
         self.patience = patience
         self.server_started_at = -float("inf")  # on the `monotonic` clock
         self._servers = servers_at(url)
+        self._lines = defaultdict[str, _Line](_Line)
         self._is_down = False
         self._is_closed = False
 
@@ -63,21 +76,27 @@ class Link:
         self, key: str, *command: Argument, blocks_for: float = 0, patience: float | None = None
     ) -> Any:
         """Send a command to the server that holds `key`, and return its raw reply."""
-        give_up_at, backoff = None, 0.01
+        line = self._lines[key.partition("}")[0]]
+        give_up_at, backoff = monotonic() + (self.patience if patience is None else patience), 0.01
         while not self._is_closed:
-            sent_at = monotonic()
             try:
-                async with asyncio.timeout(REPLY_TIMEOUT + blocks_for):
-                    reply = await self._servers.execute(key, command, blocks_for > 0)
+                if blocks_for:
+                    reply = await self._send(key, command, blocks_for)
+                else:
+                    queued_at = monotonic()
+                    async with line.turns:
+                        give_up_at += max(line.answered_at - queued_at, 0)
+                        if line.failed_at > max(line.answered_at, queued_at, give_up_at):
+                            raise TimeoutError  # those ahead have waited for all of us
+                        reply = await self._send(key, command, 0)
+                        line.answered_at = monotonic()
             except exceptions.NoScriptError:
                 raise
             except (exceptions.RedisError, *_PASSING_FAULTS) as error:
                 if not _will_pass(error):
                     raise Unavailable(f"Redis at {self.address} refused: {error}") from error
+                line.failed_at = monotonic()
                 why = str(error) or "no answer"
-                give_up_at = give_up_at or sent_at + (
-                    self.patience if patience is None else patience
-                )
                 if monotonic() >= give_up_at:
                     raise Unavailable(
                         f"Cannot reach Redis at {self.address} ({why}). Start it, or name "
@@ -98,6 +117,12 @@ class Link:
     async def aclose(self) -> None:
         self._is_closed = True
         await self._servers.aclose()
+
+    async def _send(self, key: str, command: tuple[Argument, ...], blocks_for: float) -> Any:
+        if self._is_closed:
+            raise Unavailable("This client has been closed.")
+        async with asyncio.timeout(REPLY_TIMEOUT + blocks_for):
+            return await self._servers.execute(key, command, blocks_for > 0)
 
 
 def _will_pass(error: Exception) -> bool:
