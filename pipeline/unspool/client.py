@@ -136,7 +136,7 @@ class Client:
         self._checked_at = {
             name: at for name, at in self._checked_at.items() if now - at < _WORKER_CHECK_INTERVAL
         } | {model: now}
-        workers = await (await self._connect()).deployment.workers()
+        workers = await self._connection.deployment.workers() if self._connection else []
         served = sorted({worker.model for worker in workers if worker.role == "generator"})
         if state == "queued" and model not in served:
             log.warning(

@@ -94,6 +94,14 @@ class Jobs:
         records = await read_all(shard.link, shard.tokens_key(job_id), Chain(int(seed)))
         return decode_job(body), [decode_record(data) for data in records]
 
+    async def watch_token(self, job_id: str) -> str:
+        """A secret of this job alone. A later job with the same id gets another."""
+        fresh = secrets.token_urlsafe(24)
+        token: bytes | None = await self.shard_of(job_id).run(scripts.WATCH_TOKEN, job_id, fresh)
+        if token is None:
+            raise not_found(job_id)
+        return token.decode()
+
     async def dead_letters(self) -> list[Result]:
         results = []
         for shard in self._deployment.shards:

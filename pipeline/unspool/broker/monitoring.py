@@ -1,20 +1,16 @@
-"""Watching from outside: a deployment's queues, workers and totals, and who may watch a job."""
+"""Watching from outside: a deployment's queues, workers and totals."""
 
-import secrets
 from collections import Counter
 from typing import Any
 from urllib.parse import unquote
 
 import msgspec
 
+from unspool.broker import scripts
 from unspool.broker.deployment import Announcement, Deployment
-from unspool.broker.jobs import Jobs, not_found
-from unspool.broker.scripts import Script
 from unspool.broker.shard import Shard, pool_for
 from unspool_schemas.job import LANES
 
-_CENSUS = Script("census")
-_WATCH_TOKEN = Script("watch_token")
 _KEYS_PER_SCAN = 2000
 
 
@@ -86,21 +82,13 @@ class Monitor:
                 totals[name, label, model] += int(value)
         return totals
 
-    async def watch_token(self, job_id: str) -> str:
-        """A secret of this job alone. A later job with the same id gets another."""
-        shard = Jobs(self._deployment).shard_of(job_id)
-        token: bytes | None = await shard.run(_WATCH_TOKEN, job_id, secrets.token_urlsafe(24))
-        if token is None:
-            raise not_found(job_id)
-        return token.decode()
-
     async def _census(self, shard: Shard, known: set[str]) -> tuple[dict[str, Any], list[int], int]:
         models = sorted(known | self._strays)
-        pools, elsewhere, lag, dead = await shard.run(_CENSUS, *map(pool_for, models))
+        pools, elsewhere, lag, dead = await shard.run(scripts.CENSUS, *map(pool_for, models))
         if elsewhere > 0:  # only then is it worth a walk through all the keys
             self._strays |= await _models_with_queues(shard)
             models = sorted(known | self._strays)
-            pools, _, lag, dead = await shard.run(_CENSUS, *map(pool_for, models))
+            pools, _, lag, dead = await shard.run(scripts.CENSUS, *map(pool_for, models))
         return dict(zip(models, pools, strict=True)), lag, dead
 
 

@@ -83,7 +83,7 @@ async def read_events(backend: Backend, request: Request) -> Response | Exchange
 async def _report(backend: Backend, job_id: str) -> JobReport:
     state = await backend.jobs.state(job_id)
     _, result = await backend.jobs.result(job_id)
-    url = f"/v1/jobs/{job_id}/events?token={await backend.monitor.watch_token(job_id)}"
+    url = f"/v1/jobs/{job_id}/events?token={await backend.jobs.watch_token(job_id)}"
     return JobReport(job_id, result.status if result else state, url, result)
 
 
@@ -97,7 +97,7 @@ class _EventStream(Exchange):
 
     async def check_token(self) -> None:
         if self._token is not None:
-            expected = await self._backend.monitor.watch_token(self.job_id)
+            expected = await self._backend.jobs.watch_token(self.job_id)
             if not hmac.compare_digest(self._token.encode(), expected.encode()):
                 raise not_found(self.job_id)  # so that a guesser does not learn which ids exist
 
