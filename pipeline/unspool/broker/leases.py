@@ -18,6 +18,7 @@ from unspool.broker.outages import Outages
 from unspool.broker.servers import Argument
 from unspool.broker.settings import DEFAULTS
 from unspool.broker.shard import PARSERS, Shard, pool_for
+from unspool.broker.sharing import AWAY_AFTER, Standing
 from unspool.broker.streams import Chain, Reader, read_all
 from unspool_schemas import Event, Result, StreamLost
 from unspool_schemas.job import Lane
@@ -51,10 +52,19 @@ class Claim:
 
 
 class Pool:
-    """The jobs that one worker takes from one shard."""
+    """The jobs that one worker takes from one shard. `place` is that shard's, and of how many."""
 
-    def __init__(self, shard: Shard, worker: str, lease: float, model: str | None) -> None:
+    def __init__(
+        self,
+        shard: Shard,
+        worker: str,
+        lease: float,
+        model: str | None,
+        place: tuple[int, int] = (0, 1),
+    ) -> None:
         self.shard = shard
+        self.standing = Standing()
+        self._place = place
         self._role: Literal["parser", "generator"] = "parser" if model is None else "generator"
         self._name = PARSERS if model is None else pool_for(model)
         self._worker = worker
@@ -67,23 +77,45 @@ class Pool:
         self._writes: list[tuple[Claim, int]] = []  # whose each entry in the outbox is, and where
         self.reader = Reader(shard.link, f"{shard.base}{self._name}:bell")
 
-    async def claim(self, free: int, *, preemptible: int = 0, takes_suspect: bool) -> list[Claim]:
+    @classmethod
+    def on_each(
+        cls, shards: Sequence[Shard], worker: str, lease: float, model: str | None
+    ) -> list["Pool"]:
+        return [cls(each, worker, lease, model, (n, len(shards))) for n, each in enumerate(shards)]
+
+    def urgency(self) -> tuple[int, float]:
+        return self.standing.urgency(self.reader.has_rung)
+
+    async def claim(
+        self,
+        free: int,
+        *,
+        preemptible: int = 0,
+        takes_suspect: bool,
+        reaps: bool = True,
+        load: tuple[int, int] = (0, 1),
+    ) -> list[Claim]:
         """Take up to `free` jobs, and up to `preemptible` more from the interactive lane.
 
+        `load` is how many jobs the worker holds on all shards, and how many it could.
         This is tried once. After a failure the same fence is sent again, so no claim is lost.
         """
         # A worker that starts just after Redis did has seen no outage, but there was one.
         is_redis_new = monotonic() - self.shard.link.server_started_at < self._lease
-        reap_up_to = 0 if is_redis_new else self._outages.reap_up_to()
+        reap_up_to = 0 if is_redis_new or not reaps else self._outages.reap_up_to()
         self._is_claim_unanswered = True
-        now, self._interactive_streak, jobs = await self.shard.run(
+        self.reader.has_rung = False
+        self.standing.forget_waiting()
+        now, self._interactive_streak, jobs, standing = await self.shard.run(
             scripts.CLAIM,
             *(self._role, self._name, self._worker, self._fence, int(self._lease * 1000)),
             *(free, preemptible, self._interactive_streak, reap_up_to, int(takes_suspect)),
+            *(*load, int(AWAY_AFTER * 1000), *self._place),
             patience=0,
         )
         self._is_claim_unanswered = False
         self._outages.hear(now)
+        self.standing.hear(*standing)
         fence, self._fence = self._fence, secrets.token_hex(8)
         return [
             Claim(

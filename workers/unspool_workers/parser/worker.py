@@ -27,7 +27,7 @@ class ParserWorker(Worker):
         self._max_jobs = max_jobs
         # For each shard, its sessions by the keys of their token streams.
         self._sessions: dict[Pool, dict[str, Session]] = {
-            Pool(shard, self.name, lease, model=None): {} for shard in deployment.shards
+            pool: {} for pool in Pool.on_each(deployment.shards, self.name, lease, model=None)
         }
         self._suspect: tuple[Pool, Claim] | None = None
         self._is_claiming_a_suspect = False
@@ -44,7 +44,7 @@ class ParserWorker(Worker):
                 tasks.create_task(self._serve(pool))
 
     async def _serve(self, pool: Pool) -> None:
-        sessions, tick_at = self._sessions[pool], 0.0
+        sessions, standing, tick_at = self._sessions[pool], pool.standing, 0.0
         while not self.is_stopping:
             try:
                 # Leases are renewed in this very loop, so a parser that hangs loses them.
@@ -52,10 +52,14 @@ class ParserWorker(Worker):
                     tick_at = monotonic() + self.tick
                     self._drop(pool, await pool.renew(self._claims(pool), self.lease))
                     await pool.housekeep()
-                    pool.reader.has_rung = True  # expired leases ring no bell
-                if pool.reader.has_rung:
+                if monotonic() >= standing.due_at or (standing.is_home and pool.reader.has_rung):
                     await self._claim(pool)
-                await self._parse_what_arrives(pool, 0 if pool.reader.has_rung else self.tick / 2)
+                wait = min(max(standing.due_at - monotonic(), 0), self.tick / 2)
+                if sessions or standing.is_home:
+                    await self._parse_what_arrives(pool, wait)
+                else:
+                    self._drop(pool, await pool.flush())
+                    await asyncio.sleep(wait)
             except Unavailable:
                 sessions.clear()
                 await asyncio.sleep(self.tick)
@@ -65,7 +69,9 @@ class ParserWorker(Worker):
 
     async def _claim(self, pool: Pool) -> None:
         pool.reader.has_rung = False
-        free = min(self._max_jobs - self._held(), _CLAIM_SIZE)
+        pool.standing.due_at = monotonic() + self.tick  # expired leases ring no bell
+        held = self._held()
+        free = min(self._max_jobs - held, _CLAIM_SIZE)
         suspect = self._held_suspect()
         if free <= 0 or (suspect and suspect.is_on_last_try):
             return
@@ -73,7 +79,9 @@ class ParserWorker(Worker):
         takes_suspect = not self._is_claiming_a_suspect and not suspect
         self._is_claiming_a_suspect |= takes_suspect
         try:
-            claims = await pool.claim(free, takes_suspect=takes_suspect)
+            claims = await pool.claim(
+                free, takes_suspect=takes_suspect, load=(held, self._max_jobs)
+            )
         except Unavailable:
             claims = []  # the jobs in hand are worth keeping through a short outage
         else:
@@ -82,7 +90,8 @@ class ParserWorker(Worker):
                 await self._adopt(pool, claim)
         finally:
             self._is_claiming_a_suspect &= not takes_suspect
-        pool.reader.has_rung = len(claims) == free or any(claim.is_suspect for claim in claims)
+        if len(claims) == free or any(claim.is_suspect for claim in claims):
+            pool.standing.due_at = 0
 
     def _held_suspect(self) -> Claim | None:
         if self._suspect is None:

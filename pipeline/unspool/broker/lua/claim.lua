@@ -1,14 +1,56 @@
--- Lease waiting jobs to a worker. Returns {now, streak, {job...}}.
+-- Lease waiting jobs to a worker. Returns {now, streak, {job...}, standing}.
 local role, pool, worker, fence = ARGV[1], base .. ARGV[2], ARGV[3], ARGV[4]
 local lease, free, preemptible, streak = ARGV[5] + 0, ARGV[6] + 0, ARGV[7] + 0, ARGV[8] + 0
 local reap_up_to, takes_suspect = math.min(ARGV[9] + 0, now), ARGV[10] == '1'
+local held, slots, away_after = ARGV[11] + 0, ARGV[12] + 0, ARGV[13] + 0
+local shard, shards = ARGV[14] + 0, ARGV[15] + 0
 
 local BATCH_TURN = 10 -- while both lanes wait, every tenth start is a batch job's
 local PREEMPT_AFTER = 100 -- ms that a job waits for a free slot elsewhere, before it pushes in
+local DEFER_FOR = 100 -- ms that a job waits for a less loaded worker, before any may take it
+local LOAD_SLACK = 1.05
+local ROLL_TTL = 2000 -- ms; workers call at least five times as often
 local MAX_BYTES = 16 * 2 ^ 20
 local MEMO_GRACE = 120000 -- ms; longer than a worker waits for Redis
 
-local leases = pool .. ':leases'
+local leases, loads = pool .. ':leases', pool .. ':roll:loads'
+
+-- Lay the live workers, in the order of their names, along the same line as the shards. A worker's
+-- home is the shards that its stretch overlaps. Each shard keeps its own roll, and needs no other.
+local function call_the_roll()
+  local expiries, names = pool .. ':roll:expiries', pool .. ':roll:names'
+  for _, gone in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, now)) do
+    for _, set in ipairs({ expiries, names, loads }) do redis.call('ZREM', set, gone) end
+  end
+  redis.call('ZADD', expiries, now + math.min(lease, ROLL_TTL), worker)
+  redis.call('ZADD', names, 0, worker)
+  for _, set in ipairs({ expiries, names, loads }) do redis.call('PEXPIRE', set, ROLL_TTL) end
+  local rank, workers = redis.call('ZRANK', names, worker), redis.call('ZCARD', names)
+  return rank * shards < (shard + 1) * workers and shard * workers < (rank + 1) * shards
+end
+
+-- How many new jobs the worker may take, before a peer at home here is clearly less loaded.
+local function fair_share()
+  local lightest = redis.call('ZRANGE', loads, 0, 0, 'WITHSCORES')[2]
+  return lightest and math.floor(lightest * slots * LOAD_SLACK) + 1 - held or math.huge
+end
+
+local function waited(id)
+  local submitted, started, ended =
+    unpack(redis.call('HMGET', job_key(id), 'submitted', 'started', 'ended'))
+  return now - (role == 'parser' and (started or ended) or submitted or 0)
+end
+
+-- The priority of the most pressing queue that holds a job, and how long its first has waited.
+local function most_pressing()
+  for _, queue in ipairs({ 'suspects', 'interactive', 'batch' }) do
+    local id = redis.call('ZRANGE', pool .. ':' .. queue, 0, 0)[1]
+    if id then return queue == 'batch' and 1 or 2, waited(id) end
+  end
+  return 0, 0
+end
+
+local is_home, has_deferred = call_the_roll(), false
 
 local function is_on_last_try(id)
   return tonumber(redis.call('HGET', job_key(id), role .. '_strikes') or 0) >= MAX_STRIKES - 1
@@ -26,7 +68,7 @@ local function describe(taken)
       redis.call('ZADD', leases, now + lease, id)
     end
   end
-  return { now, streak, jobs }
+  return { now, streak, jobs, { is_home and 1 or 0, has_deferred and 1 or 0, most_pressing() } }
 end
 
 -- The same fence again means that the reply was lost. Another means that it arrived.
@@ -53,12 +95,20 @@ for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, reap_up_to, 'LIMIT', 
   end
 end
 
+redis.call('ZREM', loads, worker)
+local share, patience = 0, away_after
+if is_home then share, patience = fair_share(), DEFER_FOR end
+
 local taken, bytes = {}, 0
 local function take(queue, latest_order, has_turn)
   local set = pool .. ':' .. queue
   local id = redis.call('ZRANGEBYSCORE', set, 0, latest_order or '+inf', 'LIMIT', 0, 1)[1]
   if not id or bytes > MAX_BYTES then return false end
   if drop_if_gone(set, id) then return take(queue, latest_order, has_turn) end
+  if #taken >= share and queue ~= 'suspects' and waited(id) < patience then
+    has_deferred = is_home
+    return false
+  end
   local job = job_key(id)
   redis.call('ZREM', set, id)
   -- The opening record is no progress: a job that kills its engine still gets that far.
@@ -93,6 +143,10 @@ if not (takes_suspect and take('suspects') and is_on_last_try(taken[1][1])) then
   end
 end
 
+if is_home and free > 0 then
+  redis.call('ZADD', loads, (held + #taken) / slots, worker)
+  redis.call('PEXPIRE', loads, ROLL_TTL)
+end
 if #taken > 0 then
   memo = cmsgpack.pack({ fence = fence, streak = streak, taken = taken })
   redis.call('SET', memo_key, memo, 'PX', lease + MEMO_GRACE)
