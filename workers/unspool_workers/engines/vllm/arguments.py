@@ -20,7 +20,8 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
         )
 
 
-def vllm_config(options: EngineOptions) -> Any:
+def vllm_config(options: EngineOptions) -> tuple[Any, str | None]:
+    """The configuration, and the tokenizer's revision if one was asked for."""
     arguments = _parse(options)
     is_on_one_machine = (
         arguments.nnodes == 1
@@ -32,9 +33,10 @@ def vllm_config(options: EngineOptions) -> Any:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
         # This context gives the batch sizes that `vllm serve` would choose.
-        return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     except Exception as error:
         raise SetupError(f"vLLM cannot run {options.model!r} like this: {error}") from None
+    return config, arguments.tokenizer_revision or arguments.revision
 
 
 def _parse(options: EngineOptions) -> Any:
@@ -52,4 +54,6 @@ def _parse(options: EngineOptions) -> Any:
         raise SetupError(f"vLLM cannot start here: {error}") from None
     if parsed.model != options.model:
         raise SetupError("The model is named twice. Drop --model.")
+    if "max_new_tokens" in (parsed.override_generation_config or ()):
+        raise SetupError("A default `max_new_tokens` is not applied. Set `max_tokens` in each job.")
     return arguments

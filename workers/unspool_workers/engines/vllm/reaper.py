@@ -51,7 +51,8 @@ def _watch(parent: psutil.Process, spared: set[int]) -> set[psutil.Process]:
             charges |= _descendants(charges)
         if word == b".":
             is_sealed = True
-            os.write(1, word)
+            with suppress(BrokenPipeError):
+                os.write(1, word)
         elif word is not None:
             break
     return charges | _descendants(charges)

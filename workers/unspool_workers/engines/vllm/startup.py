@@ -29,8 +29,8 @@ _NOT_LOADED = "its logits processors need a vLLM that loads them, in workers on 
 
 def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
     custom = load_processors(options.logits_processors)
-    settings = vllm_config(options)
-    model = _model_for(settings.model_config, options)
+    settings, revision = vllm_config(options)
+    model = _model_for(settings.model_config, revision, options)
     config = ProcessorConfig(
         tokenizer=model.tokenizer,
         vocab_size=model.vocab_size,
@@ -63,10 +63,10 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
         return model, VllmEngine(llm, gauge, bridging, cleanup.pop_all().close)
 
 
-def _model_for(chosen: Any, options: EngineOptions) -> HfModel:
+def _model_for(chosen: Any, revision: str | None, options: EngineOptions) -> HfModel:
     """Jobs are rendered and given defaults as vLLM's own options say."""
     source = chosen.tokenizer
-    if (revision := chosen.tokenizer_revision) and not os.path.isdir(source):
+    if revision and not os.path.isdir(source):
         try:
             small_files = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
             source = snapshot_download(source, revision=revision, allow_patterns=small_files)
