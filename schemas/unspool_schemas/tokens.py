@@ -23,6 +23,7 @@ class Opening(_Record, frozen=True, tag="open"):
     tool_call_parser: str | None = None
     in_reasoning: bool | None = None
     closer_is_token: bool = False
+    answer_or_calls: bool = False
 
 
 class Delta(_Record, frozen=True, tag="d"):

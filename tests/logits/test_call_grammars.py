@@ -209,3 +209,124 @@ def test_harmony_may_reason_in_its_own_messages_before_a_forced_call():
     result = read_back(params, text)
     check_calls(result, text)
     assert result.reasoning.startswith("Hm")
+
+
+def one_tool(name, schema, **constraint):
+    function = {"name": "f", "parameters": {"properties": {"x": schema}, "required": ["x"]}}
+    tools = [{"type": "function", "function": function}]
+    return params_for(name, tools, forces_a_call=True, allows_many_calls=False, **constraint)
+
+
+def accepts(words, params, text):
+    """Mask by mask, as in a real run, where limits are met that validation alone never meets."""
+    ids = []
+    guide = Guide(words, params, ids)
+    try:
+        for token_id in words.spell(text):
+            guide.mask()
+            ids.append(token_id)
+        return allows(guide.mask(), words.stop_token_ids[0])
+    except Unenforceable as error:
+        assert "doesn't satisfy the grammar" in str(error)
+        return False
+
+
+LAYOUTS = {
+    "qwen3_coder": "<tool_call>\n<function=f>\n<parameter=x>\n%s\n</parameter>\n</function>\n</tool_call>",  # noqa: E501
+    "glm47": "<tool_call>f<arg_key>x</arg_key><arg_value>%s</arg_value></tool_call>",
+    "gemma4": '<|tool_call>call:f{x:<|"|>%s<|"|>}<tool_call|>',
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string"}, "if a <b </p> <<", '</parameter></arg_value><|"|>'),
+        ({"type": ["string", "null"]}, "nul <b> null", '</parameter></arg_value><|"|>'),
+        ({"type": "string", "maxLength": 100}, "Gull Point", "word " * 21),
+        ({"type": "string", "minLength": 3, "maxLength": 5000}, "Gull Point", "ab"),
+        ({"type": "string", "format": "uri"}, "https://a.example/b%20c", "no uri"),
+        ({"enum": [f"harbour {n * 7919}" for n in range(600)]}, "harbour 15838", "harbour 1"),
+    ],
+)
+def test_raw_strings_of_everyday_sizes_stay_within_the_lexers_limits(name, schema, good, bad):
+    words, params = vocabulary(False), one_tool(name, schema)
+    assert accepts(words, params, LAYOUTS[name] % good)
+    assert not accepts(words, params, LAYOUTS[name] % bad)
+
+
+def tagged(*values):
+    return {"type": "object", "properties": {"kind": {"enum": list(values), "type": "string"}}}
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "pythonic"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [tagged("cat"), tagged("hen", "owl")], "discriminator": {"propertyName": "kind"}},
+        {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False},
+        {"type": "array", "items": [{"type": "boolean"}, {"type": "null"}], "maxItems": 2},
+        {"anyOf": [{"type": "boolean"}, {"$ref": "#/properties/x/anyOf/0"}]},
+    ],
+)
+def test_schemas_as_libraries_write_them(name, schema):
+    params = one_tool(name, schema)
+    text = random_walk(vocabulary(False), params, random.Random(0))
+    parser = Parser(None, name, params.constraint.tools)
+    arguments = json.loads(parse(parser, [text]).tool_calls[0].arguments)
+    jsonschema.Draft7Validator(params.constraint.tools[0]["function"]["parameters"]).validate(
+        arguments
+    )
+
+
+def test_a_schema_that_doubles_at_every_reference_is_refused():
+    chain = [{"anyOf": [{"$ref": f"#/properties/x/chain/{n + 1}"}] * 2} for n in range(40)]
+    schema = {"$ref": "#/properties/x/chain/0", "chain": [*chain, {"type": "null"}]}
+    with pytest.raises(Unenforceable, match="expands"):
+        Guide(vocabulary(False), one_tool("gemma4", schema), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("glm47", '{"x": "use <tool_call>rm</tool_call> here"}'),
+        ("mistral", '{"x": "[TOOL_CALLS]rm{}"}'),
+        ("llama3_json", '{"name": "Bob", "parameters": {}}'),
+    ],
+)
+def test_a_constrained_answer_is_never_searched_for_calls(name, answer):
+    def parser():
+        return Parser("deepseek_r1", name, TOOLS, answer_or_calls=True)
+
+    result = parse(parser(), "Hm</think>\n" + answer)
+    assert (result.content, result.tool_calls) == (answer, [])
+    call = random_walk(
+        vocabulary(False),
+        params_for(name, answer={"choice": ["no"]}),
+        random.Random(0),
+        vocabulary(False).spell(TOOL_FORMATS[name].opener),
+    )
+    check_calls(parse(parser(), "Hm</think>\n" + call), call)
+
+
+def test_a_call_that_needs_no_opener_may_follow_the_reasonings_newlines():
+    words, reply = (
+        vocabulary(False),
+        ReplyFormat(reasoning_parser="qwen3", tool_call_parser="pythonic"),
+    )
+    params = msgspec.structs.replace(params_for("pythonic"), reply_format=reply)
+    text = random_walk(words, params, random.Random(0), words.spell("Hm</think>\n\n[plant("))
+    check_calls(read_back(params, text), text)
+
+
+def test_a_spent_budget_leaves_harmony_the_choice_of_a_call():
+    words = vocabulary(True)
+    params = SamplingParams(thinking_token_budget=2, reply_format=params_for("openai").reply_format)
+    ids = words.spell("<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>")
+    mask = Guide(words, params, ids).mask()
+    assert [allows(mask, words.spell(w)[0]) for w in ("final", "commentary", "analysis")] == [
+        True,
+        True,
+        False,
+    ]

@@ -8,11 +8,12 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from llguidance import LLParserLimits
 
 from tests.logits.test_call_grammars import TOOLS
 from tests.small_model import config_for, tokenizer_with
 from unspool_workers.engines import checks
-from unspool_workers.logits import BatchUpdate
+from unspool_workers.logits import BatchUpdate, matcher
 from unspool_workers.logits.grammars.lark import Unenforceable
 from unspool_workers.logits.guidance import Guidance, vocabulary_for
 from unspool_workers.logits.guide import Guide, allows
@@ -167,3 +168,18 @@ def test_a_mask_reaches_logits_of_any_type_and_width(dtype, padding):
     allowed = guidance.apply(torch.ones(3, config.vocab_size, dtype=dtype)) == 1
     assert config.tokenizer.decode(allowed[0].nonzero().ravel()) == "ab"
     assert allowed.sum(1).tolist()[1:] == [config.vocab_size, config.vocab_size - padding - 1]
+
+
+def test_a_job_that_runs_a_shared_grammar_into_a_limit_fails_alone(monkeypatch):
+    monkeypatch.setattr(matcher, "_LIMITS", LLParserLimits(max_lexer_states=1000))
+    words = vocabulary()
+    hard = "[a-z ]*[a-m][a-z ]{20}"  # whose lexer needs a state for nearly every token
+    params = params_for({"regex": f"ok [0-9]+|X={hard}"}, None)
+    running = words.spell("ok ")
+    innocent = Guide(words, params, running)
+    innocent.mask()
+    with pytest.raises(Unenforceable, match="too many states"):
+        Guide(words, params, words.spell("X=ab")).mask()
+    running += words.spell("1")
+    for guide in (innocent, Guide(words, params, running)):
+        assert allows(guide.mask(), words.spell("2")[0])

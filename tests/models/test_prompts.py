@@ -17,6 +17,7 @@ from unspool_workers.models.hf_model import HfModel
 from unspool_workers.params import JobFailure, SetupError
 
 TOOLS = [{"type": "function", "function": {"name": "tide_table"}}]
+PREFILLED = {"messages": [{"role": "assistant", "content": "{"}], "continue_final_message": True}
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 
 
@@ -61,12 +62,25 @@ def test_tools_calls_results_and_reasoning_all_reach_the_prompt():
         (TURNS, {"reasoning_parser": "qwen4"}, "deepseek_r1"),
         (TURNS, {"thinking_token_budget": 5}, "reasoning format"),
         (TURNS, {"logit_bias": {10**6: 1}}, "logit_bias"),
+        (
+            TURNS + "{{ tools }}",
+            {"tools": TOOLS, "tool_choice": "required", "tool_call_parser": "none"},
+            "no tool format",
+        ),
+        (TURNS, {**PREFILLED, "response_format": {"type": "json_object"}}, "Prefill only"),
     ],
 )
 def test_a_job_that_cannot_be_planned_says_why(template, fields, cause):
     with pytest.raises(JobFailure, match=cause) as failure:
         make_plan(question("Hi", **fields), model_with(template))
     assert failure.value.code == "invalid_request"
+
+
+def test_a_token_that_the_model_cannot_embed_never_reaches_the_engine():
+    model = copy.copy(small_model())
+    model.vocab_size = max(model.render(question("Hi")).ids)
+    with pytest.raises(JobFailure, match="no embedding"):
+        make_plan(question("Hi"), model)
 
 
 def test_tools_on_a_model_with_no_known_tool_format_fail_clearly():

@@ -24,6 +24,8 @@ class Parser:
         call_id_seed: Makes call ids repeatable. Random if unset.
         closer_is_token: The reasoning closer is one token, which will come through `feed_closer`.
             The same letters in ordinary text then close nothing.
+        answer_or_calls: Content that does not begin with a call holds none. This keeps a
+            constrained answer whole, whatever markup its strings spell.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Parser:
         in_reasoning: bool | None = None,
         call_id_seed: str | None = None,
         closer_is_token: bool = False,
+        answer_or_calls: bool = False,
     ) -> None:
         reasoning, calls = find_formats(reasoning_parser, tool_call_parser)
         start = (
@@ -47,7 +50,12 @@ class Parser:
         self._tape = Tape()
         self._output = Output(call_id_seed)
         self._reply = Reply(
-            self._tape, self._output, calls if tools else None, schemas, closer_is_token
+            self._tape,
+            self._output,
+            calls if tools else None,
+            schemas,
+            closer_is_token,
+            answer_or_calls,
         )
         self._scanner = self._reply.scan(reasoning, start)
         self._shortcut: Shortcut = next(self._scanner)

@@ -20,12 +20,14 @@ class Reply:
         calls: ToolFormat | None,
         schemas: Schemas,
         closer_is_token: bool = False,
+        answer_or_calls: bool = False,
     ) -> None:
         self._tape = tape
         self._output = output
         self._calls = calls
         self._schemas = schemas
         self._closer_is_token = closer_is_token
+        self._answer_or_calls = answer_or_calls
         self._closer = ""  # of reasoning, for as long as it is still to come
         self.is_reasoning = False
         self.has_reasoned = False
@@ -48,15 +50,21 @@ class Reply:
             if wrapper and (yield from tape.match(next_is(wrapper))):
                 output.content.at_marker = True
             if calls:
-                yield from calls.scan_start(tape, output, after_reasoning=True)
+                yield from self._scan_start(calls, after_reasoning=True)
             yield from self._scan_content(reasoning.answer_closer)
         else:
             self._end_reasoning()
             if calls:
-                yield from calls.scan_start(tape, output, after_reasoning=False)
+                yield from self._scan_start(calls, after_reasoning=False)
             yield from self._scan_content() if calls else self._pass_through()
         output.reasoning.close()
         output.content.close()
+
+    def _scan_start(self, calls: ToolFormat, after_reasoning: bool) -> Scan[None]:
+        if self._answer_or_calls and not (yield from self._tape.peek(next_is(calls.opener))):
+            self._calls = None
+        else:
+            yield from calls.scan_start(self._tape, self._output, after_reasoning)
 
     def _end_reasoning(self) -> None:
         if self.left_when_reasoning_ended is None:

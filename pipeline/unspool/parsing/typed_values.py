@@ -67,6 +67,8 @@ def resolve_reference(reference: str, target: Any) -> Any:
     start, *steps = reference.split("/")
     for step in steps:
         name = unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
         target = target.get(name) if isinstance(target, dict) else None
     return target if start == "#" else None
 

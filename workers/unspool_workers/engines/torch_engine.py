@@ -85,6 +85,11 @@ class TorchEngine(Engine):
         layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
         if other := set(layer_types) - _PLAIN_LAYERS:
             raise SetupError(f"The torch engine cannot batch {min(other)} layers. Use vLLM.")
+        # With longrope, the batch's longest row picks the positions' scale for all of them.
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope" and not options.max_model_len:
+            model.context_length = rope["original_max_position_embeddings"]
+            log.info("The context is limited to %d tokens.", model.context_length)
         if not sys.stderr.isatty():
             disable_progress_bar()  # type: ignore[no-untyped-call]
         try:

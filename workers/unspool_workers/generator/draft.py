@@ -21,6 +21,7 @@ class Draft:
             params.reply_format.tool_call_parser,
             params.reply_format.in_reasoning,
             closer_is_token=reasoning.closer_id is not None,
+            answer_or_calls=bool(params.constraint and params.constraint.answer),
         )
         self.closing: Closing | None = None
         self.token_count = 0

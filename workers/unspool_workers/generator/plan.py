@@ -37,6 +37,12 @@ def make_plan(job: Job, model: Model) -> Plan:
             f"The prompt has {len(prompt.ids):,} tokens, and the model's context holds "
             f"{model.context_length:,}, the answer included. Shorten the messages.",
         )
+    if max(prompt.ids, default=0) >= model.vocab_size:
+        token = model.tokenizer.decode([max(prompt.ids)], skip_special_tokens=False)
+        raise JobFailure(
+            "invalid_request",
+            f"The model has no embedding for the token {token!r}. Take it out of the messages.",
+        )
     if any(token_id >= model.vocab_size for token_id in job.logit_bias or ()):
         raise JobFailure(
             "invalid_request", f"`logit_bias` takes token ids below {model.vocab_size:,}."
@@ -48,6 +54,13 @@ def make_plan(job: Job, model: Model) -> Plan:
             "invalid_request",
             "`thinking_token_budget` needs a reasoning format, and none is known for this model. "
             "Set `reasoning_parser`, or leave the budget out.",
+        )
+    is_shaped = job.answer_form or job.forces_a_call
+    if is_shaped and job.continue_final_message and not reply_format.in_reasoning:
+        raise JobFailure(
+            "invalid_request",
+            "A constraint shapes a whole answer, so it cannot go on from the one begun with "
+            "`continue_final_message`. Prefill only reasoning, or drop the constraint.",
         )
     settings = {"seed": secrets.randbits(63), **model.sampling_defaults}
     settings |= {
@@ -81,7 +94,8 @@ def stored_plan(data: bytes, model: Model, tokens_so_far: int) -> Plan:
 def _reply_format(job: Job, model: Model, prompt: str) -> ReplyFormat:
     reasoning_name = job.reasoning_parser or model.reasoning_parser
     tool_name = job.tool_call_parser or model.tool_call_parser
-    if job.offered_tools and tool_name is None:
+    needs_a_grammar = (constraint := _constraint(job)) and constraint.tools
+    if job.offered_tools and (tool_name is None or (tool_name == "none" and needs_a_grammar)):
         raise JobFailure(
             "invalid_request",
             "The job has tools, but no tool format is known for this model. Set the job's "

@@ -100,7 +100,9 @@ class ProcessorChain:
         """Given each row's highest logit. Sampling from a row without one would yield token 0."""
         for row, is_alive in enumerate(best_scores.isfinite().tolist()):
             if not is_alive and row in self._rows:
-                message = "No token could be chosen: all were masked, or the logits hold NaN."
+                message = (
+                    "No token could be chosen: all were masked, or the logits hold NaN or +inf."
+                )
                 self.failures.setdefault(row, JobFailure("engine_error", message))
 
     def explain(self, row: int, position: int, token_id: int) -> Enforcement | None:
@@ -109,13 +111,13 @@ class ProcessorChain:
 
     def _apply(self, logits: torch.Tensor, argmax_invariant: bool) -> torch.Tensor:
         for place, processor in enumerate(self._processors):
-            if processor.is_argmax_invariant() == argmax_invariant:
-                try:
+            try:
+                if processor.is_argmax_invariant() == argmax_invariant:
                     # One that raises halfway must not leave its marks on the other rows.
                     is_custom = type(processor) in self._custom
                     logits = _checked(processor, logits.clone() if is_custom else logits)
-                except Exception:
-                    self._isolate(place, logits)
+            except Exception:
+                self._isolate(place, logits)
         return logits
 
     def _isolate(self, place: int, logits: torch.Tensor | None) -> None:
@@ -125,6 +127,7 @@ class ProcessorChain:
         for row, content in self._rows.items():
             try:
                 trial = trial or self._new(kind)
+                trial.is_argmax_invariant()
                 trial.update_state(BatchUpdate(1, [], [(0, *content)], []))
                 if logits is not None and kind is not Guidance:
                     logits[row] = _checked(trial, logits[row : row + 1].clone())[0]

@@ -4,13 +4,11 @@ Everything follows from the output so far, so a job that is taken over carries o
 """
 
 from collections.abc import Sequence
-
-import numpy as np
-from llguidance import LLMatcher
+from itertools import dropwhile
 
 from unspool.parsing.formats import find_formats
-from unspool_workers.logits.grammars.lark import Unenforceable
-from unspool_workers.logits.vocabulary import Mask, Vocabulary
+from unspool_workers.logits.matcher import Mask, Matcher
+from unspool_workers.logits.vocabulary import Vocabulary
 from unspool_workers.params import SamplingParams
 
 _TAIL = 256  # bytes of recent reasoning that are kept, to see a marker in the making
@@ -31,7 +29,7 @@ class Guide:
         self._call_opener = calls.opener if calls and reasoning and reasoning.ended_by_call else ""
         # Harmony's reasoning is one message among others, so its grammar covers the whole reply.
         self._has_channels = reply.reasoning_parser == "openai_gptoss"
-        self._matcher: LLMatcher | None = None
+        self._matcher: Matcher | None = None
         if params.constraint:
             if self._watch.has_ended or self._has_channels:
                 self._matcher = self._new_matcher(after_reasoning=False)
@@ -48,14 +46,12 @@ class Guide:
         self._catch_up()
         allowed = None
         if self._matcher:
-            allowed = mask_of(self._matcher)
+            allowed = self._matcher.mask()
         elif self._params.constraint:
             is_reasoning = self._watch.is_reasoning
             allowed = self._while_reasoning() if is_reasoning else self._before_reasoning()
-        forced = self._next_of_closer()
-        if forced is not None and (allowed is None or allows(allowed, forced)):
-            return self._vocabulary.mask([forced])
-        return allowed
+        forced = [i for i in self._next_of_closer() if allowed is None or allows(allowed, i)]
+        return self._vocabulary.mask(forced) if forced else allowed
 
     def _catch_up(self) -> None:
         ids = self._output_ids
@@ -83,11 +79,15 @@ class Guide:
             self._consume(self._output_ids[reasoning_tokens : self._seen])
 
     def _consume(self, ids: Sequence[int]) -> None:
-        assert self._matcher
-        ends = self._vocabulary.stop_token_ids
-        self._matcher.consume_tokens([token_id for token_id in ids if token_id not in ends])
+        assert self._matcher and self._params.constraint
+        words, constraint = self._vocabulary, self._params.constraint
+        kept = [token_id for token_id in ids if token_id not in words.stop_token_ids]
+        if not (self._matcher.consumed or constraint.answer or constraint.forces_a_call):
+            # A call that needs no opener may follow whitespace, which the parser skips too.
+            kept = list(dropwhile(lambda token_id: words.text_of(token_id).isspace(), kept))
+        self._matcher.consume(kept)
 
-    def _new_matcher(self, after_reasoning: bool) -> LLMatcher:
+    def _new_matcher(self, after_reasoning: bool) -> Matcher:
         params = self._params
         assert params.constraint
         return self._vocabulary.matcher(params.constraint, params.reply_format, after_reasoning)
@@ -97,9 +97,8 @@ class Guide:
         ids, opener = self._output_ids, self._opener_ids
         is_opening = len(ids) < len(opener) and ids == opener[: len(ids)]
         allowed = self._vocabulary.mask([opener[len(ids)]] if is_opening else [])
-        answer = self._new_matcher(after_reasoning=False)
-        if answer.try_consume_tokens(ids) == len(ids):
-            allowed |= mask_of(answer)[: len(allowed)]
+        if answer := self._new_matcher(after_reasoning=False).followed_by(ids):
+            allowed |= answer.mask()[: len(allowed)]
         return allowed
 
     def _while_reasoning(self) -> Mask:
@@ -114,29 +113,25 @@ class Guide:
                     banned += ids
         return self._vocabulary.mask_without(banned)
 
-    def _next_of_closer(self) -> int | None:
-        """Once the budget is spent: the token that begins the closer, or goes on with it."""
+    def _next_of_closer(self) -> list[int]:
+        """Once the budget is spent: the tokens that begin the closer, or go on with it."""
         budget = self._params.thinking_token_budget
         if budget is None or not self._watch.is_reasoning or self._watch.reasoning_tokens < budget:
-            return None
+            return []
         if self._markers.closer_id is not None:
-            return self._markers.closer_id
+            return [self._markers.closer_id]
         closer = self._markers.closer.encode()
         written = max(size for size in range(len(closer)) if self._tail.endswith(closer[:size]))
         if self._has_channels and not written and self._is_in_a_header():
-            return None
-        return self._vocabulary.table.tokenize_bytes(closer[written:], parse_special=True)[0]
+            return []
+        rests = [closer[written:]]
+        if rests[0].startswith(b"final") and self._params.reply_format.tool_call_parser:
+            rests.append(b"commentary")  # the channel of Harmony's calls
+        return [self._vocabulary.table.tokenize_bytes(r, parse_special=True)[0] for r in rests]
 
     def _is_in_a_header(self) -> bool:
         start, body = self._tail.rfind(b"<|start|>"), self._tail.rfind(b"<|message|>")
         return start > body or (body < 0 and len(self._tail) < _TAIL)
-
-
-def mask_of(matcher: LLMatcher) -> Mask:
-    mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
-    if matcher.is_error():
-        raise Unenforceable.reported_as(matcher.get_error())
-    return mask
 
 
 def allows(mask: Mask, token_id: int) -> bool:

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from llguidance import LLMatcher
 
 from unspool_schemas import Enforcement
 from unspool_schemas.chat import StructuredOutputs
 from unspool_workers.logits.guidance import Guidance
-from unspool_workers.logits.guide import mask_of
 from unspool_workers.logits.interface import BatchUpdate, ProcessorConfig
+from unspool_workers.logits.matcher import Matcher
 from unspool_workers.logits.vocabulary import vocabulary_of
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 
@@ -38,23 +37,20 @@ def build_prefix_allowed_tokens_fn(
     vocabulary = vocabulary_of(tokenizer, len(tokenizer), (end,))
     start = vocabulary.matcher(_constraint(constraint), ReplyFormat(), after_reasoning=False)
     # For the last two lengths seen: each sequence's matcher, or None once it is over.
-    known: dict[tuple[int, ...], LLMatcher | None] = {}
+    known: dict[tuple[int, ...], Matcher | None] = {}
 
     def allowed_tokens(batch_id: int, sequence: torch.Tensor) -> list[int]:
         ids = tuple(sequence.tolist())
-        matcher: LLMatcher | None = start  # a sequence that extends no known one is a prompt
+        matcher: Matcher | None = start  # a sequence that extends no known one is a prompt
         if ids[:-1] in known:
-            matcher = (before := known[ids[:-1]]) and before.deep_copy()
-            if ids[-1] == end or not matcher or not matcher.try_consume_tokens([ids[-1]]):
-                matcher = None
+            before = known[ids[:-1]]
+            matcher = before.followed_by([ids[-1]]) if before and ids[-1] != end else None
         for old in [old for old in known if len(ids) - len(old) not in (0, 1)]:
             del known[old]
         known[ids] = matcher
         if matcher is None:
             return [end]
-        allowed: list[int] = (
-            np.unpackbits(mask_of(matcher), bitorder="little").nonzero()[0].tolist()
-        )
+        allowed: list[int] = np.unpackbits(matcher.mask(), bitorder="little").nonzero()[0].tolist()
         return allowed
 
     return allowed_tokens

@@ -5,14 +5,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
+from llguidance import LLTokenizer
 
 from unspool_workers.logits.grammars.lark import Unenforceable
 from unspool_workers.logits.grammars.replies import reply_grammar
+from unspool_workers.logits.matcher import CompiledGrammar, Mask, Matcher
 from unspool_workers.params import Constraint, ReplyFormat
-
-Mask = NDArray[np.uint8]  # one bit for each token, the lowest first; 1 allows it
 
 _CACHED_GRAMMARS = 256
 MAX_CONSTRAINT_BYTES = 1 << 20
@@ -35,15 +33,13 @@ class Vocabulary:
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self.overshooting = lru_cache(None)(self._overshooting)
 
-    def matcher(
-        self, constraint: Constraint, reply: ReplyFormat, after_reasoning: bool
-    ) -> LLMatcher:
+    def matcher(self, constraint: Constraint, reply: ReplyFormat, after_reasoning: bool) -> Matcher:
         """A fresh matcher for what follows the reasoning. Raises `Unenforceable`."""
         key = msgspec.json.encode(constraint)
         if len(key) > MAX_CONSTRAINT_BYTES:
             raise Unenforceable(f"its schemas are over the limit of {MAX_CONSTRAINT_BYTES:,} bytes")
         formats = reply.reasoning_parser, reply.tool_call_parser
-        return self._compiled(key, *formats, after_reasoning).deep_copy()
+        return Matcher(self._compiled(key, *formats, after_reasoning))
 
     def spell(self, text: str) -> list[int]:
         if text in self._added:
@@ -64,7 +60,7 @@ class Vocabulary:
 
     def _compile(
         self, constraint: bytes, reasoning: str | None, calls: str | None, after_reasoning: bool
-    ) -> LLMatcher:
+    ) -> CompiledGrammar:
         wanted = msgspec.json.decode(constraint, type=Constraint)
         try:
             grammar = reply_grammar(wanted, reasoning, calls, after_reasoning, self._special)
@@ -72,12 +68,7 @@ class Vocabulary:
             raise Unenforceable("its schema refers to itself without end, or too deeply") from None
         except (AttributeError, KeyError, TypeError) as error:
             raise Unenforceable(f"its schema is malformed ({error!r})") from None
-        matcher = LLMatcher(self.table, grammar, log_level=0)
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # some limits show only at the first step
-        if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
-            raise Unenforceable.reported_as(problem)
-        return matcher
+        return CompiledGrammar(self.table, grammar)
 
     def _overshooting(self, marker: str, forgiven: bytes) -> dict[bytes, list[int]]:
         """For each start of `marker`: the tokens that complete it, and go on with more text."""

@@ -72,6 +72,7 @@ class Transcriber:
             in_reasoning=opening.in_reasoning,
             call_id_seed=self._job_id,
             closer_is_token=opening.closer_is_token,
+            answer_or_calls=opening.answer_or_calls,
         )
         reasoning, _ = find_formats(opening.reasoning_parser, opening.tool_call_parser)
         self._closer_length = len(reasoning.closer) if reasoning else 0

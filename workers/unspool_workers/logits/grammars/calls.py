@@ -11,7 +11,7 @@ from unspool.parsing.families.named_calls import Gemma, Mistral, Pythonic
 from unspool_schemas.chat import Function
 from unspool_workers.logits.grammars.lark import Grammar, Unenforceable, one_of, quoted
 from unspool_workers.logits.grammars.literals import GemmaLiterals, PythonLiterals
-from unspool_workers.logits.grammars.schemas import Schema, leaves, with_closed_objects
+from unspool_workers.logits.grammars.schemas import Schema, leaves, prepared
 from unspool_workers.logits.grammars.tagged import TaggedArguments
 from unspool_workers.params import Constraint
 
@@ -109,9 +109,12 @@ def _schema_of(function: Function, is_forced: bool) -> Schema:
     """Where the model is free to call or not, only a `strict` tool is held to its schema."""
     if not (is_forced or function.get("strict")):
         return {"type": "object"}
-    schema = {**function.get("parameters", {}), "type": "object"}
-    if schema.keys() <= {"type", "properties", "title", "description"} and not schema.get(
-        "properties"
-    ):
-        schema["additionalProperties"] = False
-    return with_closed_objects(schema)
+    schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
+    if schema.get("properties") == {} and schema.keys() <= {
+        "type",
+        "properties",
+        "title",
+        "description",
+    }:
+        schema["additionalProperties"] = False  # how libraries say "no parameters"
+    return prepared(schema)

@@ -11,7 +11,6 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-ANYTHING = "/(?s:.*)/"
 NOTHING = '""'
 
 # At most one space, and only after a comma or a colon: a weak model cannot spin on whitespace.
@@ -89,11 +88,36 @@ def one_of(choices: Iterable[str]) -> str:
     return f"({body})"
 
 
-def without(text: str, markers: Iterable[str], starts: Iterable[str] = ()) -> str:
-    """`text`, holding none of the markers, and beginning with none of the patterns."""
-    banned = [f"(?s:.*){''.join(map(_escaped, marker))}" for marker in markers] + list(starts)
-    return " & ".join([f"({text})", *(f"~{regex(f'(?:{each})(?s:.*)')}" for each in banned)])
+def text_without(markers: Sequence[str], starts: Sequence[str] = ()) -> str:
+    """A lexeme for any text that holds none of the markers, and begins with none of `starts`.
+
+    It is spelled out, since llguidance's own complement soon runs out of fuel.
+    """
+    leads = "".join(sorted({marker[0] for marker in markers}))
+    if any(set(marker[1:]) & set(leads) for marker in markers):
+        banned = "|".join("".join(map(_escaped, marker)) for marker in markers)
+        return f"{text_without([], starts)} & ~{regex(f'(?s:.*)(?:{banned})(?s:.*)')}"
+    pattern = _run_not_starting_with(starts, leads)
+    rests = {lead: [marker[1:] for marker in markers if marker[0] == lead] for lead in leads}
+    runs = [_escaped(c) + _run_not_starting_with(r, leads) for c, r in rests.items() if all(r)]
+    pattern += f"(?:{'|'.join(runs)})*" if runs else ""
+    return regex(pattern)
+
+
+def _run_not_starting_with(words: Sequence[str], stops: str) -> str:
+    """A pattern for a run of characters other than `stops`, which may be empty."""
+    firsts = sorted({word[0] for word in words} - set(stops))
+    choices = [f"{_none_of(stops + ''.join(firsts))}{_none_of(stops)}*"]
+    for first in firsts:
+        rests = [word[1:] for word in words if word[0] == first]
+        if all(rests):
+            choices.append(_escaped(first) + _run_not_starting_with(rests, stops))
+    return f"(?:{'|'.join(choices)})?"
+
+
+def _none_of(characters: str) -> str:
+    return f"[^{''.join(map(_escaped, sorted(characters)))}]" if characters else "(?s:.)"
 
 
 def _escaped(character: str) -> str:
-    return "\\" + character if character in r"\.+*?()|[]{}^$" else character
+    return "\\" + character if character in r"\.+*?()|[]{}^$-&~" else character

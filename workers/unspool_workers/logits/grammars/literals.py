@@ -10,18 +10,17 @@ from unspool_workers.logits.grammars.lark import (
     Unenforceable,
     one_of,
     quoted,
-    without,
 )
 from unspool_workers.logits.grammars.schemas import (
     Schema,
     check_keywords,
     leaves,
     members,
-    raw_string,
+    raw_strings,
     standing_alone,
 )
 
-BARE_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+BARE_KEY = r"/[-.\w]{1,64}/"
 
 
 class _Literals(ABC):
@@ -76,6 +75,8 @@ class _Literals(ABC):
 
     def _items(self, leaf: Schema) -> str:
         comma = quoted(self.comma)
+        if isinstance(leaf.get("items"), list):  # a tuple, before draft 2020-12
+            leaf = {**leaf, "prefixItems": leaf["items"]}
         check_keywords(leaf, "items", "prefixItems", "minItems", "maxItems", "const")
         least, most = int(leaf.get("minItems", 0)), leaf.get("maxItems")
         if "const" in leaf or "prefixItems" in leaf:
@@ -119,8 +120,7 @@ class GemmaLiterals(_Literals):
     _QUOTE = '<|"|>'
 
     def _string(self, leaf: Schema) -> str:
-        text = quoted(leaf["const"]) if "const" in leaf else raw_string(leaf)
-        body = self._grammar.markup(self._QUOTE, after=without(text, [self._QUOTE]))
+        body = self._grammar.markup(self._QUOTE, after=raw_strings([leaf], [self._QUOTE]))
         return f"{self._grammar.markup(self._QUOTE)} {body}"
 
     def _key(self, key: str | None) -> str:

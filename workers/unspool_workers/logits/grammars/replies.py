@@ -8,8 +8,8 @@ from unspool.parsing.families.named_calls import Pythonic
 from unspool.parsing.formats import find_formats
 from unspool_schemas.chat import StructuredOutputs
 from unspool_workers.logits.grammars.calls import Calls
-from unspool_workers.logits.grammars.lark import ANYTHING, Grammar, one_of, quoted, regex, without
-from unspool_workers.logits.grammars.schemas import with_closed_objects
+from unspool_workers.logits.grammars.lark import Grammar, one_of, quoted, regex, text_without
+from unspool_workers.logits.grammars.schemas import prepared
 from unspool_workers.params import Constraint
 
 # How a reply begins if it is a call, in the formats that need no opener there.
@@ -52,14 +52,16 @@ def reply_grammar(
 
 def _answer(grammar: Grammar, form: StructuredOutputs) -> str:
     if "json" in form:
-        return grammar.json(with_closed_objects(form["json"]))
+        return grammar.json(prepared(form["json"]))
     return regex(form["regex"]) if "regex" in form else one_of(map(quoted, form["choice"]))
 
 
 def _text_then_calls(grammar: Grammar, row: ToolFormat, calls: str) -> str:
     """Any text, until an opener binds the model to a well-formed call."""
     bare_start = _BARE_CALLS.get(type(row))
-    text = without(ANYTHING, row.openers, [bare_start] if bare_start else [])
+    text = text_without(row.openers)
+    if bare_start:
+        text += f" & ~{regex(bare_start + '(?s:.*)')}"
     choices = [grammar.markup("", after=text)]
     if row.opener:
         choices.append(f"{grammar.markup(row.opener, after=text)} {calls}")
@@ -69,7 +71,7 @@ def _text_then_calls(grammar: Grammar, row: ToolFormat, calls: str) -> str:
 
 
 def _channels(grammar: Grammar, answer: str, calls: str, forces_a_call: bool) -> str:
-    text = without(ANYTHING, _MESSAGE_ENDS)
+    text = text_without(_MESSAGE_ENDS)
     header = grammar.markup("<|channel|>analysis<|message|>")
     analysis = f"{header} {grammar.markup('<|end|><|start|>assistant', after=text)}"
     choices = [calls] if calls else []

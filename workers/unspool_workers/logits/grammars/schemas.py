@@ -4,15 +4,16 @@ What is allowed here is always part of what the schema allows. A keyword that co
 it is refused, never skipped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from unspool.parsing.typed_values import resolve_reference
-from unspool_workers.logits.grammars.lark import ANYTHING, Unenforceable, regex
+from unspool_workers.logits.grammars.lark import Unenforceable, one_of, quoted, regex, text_without
 
 Schema = dict[str, Any]
 
 ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_MAX_EXPANSIONS = 10_000  # a few lines of `$ref`s can otherwise expand for hours
 _CHOICES = ("anyOf", "oneOf", "allOf")
 _KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
@@ -22,7 +23,10 @@ _KEYWORDS = {
         "minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies",
     },
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
-    "any": {"type", "enum", "const", "not", "if", "unevaluatedProperties", "unevaluatedItems"},
+    "any": {
+        "type", "enum", "const", "not", "if", "unevaluatedProperties", "unevaluatedItems",
+        "$dynamicRef", "$recursiveRef",
+    },
 }  # fmt: skip
 _ASSERTIONS = set().union(*_KEYWORDS.values())
 
@@ -35,17 +39,20 @@ _FORMATS = {
     "date-time": f"({_DATE}|{_LEAP_DAY})T{_TIME}",
     "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
     "email": r"[\w+-]+(\.[\w+-]+)*@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+",
-    "uri": r"[a-z][a-z0-9+.-]*:[\w/?#@!$&()*+,;=:.~-]+",
+    "uri": r"[a-z][a-z0-9+.-]*:([\w/?#@!$&()*+,;=:.~-]|%[0-9A-Fa-f]{2})+",
 }
 
 
-def leaves(schema: Any, root: Schema) -> list[Schema]:
+def leaves(schema: Any, root: Schema, fuel: Iterator[int] | None = None) -> list[Schema]:
     """The schema as a union of simple ones: each has one `type`, and perhaps a `const`."""
+    fuel = fuel or iter(range(_MAX_EXPANSIONS, 0, -1))
+    if not next(fuel, 0):
+        raise Unenforceable(f"one value's schema expands to over {_MAX_EXPANSIONS:,} choices")
     if isinstance(schema, bool):
         return leaves({}, root) if schema else []
     for keyword in ("$ref", *_CHOICES):
         if keyword in schema:
-            return _combined(schema, keyword, root)
+            return _combined(schema, keyword, root, fuel)
     named = schema.get("type", ALL_TYPES)
     types = [named] if isinstance(named, str) else named
     if "const" not in schema and "enum" not in schema:
@@ -57,7 +64,7 @@ def leaves(schema: Any, root: Schema) -> list[Schema]:
     return [leaf for leaf in found if leaf["type"] in types]
 
 
-def _combined(schema: Schema, keyword: str, root: Schema) -> list[Schema]:
+def _combined(schema: Schema, keyword: str, root: Schema, fuel: Iterator[int]) -> list[Schema]:
     rest = {key: value for key, value in schema.items() if key != keyword}
     parts = [resolve_reference(schema["$ref"], root)] if keyword == "$ref" else schema[keyword]
     if None in parts:
@@ -68,9 +75,13 @@ def _combined(schema: Schema, keyword: str, root: Schema) -> list[Schema]:
     for part in parts:
         part = part if isinstance(part, dict) else {} if part else {"enum": []}
         shared = rest.keys() & part.keys() & {*_ASSERTIONS, *_CHOICES, "$ref"}
-        if clash := [key for key in shared if rest[key] != part[key]]:
-            raise Unenforceable(f"`{clash[0]}` stands both beside `{keyword}` and inside it")
-        groups.append(leaves(rest | part, root))
+        clash = [key for key in shared if rest[key] != part[key]]
+        for one, other in ((rest, part), (part, rest)):
+            if one.get("additionalProperties", True) is not True and "properties" in other:
+                clash.append("additionalProperties")
+        if clash:
+            raise Unenforceable(f"`{clash[0]}` cannot be combined with `{keyword}` in this way")
+        groups.append(leaves(rest | part, root, fuel))
     found = [leaf for group in groups for leaf in group]
     if keyword == "oneOf" and not all(
         _exclude_each_other(a, b)
@@ -120,10 +131,25 @@ def members(leaf: Schema) -> list[tuple[str, Any, bool]] | None:
     return [(key, properties.get(key, others), key in required) for key in keys]
 
 
-def raw_string(leaf: Schema) -> str:
-    """A lexeme expression for a string's own text, without quotes or escapes."""
+def raw_strings(options: Sequence[Schema], ends: Sequence[str], starts: Sequence[str] = ()) -> str:
+    """One lexeme for these string leaves, written without quotes or escapes.
+
+    No string holds one of the `ends`, and none but a constant begins with one of the `starts`.
+    """
+    constants = [leaf["const"] for leaf in options if "const" in leaf]
+    texts = [quoted(text) for text in constants if not any(end in text for end in ends)]
+    for leaf in options:
+        if "const" not in leaf:
+            # Counting characters while watching for a whole marker takes too many lexer states.
+            limits = _limits_of(leaf)
+            banned = sorted({end[0] for end in ends}) if limits else ends
+            texts.append(f"({' & '.join([*limits, text_without(banned, starts)])})")
+    return one_of(texts)
+
+
+def _limits_of(leaf: Schema) -> list[str]:
     check_keywords(leaf, "minLength", "maxLength", "pattern", "format")
-    limits = [ANYTHING]
+    limits = []
     if "minLength" in leaf or "maxLength" in leaf:
         longest = int(leaf["maxLength"]) if "maxLength" in leaf else ""
         limits = [f"/(?s:.{{{int(leaf.get('minLength', 0))},{longest}}})/"]
@@ -136,7 +162,7 @@ def raw_string(leaf: Schema) -> str:
         if leaf["format"] not in _FORMATS:
             raise Unenforceable(f"the format `{leaf['format']}` is not known in this tool format")
         limits.append(regex(_FORMATS[leaf["format"]]))
-    return " & ".join(limits)
+    return limits
 
 
 def standing_alone(part: Schema, root: Schema) -> Schema:
@@ -158,7 +184,34 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
     return {**moved(part), "$defs": {"root": moved(whole)}}
 
 
-def with_closed_objects(schema: Schema) -> Schema:
+def prepared(schema: Schema) -> Schema:
+    """Respell, in place, what common libraries emit, in terms that can be enforced."""
+    for part in _subschemas(schema):
+        if part.get("propertyNames") in ({"type": "string"}, {}, True):  # which forbid nothing
+            del part["propertyNames"]
+        if "oneOf" in part and "anyOf" not in part and isinstance(part.get("discriminator"), dict):
+            _require_the_tag(part, schema)
+    return _with_closed_objects(schema)
+
+
+def _require_the_tag(union: Schema, root: Schema) -> None:
+    """With its tag always written, a discriminated union's choices cannot overlap."""
+    tag, choices, seen = union["discriminator"].get("propertyName"), [], []
+    for choice in union["oneOf"]:
+        choice = resolve_reference(choice["$ref"], root) if "$ref" in choice else choice
+        values = (choice or {}).get("properties", {}).get(tag, {})
+        values = [values["const"]] if "const" in values else values.get("enum")
+        if not values or any(value in seen for value in values):
+            return
+        choices.append(choice)
+        seen += values
+    for choice in choices:
+        choice["required"] = list(dict.fromkeys([*choice.get("required", ()), tag]))
+    union["anyOf"] = union.pop("oneOf")
+    del union["discriminator"]
+
+
+def _with_closed_objects(schema: Schema) -> Schema:
     """Forbid, in place, keys that an object does not list. Models that invent keys rarely stop.
 
     Where schemas are intersected, that could leave no valid value, so those are left as they are.

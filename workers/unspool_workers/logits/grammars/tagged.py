@@ -3,32 +3,31 @@
 from typing import Any
 
 from unspool.parsing import Tagged
+from unspool.parsing.patterns import lead
 from unspool.parsing.typed_values import allowed_types
 from unspool_workers.logits.grammars.lark import (
     NOTHING,
     Grammar,
     Unenforceable,
     one_of,
-    quoted,
-    without,
 )
 from unspool_workers.logits.grammars.literals import BARE_KEY
 from unspool_workers.logits.grammars.schemas import (
     Schema,
     leaves,
     members,
-    raw_string,
+    raw_strings,
     standing_alone,
 )
 
 # Where a parameter may also be of one of these types, a string must not begin like it.
 _STARTS = {
-    "null": "null",
-    "boolean": "[tT]rue|[fF]alse",
-    "integer": "[-0-9]",
-    "number": "[-0-9]",
-    "array": r"\[",
-    "object": r"\{",
+    "null": ["null"],
+    "boolean": ["true", "false", "True", "False"],
+    "integer": list("-0123456789"),
+    "number": list("-0123456789"),
+    "array": ["["],
+    "object": ["{"],
 }
 
 
@@ -55,10 +54,16 @@ class TaggedArguments:
             options = [leaf for leaf in options if leaf["type"] in readable]
             if not options:
                 raise Unenforceable(f"the parameter {key!r} needs a `type` in this tool format")
+        grammar, end = self._grammar, self._frame + self._row.value_end
         choices = [
-            f"{self._head(key, leaf['type'] == 'string')} {self._value(leaf, types)}"
+            f"{self._head(key, False)} {grammar.json(standing_alone(leaf, self._root))} "
+            + grammar.markup(end)
             for leaf in options
+            if leaf["type"] != "string"
         ]
+        if strings := [leaf for leaf in options if leaf["type"] == "string"]:
+            text = self._strings(strings, types)
+            choices.append(f"{self._head(key, True)} {grammar.markup(end, after=text)}")
         return self._grammar.rule(one_of(choices))
 
     def _head(self, key: str | None, is_string: bool) -> str:
@@ -67,14 +72,10 @@ class TaggedArguments:
             return f" {BARE_KEY} ".join(map(self._grammar.markup, markup.split("{key}")))
         return self._grammar.markup(markup.replace("{key}", key))
 
-    def _value(self, leaf: Schema, types: frozenset[str]) -> str:
-        grammar, row = self._grammar, self._row
-        end = self._frame + row.value_end
-        if leaf["type"] != "string":
-            return f"{grammar.json(standing_alone(leaf, self._root))} {grammar.markup(end)}"
-        ends = [row.value_end]
+    def _strings(self, options: list[Schema], types: frozenset[str]) -> str:
+        row, ends = self._row, [self._row.value_end]
         if row.line_based:
-            ends += [row.parameter.strip().split("{")[0], row.call_end.strip()]
-        starts = [] if self._says_type else [_STARTS[t] for t in sorted(types) if t in _STARTS]
-        text = quoted(leaf["const"]) if "const" in leaf else raw_string(leaf)
-        return grammar.markup(end, after=without(text, ends, (rf"\s*(?:{s})" for s in starts)))
+            ends += [lead(row.parameter), row.call_end.strip()]
+        starts = [] if self._says_type else [s for t in sorted(types) for s in _STARTS.get(t, ())]
+        # The parser looks past whitespace for those beginnings.
+        return raw_strings(options, ends, [*starts, *" \t\r\n"] if starts else [])

@@ -1,0 +1,60 @@
+"""One output's place in a compiled grammar."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from unspool_workers.logits.grammars.lark import Unenforceable
+
+Mask = NDArray[np.uint8]  # one bit for each token, the lowest first; 1 allows it
+
+# Five times llguidance's default, which long enums exceed. It bounds one mask at some 50 ms.
+_LIMITS = LLParserLimits(step_lexer_fuel=1_000_000)
+
+
+class CompiledGrammar:
+    """Raises `Unenforceable`."""
+
+    def __init__(self, table: LLTokenizer, source: str) -> None:
+        self._table, self._source = table, source
+        self.start = self.compile_anew()
+
+    def compile_anew(self) -> LLMatcher:
+        matcher = LLMatcher(self._table, self._source, log_level=0, limits=_LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # some limits show only at the first step
+        if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
+            raise Unenforceable.reported_as(problem)
+        return matcher
+
+
+class Matcher:
+    def __init__(self, grammar: CompiledGrammar) -> None:
+        self.consumed: list[int] = []
+        self._grammar = grammar
+        self._state = grammar.start.deep_copy()
+
+    def consume(self, ids: Sequence[int]) -> None:
+        self.consumed += ids
+        self._state.consume_tokens(list(ids))
+
+    def followed_by(self, ids: list[int]) -> "Matcher | None":
+        """A copy that has consumed these tokens, or None if the grammar forbids them."""
+        copy = Matcher(self._grammar)
+        copy.consumed, copy._state = self.consumed + ids, self._state.deep_copy()
+        return copy if copy._state.try_consume_tokens(ids) == len(ids) else None
+
+    def mask(self) -> Mask:
+        """Raises `Unenforceable`."""
+        bits = self._state.compute_bitmask()
+        if self._state.is_error():
+            # Copies share a lexer, so another job may have run it into a limit. Try alone.
+            self._grammar.start = self._grammar.compile_anew()
+            self._state = self._grammar.compile_anew()
+            self._state.consume_tokens(self.consumed)
+            bits = self._state.compute_bitmask()
+            if self._state.is_error():
+                raise Unenforceable.reported_as(self._state.get_error())
+        return np.frombuffer(bits, dtype=np.uint8)
