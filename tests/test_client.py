@@ -368,3 +368,20 @@ def test_a_sync_client_from_before_a_fork_says_so(processes):
     assert program.wait(60) == 0
     assert "Make one in each process" in program.log.read_text()
     assert program.log.read_text().endswith("It is queued\n")
+
+
+async def test_a_reader_is_warned_when_the_last_generator_leaves_in_mid_job(
+    server, client, caplog, monkeypatch
+):
+    monkeypatch.setattr("unspool.client._WORKER_CHECK_INTERVAL", 0.1)
+    async with echo_pipeline(server.url, rate=20):
+        events = client.stream(echo_job("z" * 100_000))
+        await anext(events)
+
+    async def read_on():
+        async for _ in events:
+            pass
+
+    reader = asyncio.create_task(read_on())
+    await wait_until(lambda: "No generator serves" in caplog.text)
+    reader.cancel()

@@ -138,7 +138,7 @@ class Client:
         } | {model: now}
         workers = await self._connection.deployment.workers() if self._connection else []
         served = sorted({worker.model for worker in workers if worker.role == "generator"})
-        if state == "queued" and model not in served:
+        if state in ("queued", "running") and model not in served:
             log.warning(
                 "No generator serves the model %r, so the job waits for one. Live models: %s.",
                 model,

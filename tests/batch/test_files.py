@@ -128,3 +128,11 @@ def test_the_command_reads_a_pipe_and_its_exit_code_tells_of_error_rows(processe
 
     mended = processes.run("batch", "-", "-o", out, stdin=good + request_line("b", "x"))
     assert (mended.returncode, answers_in(out)) == (0, {"a": "fine", "b": "x"})
+
+
+async def test_a_mistyped_model_is_an_error_row(echo, run, source, out):
+    lines = [request_line("a", "one", model="ecko"), request_line("b", "two")]
+    source.write_text("".join(lines))
+    assert await run(max_jobs=1) == 1
+    errors = {row["custom_id"]: row["error"] for row in rows_in(out)}
+    assert errors["b"] is None and errors["a"]["code"] == "model_not_found"

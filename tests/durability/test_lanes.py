@@ -2,6 +2,11 @@
 
 from tests.durability.fleet import ENDLESS, field, results, watch
 from tests.support import echo_job, wait_until
+from unspool_workers.engines.echo import EchoEngine
+from unspool_workers.generator.worker import Generator
+from unspool_workers.models.byte_model import ByteModel
+from unspool_workers.parser.worker import ParserWorker
+from unspool_workers.service import running
 
 
 async def test_while_both_lanes_wait_every_tenth_start_is_a_batch_jobs(fleet, client):
@@ -51,3 +56,18 @@ async def test_a_batch_job_that_is_pre_empted_again_and_again_gets_its_turn(flee
     (result,) = await results(client, [kept_waiting])
     assert (result.status, result.attempts) == ("failed", 0)
     assert field(server, batch, "attempts") == b"10"
+
+
+async def test_an_engine_that_is_full_with_slots_to_spare_makes_room_too(deployment, client):
+    class SmallCache(EchoEngine):
+        def room(self, free_slots):
+            return max(2 - (256 - free_slots), 0)
+
+    generator = Generator(deployment, ByteModel(), SmallCache(20), served_name="echo", slots=256)
+    async with running(generator, ParserWorker(deployment)):
+        for _ in range(2):
+            async for event in client.stream(echo_job("z" * 100_000, lane="batch")):
+                if event.type == "content":
+                    break
+        chat = await client.result(await client.submit(echo_job("hi", timeout=60)))
+    assert chat.content == "hi"

@@ -52,6 +52,8 @@ async def test_an_idempotency_key_makes_three_tries_one_job(scaled_to_zero, open
     with pytest.raises(ConflictError) as caught:
         await openai.chat.completions.create(**ask("twice"), extra_headers=KEY)
     assert caught.value.response.request.headers["x-stainless-retry-count"] == "0"
+    with pytest.raises(ConflictError):
+        await openai.chat.completions.create(**ask("once"), n=3, extra_headers=KEY)
     assert job_ids(server) == [whole.id]
 
 

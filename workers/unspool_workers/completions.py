@@ -108,10 +108,19 @@ def choice_id(first_id: str, index: int) -> str:
     return f"{first_id}.{index}" if index else first_id
 
 
-def job_for_choice(job: Job, first_id: str, index: int) -> Job:
+def unknown_model(model: str, known: Sequence[str]) -> ApiError:
+    names = ", ".join(map(repr, known)) or "none; start `unspool generator`"
+    return ApiError(
+        404, "model_not_found", f"No generator has served {model!r}. Known models: {names}."
+    )
+
+
+def job_for_choice(job: Job, first_id: str, index: int, count: int) -> Job:
     """Each choice is a job. They differ in seed, or they would all say the same."""
     seed = None if job.seed is None else (job.seed + index + 2**63) % 2**64 - 2**63
-    return msgspec.structs.replace(job, id=choice_id(first_id, index), seed=seed)
+    # With `n` in the body, the same key with another `n` is a conflict.
+    metadata = {**(job.metadata or {}), "n": count} if count > 1 else job.metadata
+    return msgspec.structs.replace(job, id=choice_id(first_id, index), seed=seed, metadata=metadata)
 
 
 async def enforcements_in(events: AsyncIterable[tuple[str, Event]]) -> list[Enforcement]:

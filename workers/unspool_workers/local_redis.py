@@ -14,7 +14,17 @@ from unspool_workers.params import SetupError
 
 _START_TIMEOUT = 10.0
 # The shell stops the server when our end of the pipe closes, which it does even if we are killed.
-_STOP_WITH_PARENT = 'exec 3<&0; "$@" & server=$!; (read -r _ <&3; kill $server) & wait $server'
+# A server that dies of a signal is started again.
+_SUPERVISOR = """
+exec 3<&0
+while :; do
+    "$@" & server=$!
+    (read -r _ <&3; kill $server) & watcher=$!
+    wait $server
+    [ $? -gt 128 ] && kill $watcher || exit
+    sleep 1
+done
+"""
 
 
 @contextmanager
@@ -61,7 +71,7 @@ def redis_server(socket_path: Path, *settings: str) -> Iterator[str]:
     with (
         log_path.open("wb") as log_file,
         subprocess.Popen(
-            ["sh", "-c", _STOP_WITH_PARENT, "sh", *command],
+            ["sh", "-c", _SUPERVISOR, "sh", *command],
             stdin=subprocess.PIPE,
             stdout=log_file,
             stderr=log_file,

@@ -84,10 +84,17 @@ async def run_until_signalled(worker: Worker) -> None:
     """Run a worker that has this process to itself."""
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, worker.stop)
-    watchdog = Watchdog(max(HANG_LEASES * worker.lease, _SHORTEST_HANG))
+    async with watched(worker.lease):
+        await worker.run()
+
+
+@asynccontextmanager
+async def watched(lease: float) -> AsyncIterator[None]:
+    """End this process if its event loop sticks, or if it cannot exit after the body fails."""
+    watchdog = Watchdog(max(HANG_LEASES * lease, _SHORTEST_HANG))
     feeding = asyncio.create_task(watchdog.keep_feeding())
     try:
-        await worker.run()
+        yield
     finally:
         feeding.cancel()
     watchdog.dismiss()  # not after a failure: a hung engine's thread would keep the process alive

@@ -1,5 +1,6 @@
 """Reading one job's events, from its start or from a cursor."""
 
+import random
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
@@ -16,13 +17,13 @@ _CURSOR = re.compile(r"([1-9]\d{0,11})-(\d{1,9})-(\d{1,10})", re.ASCII)
 
 
 class Events:
-    """`on_wait` is told the model and state of a job that a reader will have to wait for."""
+    """`on_wait` is told the model and state of a job that a reader has to wait for."""
 
     def __init__(
         self, deployment: Deployment, on_wait: Callable[[str, str], Awaitable[None]]
     ) -> None:
         self._jobs = Jobs(deployment)
-        self._followers = {shard: Follower(shard) for shard in deployment.shards}
+        self._followers = {shard: Follower(shard, self._look_into) for shard in deployment.shards}
         self._on_wait = on_wait
 
     async def read(self, job_id: str, after: str | None) -> AsyncGenerator[tuple[str, Event]]:
@@ -81,6 +82,14 @@ class Events:
     async def aclose(self) -> None:
         for follower in self._followers.values():
             await follower.aclose()
+
+    async def _look_into(self, idle_jobs: list[str]) -> None:
+        """One is enough: over time, chance finds every model that has lost its generators."""
+        job_id = random.choice(idle_jobs)
+        shard = self._jobs.shard_of(job_id)
+        model, state = await shard.call("HMGET", shard.job_key(job_id), "model", "state")
+        if model:
+            await self._on_wait(model.decode(), state.decode())
 
     async def _open(self, job_id: str, first: int, count: int) -> tuple[int, list[Entry]]:
         reply = await self._jobs.shard_of(job_id).run(scripts.OPEN, job_id, first, count)

@@ -6,6 +6,7 @@ delays nobody.
 
 import asyncio
 import secrets
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -30,7 +31,10 @@ class _Waiter:
 
 
 class Follower:
-    def __init__(self, shard: Shard) -> None:
+    """`on_idle` is told, at each probe, the jobs whose readers have had nothing since the last."""
+
+    def __init__(self, shard: Shard, on_idle: Callable[[list[str]], Awaitable[None]]) -> None:
+        self._on_idle = on_idle
         self._shard = shard
         self._reader = Reader(shard.link, f"{shard.base}wake:{secrets.token_hex(8)}")
         self._waiters: dict[str, list[_Waiter]] = {}
@@ -120,6 +124,8 @@ class Follower:
             for index in await self._shard.run(scripts.PROBE, *(a for p in places for a in p)):
                 if not some[index].entries.done():
                     some[index].entries.set_exception(stream_lost(some[index].job_id))
+        if idle:
+            await self._on_idle([waiter.job_id for waiter in idle])
         self._waiters = {
             key: waiting
             for key, waiters in self._waiters.items()

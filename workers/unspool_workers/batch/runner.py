@@ -59,6 +59,7 @@ class _Run:
         self._submissions = asyncio.Semaphore(_SUBMISSIONS_AT_ONCE)
         self._unwritten = asyncio.Queue[tuple[Row, int]]()  # each with its number of jobs
         self._has_met_a_full_queue = False
+        self._known_models: list[str] = []
         self._tokens, self._started_at = 0, monotonic()
         self._progress = Progress(
             BarColumn(bar_width=20),
@@ -100,6 +101,8 @@ class _Run:
         except InvalidJob as error:
             row = _error_row(request, ApiError(400, "invalid_request", str(error)), None)
             self._unwritten.put_nowait((row, 0))
+        except ApiError as error:
+            self._unwritten.put_nowait((_error_row(request, error, None), 0))
         else:
             await self._collect(request, first_id, count, explains)
 
@@ -107,9 +110,17 @@ class _Run:
         """Only here is a body in memory. Return the number of choices, and `explain`."""
         async with self._submissions:
             job, count = self._requests.job_of(request)
+            await self._check_model(job.model)
             for index in range(count):
-                await self._submit(completions.job_for_choice(job, first_id, index))
+                await self._submit(completions.job_for_choice(job, first_id, index, count))
         return count, job.explain
+
+    async def _check_model(self, model: str) -> None:
+        """A mistyped name must not hold its place for a day. Before any generator, all wait."""
+        if model not in self._known_models:
+            self._known_models = await (await self._client._connect()).deployment.known_models()
+        if self._known_models and model not in self._known_models:
+            raise completions.unknown_model(model, self._known_models)
 
     async def _submit(self, job: Job) -> None:
         while True:

@@ -16,7 +16,7 @@ from unspool_workers.cli.workers import connect, engine_options, lease_option, l
 from unspool_workers.generator.worker import Generator
 from unspool_workers.local_redis import durable_redis
 from unspool_workers.parser.worker import DEFAULT_MAX_JOBS, ParserWorker
-from unspool_workers.service import running
+from unspool_workers.service import running, watched
 
 if TYPE_CHECKING:
     from unspool_workers.gateway.server import Gateway
@@ -108,7 +108,7 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
                 deployment, loaded, engine, served_name=name, slots=slots, lease=lease
             )
             parser = ParserWorker(deployment, lease=lease, max_jobs=given["max_jobs"])
-            async with aclosing(engine), running(generator, parser):
+            async with aclosing(engine), watched(lease), running(generator, parser):
                 log.info("Generator %s serves %r.", generator.name, name)
                 await _run(Gateway(deployment, listener, access))
 

@@ -7,7 +7,7 @@ from unspool.broker.events import Events
 from unspool.broker.jobs import Jobs
 from unspool.broker.monitoring import Monitor
 from unspool_schemas import Job, Unavailable
-from unspool_workers.completions import ApiError
+from unspool_workers.completions import unknown_model
 from unspool_workers.gateway.exchange import Exchanges
 
 _PING_PATIENCE = 1.0
@@ -40,10 +40,7 @@ class Backend:
         if model not in self._known_models:
             self._known_models = await self.deployment.known_models()
         if model not in self._known_models:
-            known = ", ".join(map(repr, self._known_models)) or "none; start `unspool generator`"
-            raise ApiError(
-                404, "model_not_found", f"No generator has served {model!r}. Known models: {known}."
-            )
+            raise unknown_model(model, self._known_models)
 
     async def _ping_redis(self) -> None:
         try:

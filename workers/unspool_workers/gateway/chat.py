@@ -68,7 +68,7 @@ async def create_chat_completion(backend: Backend, request: Request) -> Response
     job, count = completions.read_request(body)
     try:
         streaming = msgspec.convert(body, Streaming)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidJob(str(error)) from None
     await backend.check_model(job.model)
     chat = _Chat(backend, job, count, streaming, job.id or wire.id_from_key(request, _ID_PREFIX))
@@ -98,7 +98,9 @@ class _Chat(Exchange):
     async def submit(self, job: Job) -> None:
         for index in range(len(self._ids)):
             try:
-                await self._backend.submit(completions.job_for_choice(job, self.job_id, index))
+                await self._backend.submit(
+                    completions.job_for_choice(job, self.job_id, index, len(self._ids))
+                )
             except (QueueFull, InvalidJob):
                 await self._abandon(self._ids[:index])
                 raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,7 @@ from unspool_workers.service import job_log
 log = logging.getLogger("unspool")
 
 _UNKNOWN_FIELD_DELAY = 5.0
+_RECENTLY = 2.0
 
 
 class EngineDied(UnspoolError):
@@ -42,6 +44,7 @@ class Batch:
         self._has_requests = asyncio.Event()
         self._is_stepping = False
         self._stepped_at = 0.0  # when the latest step began
+        self._produced_at = -math.inf
         self._adding_since: dict[Run, float] = {}  # oldest first
 
     def admit(self, run: Run, tasks: asyncio.TaskGroup) -> None:
@@ -57,6 +60,9 @@ class Batch:
         self._engine.abort(run.claim.name)
         self._on_room()
         return True
+
+    def is_producing(self) -> bool:
+        return monotonic() - self._produced_at < _RECENTLY
 
     def step_silence(self) -> float:
         """For how long the engine has owed a sign of life from within a step."""
@@ -81,6 +87,8 @@ class Batch:
                 log.exception("The engine died.")
                 raise EngineDied(f"lost its engine to {error!r}"[:1000]) from error
             self._is_stepping = False
+            if outputs:
+                self._produced_at = monotonic()
             for output in outputs:
                 self._record(output)
 

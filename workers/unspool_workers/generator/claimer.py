@@ -14,6 +14,7 @@ from unspool_workers.service import Worker, job_log
 
 _CLAIM_SIZE = 16  # small, so that a burst of jobs is shared among generators
 _BATCH_TURN_TOKENS = 256  # a batch job started as its lane's share keeps its slot for this many
+_PREEMPT_AFTER = 0.1  # as in claim.lua
 _SHARD_PATIENCE = 0.25  # after this, the other shards no longer wait for one that does not answer
 
 
@@ -101,17 +102,23 @@ class Claimer:
                 load=(len(self._runs), self._slots),
             )
             # While a late answer was awaited, other shards may have filled the slots.
-            await pool.release(self._admit(claims, publisher, tasks))
+            await pool.release(self._admit(claims, publisher, tasks, pushes_in=not free))
+        if preemptible and not claims and pool.urgency() != NOTHING:
+            pool.standing.due_at = monotonic() + _PREEMPT_AFTER  # a job may be too young to push in
         if claims or pool.reader.has_rung or (not offer and pool.urgency() != NOTHING):
             self.wake()
         return 0 < offer <= len(claims)
 
     def _admit(
-        self, claims: list[Claim], publisher: Publisher, tasks: asyncio.TaskGroup
+        self, claims: list[Claim], publisher: Publisher, tasks: asyncio.TaskGroup, pushes_in: bool
     ) -> list[Claim]:
         """Start the jobs, making room for those that push in. Return those that find none."""
         is_on_trial, unwanted = self._is_on_trial(), []
-        is_tight = len(self._runs) + len(claims) > self._slots
+        is_crowded = pushes_in and bool(claims) and self._is_crowded()
+        is_tight = is_crowded or len(self._runs) + len(claims) > self._slots
+        for run in self._preemptible() if is_crowded else ():
+            if not run.new_tokens:  # it would stand ahead, in the engine's own queue
+                self._preempt(run)
         victims = self._preemptible() if is_tight else []
         for claim in claims:
             is_full = len(self._runs) >= self._slots
@@ -122,21 +129,28 @@ class Claimer:
             ):
                 unwanted.append(claim)
                 continue
-            if is_full:
-                victim = victims.pop(0)
-                job_log(victim.claim.job_id).debug("Pre-empted by an interactive job.")
-                self._batch.remove(victim)
-                victim.publisher.hand_back(victim)
+            if victims and (is_full or is_crowded):
+                self._preempt(victims.pop(0))
             self._suspect = claim if claim.is_suspect else self._suspect
             self._batch.admit(Run(claim, publisher), tasks)
         return unwanted
+
+    def _preempt(self, run: Run) -> None:
+        job_log(run.claim.job_id).debug("Pre-empted by an interactive job.")
+        self._batch.remove(run)
+        run.publisher.hand_back(run)
+
+    def _is_crowded(self) -> bool:
+        """Slots are free, but the engine, which is working, has no room: its cache is full, say."""
+        free = self._slots - len(self._runs)
+        return free > 0 and self._batch.is_producing() and not self._engine.room(free)
 
     def _room(self) -> tuple[int, int]:
         """How many jobs to ask for: into free slots, and in place of batch jobs."""
         if self._is_closed():
             return 0, 0
         free = max(self._slots - len(self._runs), 0)
-        preemptible = 0 if free else len(self._preemptible())
+        preemptible = 0 if free and not self._is_crowded() else len(self._preemptible())
         return min(self._engine.room(free), _CLAIM_SIZE), min(preemptible, _CLAIM_SIZE)
 
     def _is_closed(self) -> bool:
