@@ -28,12 +28,14 @@ async def test_every_promise_holds_through_an_automatic_failover(tmp_path):
     ):
         # It is the URL's first host, and its shard lists the workers.
         primary, replica = cluster.primaries[0], cluster.replicas[0]
-        load = asyncio.create_task(Load(cluster.url, seed=3, jobs=300, at_once=100).run())
-        await wait_until(lambda: len(primary.redis.keys("*:events:*")) >= 20)
+        load = Load(cluster.url, seed=3, jobs=300, at_once=100)
+        running = asyncio.create_task(load.run())
+        await wait_until(lambda: load.ended >= 10, timeout=90)  # by then its clients have connected
+        await wait_until(lambda: len(primary.redis.keys("*:model:echo:leases")) == 2)
         await kill_without_loss(primary, replica)
         assert replica.redis.keys("*:model:echo:leases"), "jobs were running on it"
         await promoted(replica)
-        report = await load
+        report = await running
 
         assert report.violations == []
         assert all(node.redis.keys("*:job:*") for node in (replica, *cluster.primaries[1:]))

@@ -24,12 +24,13 @@ async def test_every_promise_holds_through_an_automatic_failover_over_tls(tmp_pa
         echo_workers(rig.url, tmp_path) as (_, workers),
     ):
         rig.sentinels[0].kill()  # the one that everybody asks first
-        load = asyncio.create_task(Load(rig.url, seed=4, jobs=150, at_once=50).run())
-        await wait_until(lambda: rig.primary.redis.info("keyspace")["db1"]["keys"] > 100)
+        load = Load(rig.url, seed=4, jobs=150, at_once=50)
+        running = asyncio.create_task(load.run())
+        await wait_until(lambda: load.ended >= 10, timeout=90)  # by then its clients have connected
         await kill_without_loss(rig.primary, rig.replica)
-        assert not load.done()
+        assert load.ended < 150 and "db1" in rig.replica.redis.info("keyspace")
         await promoted(rig.replica)
-        report = await load
+        report = await running
 
         assert report.violations == []
         logs = "".join(worker.log.read_text() for worker in workers)
