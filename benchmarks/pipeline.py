@@ -173,7 +173,7 @@ async def report_delays(jobs: int, tokens: int, rate: float, seconds: float) -> 
     print_table("Milliseconds that the pipeline adds", ("p50", "p99"), rows)
     print(
         "A first token counts from the call of submit, without the engine's own time. Later ones\n"
-        f"wait for a flush, every {1000 * INTERACTIVE_INTERVAL:g} ms. No target is set."
+        f"wait for a flush, every {1000 * INTERACTIVE_INTERVAL:g} ms or, past 125 jobs, less often."
     )
 
 

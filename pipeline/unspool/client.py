@@ -12,7 +12,7 @@ from unspool.broker.deployment import Deployment
 from unspool.broker.events import Events
 from unspool.broker.feed import Delivery, Subscription
 from unspool.broker.jobs import Jobs
-from unspool_schemas import Event, Job, Result
+from unspool_schemas import Event, Job, Result, Unavailable
 from unspool_schemas.results import JobState
 
 log = logging.getLogger("unspool")
@@ -136,7 +136,11 @@ class Client:
         self._checked_at = {
             name: at for name, at in self._checked_at.items() if now - at < _WORKER_CHECK_INTERVAL
         } | {model: now}
-        workers = await self._connection.deployment.workers() if self._connection else []
+        try:
+            async with asyncio.timeout(1):  # the list is on the first shard, and the job may not be
+                workers = await self._connection.deployment.workers() if self._connection else []
+        except (TimeoutError, Unavailable):
+            return
         served = sorted({worker.model for worker in workers if worker.role == "generator"})
         if state in ("queued", "running") and model not in served:
             log.warning(

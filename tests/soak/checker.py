@@ -69,7 +69,7 @@ def _check_text(case, events, result):
     elif not (
         # A job that is cut off in a marker, or before a call's name, keeps that piece as text.
         (case.reasoning + "</think>").startswith(reasoning)
-        and (case.content + (case.call or STOP)).startswith(content)
+        and any((case.content + m).startswith(content) for m in (case.call or STOP, "</tool_call>"))
     ):
         yield 3, f"it was cut off with the text {reasoning!r}, {content!r}"
     calls = [event.arguments for event in events if event.type == "tool_call_end"]

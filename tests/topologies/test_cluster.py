@@ -53,14 +53,19 @@ async def test_a_lost_shard_stalls_no_other(tmp_path, monkeypatch, fault):
         running_cluster(tmp_path) as cluster,
         aclosing(await Deployment.connect(cluster.url, None, shards=3)) as deployment,
         echo_pipeline(cluster.url, slots=2),
-        Client(cluster.url) as client,
+        Client(cluster.url, reconnect_for=600) as client,
     ):
         await client.result(await client.submit(echo_job("before")))
-        cluster.primaries[1].process.send_signal(fault)
-        job_ids = job_ids_on(deployment, 0, 10) + job_ids_on(deployment, 2, 10)
+        cluster.primaries[0].process.send_signal(fault)  # its shard also lists the workers
+        client._checked_at.clear()
+        job_ids = job_ids_on(deployment, 1, 10) + job_ids_on(deployment, 2, 10)
         async with asyncio.timeout(60):
             await asyncio.gather(*(client.submit(echo_job(each, id=each)) for each in job_ids))
             results = await asyncio.gather(*map(client.result, job_ids))
+            async with aclosing(client.subscribe("all")) as deliveries:
+                unseen = set(job_ids)
+                while unseen:
+                    unseen.discard((await anext(deliveries)).result.job_id)
 
     assert [result.content for result in results] == job_ids
 

@@ -17,14 +17,14 @@ class Cluster(ChangingPrimaries):
         self._ranges: list[tuple[int, int, Address]] = []
         self._node(url.addresses[0])  # which checks the options
 
-    async def execute(self, key: str, command: tuple[Argument, ...], blocks: bool) -> Any:
+    async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
         # ASK is never followed: a script would run on the half of its shard that has arrived.
         # Link retries instead, until the whole slot has moved.
         try:
-            return await super().execute(key, command, blocks)
+            return await super().execute(key, command)
         except MovedError as moved:
             owner = (moved.host or self._primary_of(key)[0], moved.port)
-            return await self._node(owner).execute(*command, blocks=blocks)
+            return await self._node(owner).execute(*command)
 
     async def _ask(self, informant: Address) -> set[Address]:
         try:

@@ -39,12 +39,12 @@ class ChangingPrimaries(ABC):
     @abstractmethod
     def _options_for(self, address: Address) -> dict[str, Any]: ...
 
-    async def execute(self, key: str, command: tuple[Argument, ...], blocks: bool) -> Any:
+    async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
         lookout = self._look_if_due()
         if not self._is_oriented and (error := await asyncio.shield(lookout)):
             raise error
         try:
-            return await self._node(self._primary_of(key)).execute(*command, blocks=blocks)
+            return await self._node(self._primary_of(key)).execute(*command)
         except NoScriptError:
             raise
         except (RedisError, OSError):

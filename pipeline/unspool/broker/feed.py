@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,7 @@ from unspool_schemas import Result, StreamLost, Unavailable
 from unspool_schemas.limits import MAX_NAME_LENGTH
 
 _LOOK_AGAIN_AFTER = 0.5  # results that come again do not wake a reader
+_SHARD_PATIENCE = 0.25  # after this, the other shards no longer wait for one that does not answer
 
 
 class Delivery:
@@ -34,13 +36,16 @@ class Subscription:
         self._group = group
         self._redeliver_after = int(redeliver_after * 1000)
         self._unacknowledged: set[tuple[Shard, bytes]] = set()
+        self._asking: dict[Shard, asyncio.Task[Any]] = {}
 
     async def next(self) -> Delivery:
         while True:
             self._shards.append(self._shards.pop(0))  # so that a busy shard starves no other
             quiet: dict[Shard, bytes] = {}
+            late = 0
             for shard in self._shards:
-                kind, *reply = await shard.run(scripts.DELIVER, self._group, self._redeliver_after)
+                kind, *reply = await self._ask(shard)
+                late += kind == b"late"
                 if kind == b"result":
                     receipt = (shard, reply[0])
                     self._unacknowledged.add(receipt)
@@ -53,8 +58,17 @@ class Subscription:
                     )
                 if kind == b"wait":
                     quiet[shard] = reply[0]
-            if len(quiet) == len(self._shards):
+            if late == len(self._shards):
+                await asyncio.wait(self._asking.values(), return_when=asyncio.FIRST_COMPLETED)
+            elif len(quiet) + late == len(self._shards):
                 await _wait_for_any(quiet)
+
+    async def _ask(self, shard: Shard) -> Any:
+        if shard not in self._asking:
+            call = shard.run(scripts.DELIVER, self._group, self._redeliver_after)
+            self._asking[shard] = asyncio.create_task(call)
+            await asyncio.wait([self._asking[shard]], timeout=_SHARD_PATIENCE)
+        return self._asking.pop(shard).result() if self._asking[shard].done() else [b"late"]
 
     async def acknowledge(self, receipt: tuple[Shard, bytes]) -> None:
         await receipt[0].run(scripts.ACKNOWLEDGE, self._group, "ack", receipt[1])
@@ -62,6 +76,9 @@ class Subscription:
 
     async def aclose(self) -> None:
         """Let the rest of the group have at once what was not acknowledged."""
+        for task in self._asking.values():
+            task.cancel()
+        await asyncio.gather(*self._asking.values(), return_exceptions=True)
         with suppress(Unavailable):  # then they get it after `redeliver_after`
             while self._unacknowledged:
                 shard, reference = self._unacknowledged.pop()

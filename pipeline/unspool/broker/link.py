@@ -122,7 +122,7 @@ class Link:
         if self._is_closed:
             raise Unavailable("This client has been closed.")
         async with asyncio.timeout(REPLY_TIMEOUT + blocks_for):
-            return await self._servers.execute(key, command, blocks_for > 0)
+            return await self._servers.execute(key, command)
 
 
 def _will_pass(error: Exception) -> bool:

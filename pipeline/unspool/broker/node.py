@@ -1,10 +1,10 @@
 """The connections to one Redis process."""
 
-import asyncio
 import ssl
 from typing import Any
 
-from redis.asyncio import ConnectionPool, Redis
+import hiredis
+from redis.asyncio import ConnectionPool
 from redis.exceptions import AuthenticationError, ConnectionError, RedisError
 
 from unspool.broker.urls import Address
@@ -14,7 +14,7 @@ Argument = bytes | str | int
 # Link sets the timeouts and retries. With a socket timeout, Python 3.11 swallows cancellations.
 # Replies are read raw, in RESP2's shapes.
 CLIENT_OPTIONS: dict[str, Any] = {"socket_timeout": None, "protocol": 2, "decode_responses": False}
-_MAX_CONNECTIONS = 8, 10_000  # for commands that answer at once, and for blocked reads
+_MAX_CONNECTIONS = 100_000  # no limit here: Link lets only a few commands through at a time
 
 
 class Misconfigured(RedisError):
@@ -29,24 +29,18 @@ class Node:
         options.pop("max_connections", None)
         if address:
             options["host"], options["port"] = address
-        pools = [ConnectionPool(max_connections=limit, **options) for limit in _MAX_CONNECTIONS]
+        pool = self._pool = ConnectionPool(max_connections=_MAX_CONNECTIONS, **options)
         try:
-            pools[0].connection_class(**pools[0].connection_kwargs)
+            pool.connection_class(**pool.connection_kwargs)
         except (TypeError, RedisError) as error:
             why = str(error).rpartition("() ")[2]
             raise ValueError(f"Check its options ({why}). The ssl_ ones need rediss.") from None
         self.commands_under_way = 0
-        # redis-py's blocking pool lets newcomers jump its queue, so a burst can starve a command.
-        self._turns = [asyncio.Semaphore(limit) for limit in _MAX_CONNECTIONS]
-        self._clients = [Redis.from_pool(pool) for pool in pools]
-        for client in self._clients:
-            client.response_callbacks.clear()
 
-    async def execute(self, *command: Argument, blocks: bool = False) -> Any:
+    async def execute(self, *command: Argument) -> Any:
         self.commands_under_way += 1
         try:
-            async with self._turns[blocks]:
-                return await self._clients[blocks].execute_command(*command)  # type: ignore[no-untyped-call]
+            return await _send(self._pool, command)
         except AuthenticationError as error:
             raise Misconfigured(
                 f"{str(error).rstrip('.')}. Check the URL's USER:PASSWORD@, and for sentinels "
@@ -63,5 +57,15 @@ class Node:
             self.commands_under_way -= 1
 
     async def aclose(self) -> None:
-        for client in self._clients:
-            await client.aclose()
+        await self._pool.aclose()
+
+
+async def _send(pool: ConnectionPool, command: tuple[Argument, ...]) -> Any:
+    # redis-py's packer looks at every argument in Python, and a flush has thousands.
+    packed = hiredis.pack_command(command)  # type: ignore[arg-type]
+    connection = await pool.get_connection()  # type: ignore[no-untyped-call]
+    try:
+        await connection.send_packed_command(packed)
+        return await connection.read_response()
+    finally:
+        await pool.release(connection)

@@ -18,7 +18,7 @@ from unspool_schemas import Unavailable
 
 
 class Servers(Protocol):
-    async def execute(self, key: str, command: tuple[Argument, ...], blocks: bool) -> Any:
+    async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
         """Send a command, once, to the server that holds `key`."""
 
     async def aclose(self) -> None: ...
@@ -28,8 +28,8 @@ class OneServer:
     def __init__(self, url: RedisUrl) -> None:
         self._node = Node(url.options, *url.addresses)
 
-    async def execute(self, key: str, command: tuple[Argument, ...], blocks: bool) -> Any:
-        reply = await self._node.execute(*command, blocks=blocks)
+    async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
+        reply = await self._node.execute(*command)
         # INFO is every deployment's first command.
         if command[0] == "INFO" and (mode := re.search(r"_mode:(cluster|sentinel)", str(reply))):
             raise Misconfigured(f"it runs in {mode[1]} mode. Use a redis+{mode[1]}:// URL.")

@@ -50,7 +50,10 @@ class EchoEngine(Engine):
     async def step(self) -> list[Output]:
         wait = (self._tick + 1) / self._rate - monotonic() if self._rate else 0
         await asyncio.sleep(min(max(wait, 0.001), _LONGEST_STEP) if wait > 0 else 0)
-        tick = self._tick = int(monotonic() * self._rate)
+        tick = int(monotonic() * self._rate)
+        if self._rate and tick == self._tick:
+            return []
+        self._tick = tick
         outputs = []
         for request_id, echo in self._echoes.items():
             count = tick + 1 - echo.next_tick if self._rate else _FLAT_OUT_TOKENS

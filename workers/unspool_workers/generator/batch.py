@@ -41,6 +41,7 @@ class Batch:
         self.runs: dict[str, Run] = {}  # by their claims' names, oldest first
         self._model, self._engine = model, engine
         self._tokens, self._on_room = tokens, on_room
+        engine.on_room = on_room
         self._has_requests = asyncio.Event()
         self._is_stepping = False
         self._stepped_at = 0.0  # when the latest step began
@@ -99,6 +100,10 @@ class Batch:
             return
         if run.draft is None:
             run.early.append(output)
+            return
+        if output.is_stalled:
+            self.remove(run)
+            run.publisher.hand_back(run)
             return
         try:
             run.draft.accept(output)

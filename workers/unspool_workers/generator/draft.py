@@ -24,14 +24,16 @@ class Draft:
             answer_or_calls=bool(params.constraint and params.constraint.answer),
         )
         self.closing: Closing | None = None
-        self.token_count = 0
+        self._decoded = 0
         self._detokenizer = model.detokenizer(plan.prompt_ids)
         self._reasoning = reasoning
         self._watch = reasoning.watch()
         self._is_watching = not self._watch.has_ended
         self._stop_strings = plan.stop_strings
         self._cached_tokens = 0
+        self._stop_ids = frozenset(params.stop_token_ids)
         # What is not published yet:
+        self._undecoded: list[int] = []
         self._ids: list[int] = []
         self._text = ""
         self._closer_at: int | None = None
@@ -41,13 +43,27 @@ class Draft:
             self._add(delta.ids)
             self._forget(len(delta.text))
 
+    @property
+    def token_count(self) -> int:
+        return self._decoded + len(self._undecoded)
+
     def accept(self, output: Output) -> None:
         if self.closing:  # an engine may run past the end
             return
         self._cached_tokens = output.cached_tokens or self._cached_tokens
-        self._add(output.token_ids)
+        self._undecoded += output.token_ids
+        # Tokens that cannot end the job are decoded at the next flush, together, which costs less.
+        if (
+            not (
+                self._stop_strings or output.finish_reason or output.failure or output.enforcements
+            )
+            and self._stop_ids.isdisjoint(output.token_ids)
+            and self.token_count < self._params.max_tokens
+        ):
+            return
+        self._decode()
         if output.enforcements:
-            kept = (each for each in output.enforcements if each.position < self.token_count)
+            kept = (each for each in output.enforcements if each.position < self._decoded)
             self._enforcements += tuple(kept)
         if not self.closing:
             if output.failure:
@@ -57,6 +73,7 @@ class Draft:
 
     def take_records(self) -> list[TokenRecord]:
         """All that can be published now. Text that may begin a stop string waits."""
+        self._decode()
         end, closer_at = len(self._text), self._closer_at
         if self._stop_strings and not self.closing:
             end -= max(_overlap(self._text, stop) for stop in self._stop_strings)
@@ -72,11 +89,15 @@ class Draft:
             records.append(self.closing)
         return records
 
+    def _decode(self) -> None:
+        token_ids, self._undecoded = self._undecoded, []
+        self._add(token_ids)
+
     def _add(self, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:
             self._ids.append(token_id)
-            self.token_count += 1
-            if token_id in self._params.stop_token_ids:
+            self._decoded += 1
+            if token_id in self._stop_ids:
                 return self._finish("stop")
             text = self._detokenizer.step(token_id)
             self._text += text
@@ -85,7 +106,7 @@ class Draft:
             if self._stop_strings and self._cut_at_stop_string(len(text)):
                 self.closing = Closing("finished", "stop", cached_tokens=self._cached_tokens)
                 return None
-            if self.token_count >= self._params.max_tokens:
+            if self._decoded >= self._params.max_tokens:
                 return self._finish("length")
         return None
 
@@ -95,7 +116,7 @@ class Draft:
         self._is_watching = not self._watch.step(token_id, text)
 
     def _cut_at_stop_string(self, new_characters: int) -> bool:
-        if self.token_count <= self._params.min_tokens:
+        if self._decoded <= self._params.min_tokens:
             return False
         old_end = len(self._text) - new_characters
         found = (self._text.find(s, max(old_end - len(s) + 1, 0)) for s in self._stop_strings)

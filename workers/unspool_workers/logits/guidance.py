@@ -14,7 +14,8 @@ from unspool_workers.logits.interface import (
     ProcessorConfig,
     RowStates,
 )
-from unspool_workers.logits.vocabulary import Mask, Vocabulary, vocabulary_of
+from unspool_workers.logits.matcher import Mask
+from unspool_workers.logits.vocabulary import Vocabulary, vocabulary_of
 from unspool_workers.params import SamplingParams
 
 # For each byte of a mask, what to add to its eight logits.

@@ -196,7 +196,8 @@ def prepared(schema: Schema) -> Schema:
 
 def _require_the_tag(union: Schema, root: Schema) -> None:
     """With its tag always written, a discriminated union's choices cannot overlap."""
-    tag, choices, seen = union["discriminator"].get("propertyName"), [], []
+    tag, choices = union["discriminator"].get("propertyName"), []
+    seen: list[Any] = []
     for choice in union["oneOf"]:
         choice = resolve_reference(choice["$ref"], root) if "$ref" in choice else choice
         values = (choice or {}).get("properties", {}).get(tag, {})
