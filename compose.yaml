@@ -36,7 +36,7 @@ x-gpu-generator: &gpu-generator
     args:
       BASE_IMAGE: ${GPU_BASE_IMAGE:-vllm/vllm-openai:v0.35.0}
       EXTRA: vllm
-  command: [generator, "${GPU_MODEL:-Qwen/Qwen3-8B}", --engine, vllm]
+  command: generator ${GPU_MODEL:-Qwen/Qwen3-8B} --engine vllm ${VLLM_OPTIONS:-}
   shm_size: 8gb
 
 services:

@@ -63,6 +63,9 @@ async def test_an_engine_that_is_full_with_slots_to_spare_makes_room_too(deploym
         def room(self, free_slots):
             return max(2 - (256 - free_slots), 0)
 
+        def is_full(self):
+            return len(self._echoes) >= 2
+
     generator = Generator(deployment, ByteModel(), SmallCache(20), served_name="echo", slots=256)
     async with running(generator, ParserWorker(deployment)):
         for _ in range(2):

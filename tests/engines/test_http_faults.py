@@ -154,3 +154,17 @@ async def test_a_server_that_comes_back_with_another_model_is_the_engines_death(
         server.cards = [{"id": "other", "max_model_len": 300}]
         with pytest.raises(SetupError, match="another model"):
             await driver.reply()
+
+
+async def test_a_job_that_a_live_server_keeps_turning_away_fails_alone():
+    async with driving(Scripted(*[504] * 10, [10, "stop"])) as driver:
+        turned_away, fine = [await driver.reply() for _ in range(2)]
+    assert (turned_away.failure.code, fine.ids) == ("engine_error", [10])
+
+
+async def test_only_a_job_that_needs_its_seed_sends_one():
+    server = Scripted(*[[10, "stop"]] * 3)
+    async with driving(server) as driver:
+        for fields in ({}, {"seed": 5}, {"structured_outputs": {"regex": ".*"}}):
+            await driver.reply(temperature=1, **fields)
+    assert [body.get("seed") is not None for body in server.bodies] == [False, True, True]

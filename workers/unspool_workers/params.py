@@ -48,6 +48,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     top_k: int = 0  # 0: no limit
     min_p: float = 0.0
     seed: int = 0
+    is_seeded: bool = True  # False if the job left the seed to chance
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0

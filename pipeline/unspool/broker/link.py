@@ -100,7 +100,8 @@ class Link:
                 if monotonic() >= give_up_at:
                     raise Unavailable(
                         f"Cannot reach Redis at {self.address} ({why}). Start it, or name "
-                        "another with --redis-url or UNSPOOL_REDIS_URL."
+                        "another with --redis-url or UNSPOOL_REDIS_URL. If it uses TLS, see "
+                        "rediss:// and its ssl_ options."
                     ) from error
                 if not self._is_down and backoff > 0.02:
                     self._is_down = True

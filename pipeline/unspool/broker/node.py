@@ -52,6 +52,10 @@ class Node:
                     f"its certificate is not trusted ({cause.verify_message}). Use a host that "
                     "the certificate names, and give its issuer with ?ssl_ca_certs=FILE."
                 ) from None
+            if isinstance(cause, ssl.SSLError) and getattr(cause, "library", "") in ("X509", "PEM"):
+                raise Misconfigured(
+                    f"an ssl_ option names a file that is not PEM ({cause})."
+                ) from None
             raise
         finally:
             self.commands_under_way -= 1

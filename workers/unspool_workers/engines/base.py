@@ -56,5 +56,13 @@ class Engine(ABC):
         """How many more requests could start soon. An idle engine reports its death from here."""
         return free_slots
 
+    def is_full(self) -> bool:
+        """Whether a running request must leave before another can start, whatever the slots."""
+        return False
+
+    def can_resume(self, params: SamplingParams) -> bool:
+        """Whether such a request loses nothing if it is stopped and continued."""
+        return True
+
     async def aclose(self) -> None:  # noqa: B027 (most engines hold nothing to release)
         """Release the device and any processes."""

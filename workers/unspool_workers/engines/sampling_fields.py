@@ -14,6 +14,8 @@ def sampling_fields(request: Request) -> dict[str, Any]:
     params, done = request.params, len(request.output_ids)
     left = params.max_tokens - done
     is_greedy = params.temperature < GREEDY_BELOW
+    # A seed costs vLLM its fastest sampler. A constrained job may have to be replayed, though.
+    needs_seed = not is_greedy and (params.is_seeded or params.constraint)
     return {
         "max_tokens": left,
         "min_tokens": min(max(params.min_tokens - done, 0), left),
@@ -21,7 +23,7 @@ def sampling_fields(request: Request) -> dict[str, Any]:
         "top_p": params.top_p,
         "top_k": params.top_k or -1,
         "min_p": params.min_p,
-        "seed": None if is_greedy else params.seed % 2**63,  # to vLLM, -1 means no seed
+        "seed": params.seed % 2**63 if needs_seed else None,  # to vLLM, -1 means no seed
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
         "repetition_penalty": params.repetition_penalty,

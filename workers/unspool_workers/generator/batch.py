@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +24,6 @@ from unspool_workers.service import job_log
 log = logging.getLogger("unspool")
 
 _UNKNOWN_FIELD_DELAY = 5.0
-_RECENTLY = 2.0
 
 
 class EngineDied(UnspoolError):
@@ -45,7 +43,6 @@ class Batch:
         self._has_requests = asyncio.Event()
         self._is_stepping = False
         self._stepped_at = 0.0  # when the latest step began
-        self._produced_at = -math.inf
         self._adding_since: dict[Run, float] = {}  # oldest first
 
     def admit(self, run: Run, tasks: asyncio.TaskGroup) -> None:
@@ -61,9 +58,6 @@ class Batch:
         self._engine.abort(run.claim.name)
         self._on_room()
         return True
-
-    def is_producing(self) -> bool:
-        return monotonic() - self._produced_at < _RECENTLY
 
     def step_silence(self) -> float:
         """For how long the engine has owed a sign of life from within a step."""
@@ -88,8 +82,6 @@ class Batch:
                 log.exception("The engine died.")
                 raise EngineDied(f"lost its engine to {error!r}"[:1000]) from error
             self._is_stepping = False
-            if outputs:
-                self._produced_at = monotonic()
             for output in outputs:
                 self._record(output)
 
@@ -168,6 +160,7 @@ class Batch:
             output_ids = []
             plan = await asyncio.to_thread(lambda: make_plan(decode_job(claim.body), model))
             draft = Draft(plan, model)
+        run.can_resume = self._engine.can_resume(plan.params)
         self._adding_since[run] = monotonic()
         try:
             await self._engine.add(Request(claim.name, plan.prompt_ids, output_ids, plan.params))

@@ -114,7 +114,7 @@ class Claimer:
     ) -> list[Claim]:
         """Start the jobs, making room for those that push in. Return those that find none."""
         is_on_trial, unwanted = self._is_on_trial(), []
-        is_crowded = pushes_in and bool(claims) and self._is_crowded()
+        is_crowded = pushes_in and bool(claims) and self._engine.is_full()
         is_tight = is_crowded or len(self._runs) + len(claims) > self._slots
         for run in self._preemptible() if is_crowded else ():
             if not run.new_tokens:  # it would stand ahead, in the engine's own queue
@@ -140,17 +140,12 @@ class Claimer:
         self._batch.remove(run)
         run.publisher.hand_back(run)
 
-    def _is_crowded(self) -> bool:
-        """Slots are free, but the engine, which is working, has no room: its cache is full, say."""
-        free = self._slots - len(self._runs)
-        return free > 0 and self._batch.is_producing() and not self._engine.room(free)
-
     def _room(self) -> tuple[int, int]:
         """How many jobs to ask for: into free slots, and in place of batch jobs."""
         if self._is_closed():
             return 0, 0
         free = max(self._slots - len(self._runs), 0)
-        preemptible = 0 if free and not self._is_crowded() else len(self._preemptible())
+        preemptible = 0 if free and not self._engine.is_full() else len(self._preemptible())
         return min(self._engine.room(free), _CLAIM_SIZE), min(preemptible, _CLAIM_SIZE)
 
     def _is_closed(self) -> bool:
@@ -173,5 +168,6 @@ class Claimer:
             for run in reversed(self._runs.values())
             if run.claim.is_batch
             and not run.claim.is_suspect
+            and (run.can_resume or not run.new_tokens)
             and not (run.claim.has_turn and run.new_tokens < _BATCH_TURN_TOKENS)
         ]

@@ -69,6 +69,7 @@ def make_plan(job: Job, model: Model) -> Plan:
     settings["top_k"] = max(settings.get("top_k", 0), 0)
     params = SamplingParams(
         **settings,
+        is_seeded=job.seed is not None,
         max_tokens=min(job.max_tokens or room, room),
         stop_token_ids=list(model.stop_token_ids),
         thinking_token_budget=budget,

@@ -30,6 +30,7 @@ class Run:
     draft: Draft | None = None  # set once the engine has the job
     early: list[Output] = field(default_factory=list)  # what it made before `add` returned
     new_tokens: int = 0
+    can_resume: bool = True
 
 
 @dataclass(slots=True)

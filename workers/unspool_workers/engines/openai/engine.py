@@ -16,7 +16,7 @@ from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.sampling_fields import is_complete
 from unspool_workers.engines.streamed import StreamedEngine
 from unspool_workers.models.hf_model import HfModel
-from unspool_workers.params import JobFailure, SetupError
+from unspool_workers.params import JobFailure, SamplingParams, SetupError
 
 log = logging.getLogger("unspool")
 
@@ -26,6 +26,7 @@ _LONGEST_STEP = 0.1
 _STALLED_AFTER = 10.0  # of an outage; then another generator may do better
 _HUNG_AFTER = 300.0  # without a token from a server that answers
 _TRIES = 3  # in a row without a new token, while the server took the request on
+_TRIES_THROUGH_OUTAGES = 10  # in a row, each after the server had answered a trial request
 
 
 @dataclass(slots=True)
@@ -33,6 +34,7 @@ class _Progress:
     request: Request
     output_ids: list[int]
     failed_tries: int = 0
+    lost_tries: int = 0
 
 
 class OpenAiEngine(StreamedEngine):
@@ -63,6 +65,9 @@ class OpenAiEngine(StreamedEngine):
         await super().aclose()
         await self._upstream.aclose()
 
+    def can_resume(self, params: SamplingParams) -> bool:
+        return params.constraint is None
+
     def _window(self) -> int:
         return _WINDOW if self._is_up.is_set() else 0
 
@@ -73,6 +78,10 @@ class OpenAiEngine(StreamedEngine):
                 return await self._try(progress)
             except Unreachable as error:
                 self._lose(error)
+                progress.lost_tries += 1
+                if progress.lost_tries >= _TRIES_THROUGH_OUTAGES:
+                    why = f"The upstream is up, but keeps turning this job away: {error}"
+                    raise JobFailure("engine_error", why) from None
             except Broke as error:
                 progress.failed_tries += 1
                 if progress.failed_tries >= _TRIES:
@@ -105,7 +114,7 @@ class OpenAiEngine(StreamedEngine):
                         last = Output(request.id, ids, "stop" if reason == "stop" else "length")
                     elif ids:
                         progress.output_ids += ids
-                        progress.failed_tries = 0
+                        progress.failed_tries = progress.lost_tries = 0
                         self._emit(Output(request.id, ids))
         if last is None:
             raise Broke("its stream ended early")

@@ -10,6 +10,9 @@ import msgspec
 
 from unspool_workers.params import SetupError
 
+_SILENT_STREAM = (
+    330.0  # for one dead stream among live ones; a wholly hung server is noticed sooner
+)
 _CONNECT_TIMEOUT = 5.0
 _LIST_TIMEOUT = 5.0
 _BUSY = (408, 429, 502, 503, 504)
@@ -77,7 +80,7 @@ class Upstream:
             # Idle connections go before the server's usual five seconds, or a request can hit one.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             headers=headers | {"Content-Type": "application/json"},
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=_SILENT_STREAM),
         )
 
     async def aclose(self) -> None:

@@ -40,6 +40,10 @@ def vllm_config(options: EngineOptions) -> tuple[Any, str | None]:
 
 
 def _parse(options: EngineOptions) -> Any:
+    if any(word.partition("=")[0] == "--config" for word in options.vllm_arguments):
+        raise SetupError(
+            "unspool's own options would override --config. Give its settings as flags."
+        )
     is_auto_on_cpu = options.dtype == "auto" and current_platform.is_cpu()
     ours = ["--dtype", "float32" if is_auto_on_cpu else options.dtype]
     ours += ["--max-num-seqs", str(options.max_num_seqs)]

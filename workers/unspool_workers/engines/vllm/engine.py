@@ -25,6 +25,7 @@ from unspool_workers.logits.guidance import vocabulary_for
 from unspool_workers.params import JobFailure
 
 _STEPS_AHEAD = 2  # prompts are claimed for this many steps, so that the next is never short
+_FULL_CACHE = 0.9
 
 
 class Gauge(StatLoggerBase):  # type: ignore[misc]
@@ -84,6 +85,9 @@ class VllmEngine(StreamedEngine):
         if self._llm.errored:
             self._die(self._llm.dead_error)
         return super().room(free_slots)
+
+    def is_full(self) -> bool:
+        return bool(self._tasks) and self._has_queue and self._cache_in_use > _FULL_CACHE
 
     async def aclose(self) -> None:
         try:
