@@ -18,7 +18,7 @@ from tests.small_model import question, small_model, weights
 from tests.support import SMALL_MODEL, Processes, RedisServer
 from unspool import Client
 
-JOBS, TOKENS, ROUNDS = 16, 48, 5
+JOBS, TOKENS, ROUNDS = 16, 48, 4
 TOPICS = ["tides", "bread", "glaciers", "the postal service"]
 ASKED = [f"List {n + 20} facts about {TOPICS[n % 4]}{', please' * (n % 3)}." for n in range(JOBS)]
 FACT = {"type": "object", "properties": {"fact": {"type": "string"}}, "required": ["fact"]}
