@@ -49,7 +49,8 @@ class RedisServer:
         self.url = f"redis://127.0.0.1:{self.port}"
         self.redis = redis.Redis("127.0.0.1", self.port, protocol=2, retry=None)
         self._command = ["redis-server", "--bind", "127.0.0.1"]
-        self._command += ["--port", str(self.port), "--dir", str(folder), "--save", "", *settings]
+        self._command += ["--port", str(self.port), "--dir", str(folder), "--save", ""]
+        self._command += ["--appendonly", "yes", "--appendfsync", "no", *settings]
         self.process = None
 
     def start(self):

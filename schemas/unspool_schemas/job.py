@@ -48,6 +48,7 @@ class Job(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_field
     thinking_token_budget: Annotated[int, Meta(ge=-1, le=limits.MAX_TOKENS)] | None = None
     structured_outputs: StructuredOutputs | None = None
     continue_final_message: bool = False
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=limits.MAX_SALT_LENGTH)] | None = None
 
     # unspool's own
     id: str | None = None

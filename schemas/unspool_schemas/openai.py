@@ -14,7 +14,7 @@ from unspool_schemas.validation import job_from_fields
 # These cannot change the answer.
 _IGNORED = {
     "stream", "stream_options", "user", "store", "service_tier", "safety_identifier",
-    "prompt_cache_key", "prompt_cache_retention", "prediction", "request_id", "cache_salt",
+    "prompt_cache_key", "prompt_cache_retention", "prediction", "request_id",
     "prompt_cache_options",
 }  # fmt: skip
 

@@ -44,6 +44,7 @@ class Driver:
         running = {}
         for request in requests:
             try:
+                await self.engine.prepare(request.params)
                 await self.engine.add(request)
                 running[request.id] = request.params
             except JobFailure as failure:

@@ -55,5 +55,6 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     thinking_token_budget: int | None = None
     constraint: Constraint | None = None
     explain: bool = False
+    cache_salt: str | None = None  # only jobs with the same salt share cached prefixes
     extra_args: dict[str, Any] = {}
     reply_format: ReplyFormat = ReplyFormat()

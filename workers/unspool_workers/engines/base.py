@@ -42,9 +42,15 @@ class Engine(ABC):
     pulse = 0.0
     on_room: Callable[[], None] | None = None  # for the engine to call when `room` has grown
 
+    async def prepare(self, params: SamplingParams) -> None:  # noqa: B027 (optional)
+        """Do the slow work that comes before `add`, such as compiling a grammar.
+
+        It may raise `JobFailure`. Its time does not count as a stall, so it must end by itself.
+        """
+
     @abstractmethod
     async def add(self, request: Request) -> None:
-        """Take a request on, or raise `JobFailure` for what this engine cannot do."""
+        """Take a request on at once, or raise `JobFailure` for what this engine cannot do."""
 
     @abstractmethod
     def abort(self, request_id: str) -> None:

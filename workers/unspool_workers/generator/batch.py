@@ -164,6 +164,7 @@ class Batch:
             plan = await asyncio.to_thread(lambda: make_plan(decode_job(claim.body), model))
             draft = Draft(plan, model)
         run.can_resume = self._engine.can_resume(plan.params)
+        await self._engine.prepare(plan.params)
         self._adding_since[run] = monotonic()
         try:
             await self._engine.add(Request(claim.name, plan.prompt_ids, output_ids, plan.params))

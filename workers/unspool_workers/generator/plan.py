@@ -19,6 +19,7 @@ from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 _COPIED_FIELDS = (
     "temperature", "top_p", "top_k", "min_p", "min_tokens", "seed", "presence_penalty",
     "frequency_penalty", "repetition_penalty", "logit_bias", "extra_args", "explain",
+    "cache_salt",
 )  # fmt: skip
 
 

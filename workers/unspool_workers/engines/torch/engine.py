@@ -16,6 +16,7 @@ from unspool_workers.engines.torch.sampling import sample
 from unspool_workers.errors import JobFailure
 from unspool_workers.logits import BatchUpdate, MoveDirectionality, ProcessorConfig
 from unspool_workers.logits.chain import ProcessorChain, ProcessorClass
+from unspool_workers.params import SamplingParams
 
 log = logging.getLogger("unspool")
 
@@ -73,8 +74,10 @@ class TorchEngine(Engine):
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
                 layer.register_forward_hook(self._show_life)
 
+    async def prepare(self, params: SamplingParams) -> None:
+        await self._checker.check(params)
+
     async def add(self, request: Request) -> None:
-        await self._checker.check(request.params)
         row = self._by_id[request.id] = _Row(request, list(request.output_ids))
         self._arrivals.append(row)
 

@@ -24,6 +24,7 @@ from unspool_workers.errors import JobFailure
 from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.chain import ProcessorClass
 from unspool_workers.logits.guidance import vocabulary_for
+from unspool_workers.params import SamplingParams
 
 
 class Gauge(StatLoggerBase):  # type: ignore[misc]
@@ -59,15 +60,18 @@ class VllmEngine(StreamedEngine):
         self._backlog = Backlog(llm.vllm_config)
         gauge.on_step = self._note_step
 
-    async def add(self, request: Request) -> None:
+    async def prepare(self, params: SamplingParams) -> None:
         obstacle = self._bridging.obstacle
-        if obstacle and (need := need_for_bridge(request.params)):
+        if obstacle and (need := need_for_bridge(params)):
             raise JobFailure(
                 "invalid_request",
                 f"This generator cannot apply {need}: {obstacle}. "
                 "Leave that out, or send the job to another generator.",
             )
-        await self._checker.check(request.params)
+        await self._checker.check(params)
+
+    async def add(self, request: Request) -> None:
+        obstacle = self._bridging.obstacle
         self._backlog.note_prompt(len(request.prompt_ids) + len(request.output_ids))
         is_bridged = not obstacle and (bool(self._bridging.custom) or is_better_bridged(request))
         self._follow(request.id, lambda: self._run(request, is_bridged))
