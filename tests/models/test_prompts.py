@@ -176,3 +176,8 @@ async def test_a_prompt_that_is_too_long_fails_alone_and_stop_strings_span_token
         stopped = await client.result(await client.submit(short_question(count, stop=stop)))
     assert too_long.error.code == "prompt_too_long" and "8,192" in too_long.error.message
     assert (stopped.content, stopped.finish_reason) == (whole.content.split(stop)[0], "stop")
+
+
+def test_control_tokens_are_the_added_tokens_that_are_flagged_special():
+    tokens = small_model().control_tokens
+    assert (tokens[1], tokens[2], len(tokens)) == ("<|im_start|>", "<|im_end|>", 17)

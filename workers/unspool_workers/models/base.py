@@ -27,6 +27,7 @@ class Model(ABC):
     vocab_size: int
     context_length: int
     stop_token_ids: Sequence[int] = ()
+    control_tokens: Mapping[int, str] = {}  # the added tokens that are flagged special, by id
     sampling_defaults: Mapping[str, Any] = {}
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None

@@ -52,6 +52,8 @@ class HfModel(Model):
             raise SetupError(f"{name!r} has no tokenizer.json. Use a copy of it that has one.")
         self.tokenizer.backend_tokenizer.no_truncation()
         self.tokenizer.backend_tokenizer.no_padding()
+        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        self.control_tokens = {id_: token.content for id_, token in added.items() if token.special}
         self.template = ChatTemplate(self.tokenizer, chat_template)
 
         text_config = self.config.get_text_config()

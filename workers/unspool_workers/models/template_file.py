@@ -1,0 +1,83 @@
+"""The chat template in a file that a user names."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from unspool_workers.errors import SetupError
+
+MAX_TEMPLATE_FILE_BYTES = 16 << 20  # a tokenizer_config.json also lists every added token
+
+_CURE = "Give a Jinja file, or a JSON file that holds a `chat_template`."
+_JINJA_TAG = re.compile(r"\{[{%]")
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')
+
+
+def read_template(path: Path) -> str:
+    """The Jinja text in the file, or under its `chat_template` key. Raises `SetupError`."""
+    text = _read_text(path)
+    if not text.strip():
+        raise SetupError(f"{path} is empty. {_CURE}")
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if path.suffix.lower() == ".json" or _JSON_OBJECT.match(text):
+            raise SetupError(f"{path} is not valid JSON: {error}. {_CURE}") from None
+    else:
+        text = _template_in(document, path)
+    if not _JINJA_TAG.search(text):
+        raise SetupError(f"{path} holds no Jinja tag, so it cannot render messages. {_CURE}")
+    return text.replace("\r\n", "\n")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEMPLATE_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}. {_CURE}") from None
+    if len(data) > MAX_TEMPLATE_FILE_BYTES:
+        raise SetupError(f"{path} is over the limit of {MAX_TEMPLATE_FILE_BYTES:,} bytes. {_CURE}")
+    try:
+        if b"\0" not in data:  # UTF-16 without a byte order mark would pass for UTF-8
+            return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        pass
+    raise SetupError(f"{path} is not UTF-8 text. Save it as that.")
+
+
+def _template_in(document: Any, path: Path) -> str:
+    match document:
+        case {"chat_template": str(template)}:
+            return template
+        case {"chat_template": list(entries)} | list(entries):
+            named = {
+                str(entry.get("name")): entry.get("template")
+                for entry in entries
+                if isinstance(entry, dict)
+            }
+        case {"chat_template": dict(named)}:
+            pass
+        case _:
+            named = {}
+    templates = {name: text for name, text in named.items() if isinstance(text, str)}
+    if not templates:
+        raise SetupError(f"{path} is JSON, but holds no `chat_template`. {_CURE}")
+    if "default" not in templates and len(templates) > 1:
+        raise SetupError(
+            f"{path} holds the templates {', '.join(sorted(templates))}, and none is named "
+            "`default`. Save the one to use as a Jinja file."
+        )
+    return as_one_template(templates)
+
+
+def as_one_template(named: dict[str, str]) -> str:
+    """A template that chooses as transformers does: `tool_use` with tools, or else `default`."""
+    default = named.get("default") or next(iter(named.values()))
+    with_tools = named.get("tool_use", default)
+    if with_tools == default:
+        return default
+    # Jinja drops a template's last newline, and `+` keeps the whitespace beside a tag.
+    with_tools, default = with_tools.removesuffix("\n"), default.removesuffix("\n")
+    return "{% if tools +%}" + with_tools + "{%+ else +%}" + default + "{%+ endif %}"
