@@ -44,7 +44,8 @@ benchmarks: .venv/.dev redis
 # vLLM is left out: it pins a torch of its own, so it gets an environment of its own.
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra torch --extra openai --group dev --group benchmarks pyproject.toml -o constraints.txt
+		--extra torch --extra openai --group dev --group fuzz --group benchmarks pyproject.toml \
+		-o constraints.txt
 
 redis:
 	@sh scripts/get-redis.sh

@@ -115,10 +115,10 @@ def test_where_no_name_is_close_the_choices_are_listed():
 
 def test_users_own_json_may_hold_any_key_and_keeps_its_order():
     mine = {"z": None, "index": [1, 2.5, 2**70], "a": {"é": "🌊"}}
-    job = echo_job("Hi", tools=[tool(parameters=mine)], metadata=mine, extra_args=mine)
+    job = echo_job("Hi", tools=[tool(parameters={"const": mine})], metadata=mine, extra_args=mine)
     stored = decode_job(encode_job(job))
     assert stored == job
-    assert list(stored.tools[0]["function"]["parameters"]) == list(mine)
+    assert list(stored.tools[0]["function"]["parameters"]["const"]) == list(mine)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +153,40 @@ def test_each_limit_is_exact(field, limit, of_size):
     assert field in refusal(**{field: of_size(limit + 1)})
 
 
-def test_the_size_of_a_job_is_counted_in_bytes():
-    assert len(encode_job(echo_job("a" * (limits.MAX_JOB_BYTES - 1000)))) < limits.MAX_JOB_BYTES
-    assert f"limit is {limits.MAX_JOB_BYTES:,}" in refusal("é" * (limits.MAX_JOB_BYTES // 2))
+def test_the_size_of_a_job_is_that_of_its_stored_json():
+    room = limits.MAX_JOB_BYTES - len(encode_job(echo_job("")))
+    assert len(encode_job(echo_job("a" * room))) == limits.MAX_JOB_BYTES
+    assert "16,777,217 bytes" in refusal("é" + "a" * (room - 1))
+
+
+@pytest.mark.parametrize("control", "\x1b\x07\0\r\n\u202e")
+def test_a_model_s_name_holds_no_control_characters(control):
+    said = refusal(model=f"a{control}b")
+    assert "`model` must not hold control" in said
+    assert said.isprintable()
+
+
+def test_a_quoted_name_cannot_forge_a_line():
+    with pytest.raises(InvalidJob, match=re.escape(r"`a\n12:00:00 ERROR forged\n`")):
+        job_from_fields({"a\n12:00:00 ERROR forged\n": 1})
+
+
+@pytest.mark.parametrize(
+    "newer",
+    [
+        {"lane": "overnight"},
+        {"messages": [{"role": "critic", "content": "Hi"}]},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+    ],
+)
+def test_a_stored_job_with_a_value_from_a_newer_version_is_left_for_one(newer):
+    with pytest.raises(UnknownField):
+        decode_job(json.dumps(json.loads(encode_job(echo_job("Hi"))) | newer).encode())
+
+
+def test_a_stored_job_opens_though_it_would_not_be_accepted_today():
+    job = echo_job("Hi", model="a\tb", tools=[tool(parameters={"port": {"type": "string"}})])
+    assert decode_job(msgspec.json.encode(job)) == job
 
 
 @pytest.mark.parametrize("job_id", ["", "a b", "a\n", "{a}", "a/b", "-a", "..", "é", uuid.uuid4()])

@@ -10,7 +10,7 @@ class InvalidJob(UnspoolError, ValueError):
 
 
 class UnknownField(InvalidJob):
-    """The job has a field that this version does not know: a typo, or a newer producer."""
+    """The job has a field or a choice that this version does not know: a typo, or a newer one."""
 
 
 class JobConflict(UnspoolError):

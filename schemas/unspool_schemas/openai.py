@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from unspool_schemas import openai_parts
 from unspool_schemas.chat import NamedToolChoice
 from unspool_schemas.errors import InvalidJob
 from unspool_schemas.job import Job
+from unspool_schemas.json_text import read_json
 from unspool_schemas.shapes import check_values, shown
 from unspool_schemas.validation import job_from_fields
 
@@ -15,7 +17,7 @@ from unspool_schemas.validation import job_from_fields
 _IGNORED = {
     "stream", "stream_options", "user", "store", "service_tier", "safety_identifier",
     "prompt_cache_key", "prompt_cache_retention", "prediction", "request_id",
-    "prompt_cache_options",
+    "prompt_cache_options", "cache_prompt", "keep_alive", "usage", "guided_decoding_backend",
 }  # fmt: skip
 
 # These could, so each is accepted only at the value that asks for nothing.
@@ -25,88 +27,91 @@ _HARMLESS_VALUES: dict[str, Any] = {
     "include_stop_str_in_output": False, "stop_token_ids": [], "bad_words": [], "priority": 0,
     "functions": [], "function_call": "none", "audio": None, "web_search_options": None,
     "prompt_logprobs": None, "guided_grammar": None, "moderation": None,
+    "skip_special_tokens": True, "spaces_between_special_tokens": True, "length_penalty": 1.0,
+    "add_special_tokens": False, "include_reasoning": True, "return_token_ids": False,
+    "return_tokens_as_token_ids": False, "return_prompt_text": False, "early_stopping": False,
+    "truncate_prompt_tokens": None, "allowed_token_ids": None, "chat_template": None,
+    "documents": [], "mm_processor_kwargs": {}, "media_io_kwargs": {}, "logits_processors": [],
+    "separate_reasoning": True, "stream_reasoning": True, "no_stop_trim": False,
+    "return_hidden_states": False, "typical_p": 1.0, "mirostat": 0, "safe_prompt": False,
 }  # fmt: skip
 
 # Data frames and some languages write every number with a point.
 _WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "seed", "thinking_token_budget")
+_UNSET_AT_MINUS_ONE = ("max_tokens", "seed")
 
-_RENAMED = {"max_completion_tokens": "max_tokens", "vllm_xargs": "extra_args"}
-
-# Hints for a provider's cache, and what client libraries add to a reply, which comes back when that
-# reply joins the history.
-_ECHOED = {
-    "cache_control", "prompt_cache_breakpoint", "index", "parsed", "parsed_arguments",
-    "annotations", "provider_specific_fields",
+# Where both names are given, these two spellings win.
+_NEWER_NAMES = {"max_completion_tokens": "max_tokens", "vllm_xargs": "extra_args"}
+_OTHER_NAMES = {
+    "max_new_tokens": "max_tokens", "max_output_tokens": "max_tokens", "n_predict": "max_tokens",
+    "num_predict": "max_tokens", "min_new_tokens": "min_tokens", "random_seed": "seed",
+    "repeat_penalty": "repetition_penalty", "stop_sequences": "stop",
+    "thinking_budget": "thinking_token_budget", "json_schema": "guided_json",
+    "regex": "guided_regex",
 }  # fmt: skip
+
+_PARTS = {
+    "messages": openai_parts.translate_messages,
+    "tools": openai_parts.translate_tools,
+    "tool_choice": openai_parts.translate_tool_choice,
+    "response_format": openai_parts.translate_response_format,
+}
 
 
 def job_from_request(body: Mapping[str, Any]) -> Job:
     if not isinstance(body, Mapping):
         raise InvalidJob(f"A request must be a JSON object, not {type(body).__name__}.")
-    fields = {key: value for key, value in body.items() if value is not None}
-    for name in _IGNORED:
-        fields.pop(name, None)
-    for name, harmless in _HARMLESS_VALUES.items():
-        if fields.pop(name, harmless) != harmless:
-            raise InvalidJob(f"`{name}` is not supported. Leave it out of the request.")
-    for spelling, name in _RENAMED.items():
-        if spelling in fields:
-            fields[name] = fields.pop(spelling)
-    for name in _WHOLE_NUMBERS:
-        if isinstance(number := fields.get(name), float) and number.is_integer():
-            fields[name] = int(number)
-    if fields.get("top_p") == 0:  # OpenAI allows it, but engines do not
-        fields |= {"top_p": None, "top_k": 1}
-    if fields.pop("add_generation_prompt", True) is not True and not fields.get(
-        "continue_final_message"
-    ):
-        raise InvalidJob("`add_generation_prompt` can be false only with `continue_final_message`.")
-    for name in ("tools", "stop"):
-        if fields.get(name) in ([], ""):
-            del fields[name]
-    for name in ("messages", "tools", "tool_choice", "response_format"):
+    fields = {k: v for k, v in body.items() if v is not None and k not in _IGNORED}
+    _refuse_unsupported(fields)
+    _translate_names(fields)
+    _translate_thinking(fields)
+    _translate_unset_values(fields)
+    for name, translate in _PARTS.items():
         if name in fields:
-            fields[name] = _tidy(fields[name])
-    for message in _objects_in(fields.get("messages")):
-        _translate_message(message)
-    for tool in _objects_in(fields.get("tools")):
-        tool.setdefault("type", "function")
-    _translate_effort(fields)
+            fields[name] = translate(fields[name])
     _translate_constraint(fields)
     _translate_allowed_tools(fields)
     return job_from_fields(fields)
 
 
-def _tidy(value: Any, depth: int = 5) -> Any:
-    """Copy OpenAI's own structure without nulls and echoes. Users' JSON inside it is kept."""
-    if depth and hasattr(value, "model_dump"):  # a reply object, appended to the history as it is
-        value = value.model_dump()
-    if depth and isinstance(value, list | tuple):
-        return [_tidy(item, depth - 1) for item in value]
-    if depth and isinstance(value, Mapping):
-        return {
-            key: item if key in ("parameters", "schema", "arguments") else _tidy(item, depth - 1)
-            for key, item in value.items()
-            if item is not None and key not in _ECHOED
-        }
-    return value
+def _refuse_unsupported(fields: dict[str, Any]) -> None:
+    if fields.get("n", 1) != 1:
+        raise InvalidJob(
+            "`n` must be 1 here, since a job is one choice. Submit a job for each choice, or send "
+            "the request to /v1/chat/completions or `unspool batch`, which do that."
+        )
+    for name, harmless in _HARMLESS_VALUES.items():
+        if fields.pop(name, harmless) != harmless:
+            value = msgspec.json.encode(harmless).decode()
+            raise InvalidJob(f"`{name}` is not supported. Leave it out, or set it to {value}.")
+    is_prompted = fields.pop("add_generation_prompt", True) is True
+    if not (is_prompted or fields.get("continue_final_message")):
+        raise InvalidJob("`add_generation_prompt` can be false only with `continue_final_message`.")
 
 
-def _objects_in(value: Any) -> list[dict[str, Any]]:
-    """Anything else is left for validation to name."""
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+def _translate_names(fields: dict[str, Any]) -> None:
+    for spelling, name in _NEWER_NAMES.items():
+        if spelling in fields:
+            fields[name] = fields.pop(spelling)
+    for spelling, name in _OTHER_NAMES.items():
+        if spelling in fields:
+            value = fields.pop(spelling)
+            if fields.setdefault(name, value) != value:
+                raise InvalidJob(f"`{spelling}` is another name for `{name}`. Send only one.")
 
 
-def _translate_message(message: dict[str, Any]) -> None:
-    if (reasoning := message.pop("reasoning_content", None)) is not None:
-        message.setdefault("reasoning", reasoning)
-    if (refusal := message.pop("refusal", None)) is not None:
-        message.setdefault("content", refusal)
-    if message.get("tool_calls") == []:
-        del message["tool_calls"]
-    for part in _objects_in(message.get("content")):
-        if part.get("type") == "refusal" and "refusal" in part:
-            part.update(type="text", text=part.pop("refusal"))
+def _translate_unset_values(fields: dict[str, Any]) -> None:
+    for name in _WHOLE_NUMBERS:
+        if isinstance(number := fields.get(name), float) and number.is_integer():
+            fields[name] = int(number)
+    for name in _UNSET_AT_MINUS_ONE:
+        if fields.get(name) == -1:
+            del fields[name]
+    for name in ("tools", "stop"):
+        if fields.get(name) in ([], ""):
+            del fields[name]
+    if fields.get("top_p") == 0:  # OpenAI allows it, but engines do not
+        fields |= {"top_p": None, "top_k": 1}
 
 
 class _Allowed(msgspec.Struct):
@@ -132,14 +137,49 @@ def _translate_allowed_tools(fields: dict[str, Any]) -> None:
     fields["tool_choice"] = allowed.mode
 
 
-def _translate_effort(fields: dict[str, Any]) -> None:
-    effort = fields.pop("reasoning_effort", None)
-    if not isinstance(effort, str | None):
-        raise InvalidJob("Expected `str` - at `$.reasoning_effort`")
-    switches = fields.get("chat_template_kwargs", {})
-    if effort is not None and isinstance(switches, dict):
+class _AnthropicThinking(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+
+
+class _OpenRouterReasoning(msgspec.Struct, forbid_unknown_fields=True):
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: int | None = None
+
+
+class _Thinking(msgspec.Struct):
+    """The ways in which a request turns reasoning on or off, or limits it."""
+
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    think: bool | None = None
+    thinking: bool | _AnthropicThinking | None = None
+    reasoning: _OpenRouterReasoning | None = None
+
+
+def _translate_thinking(fields: dict[str, Any]) -> None:
+    given = {name: fields.pop(name) for name in _Thinking.__struct_fields__ if name in fields}
+    check_values(given)
+    try:
+        asked = msgspec.convert(given, _Thinking)
+    except msgspec.ValidationError as error:
+        raise InvalidJob(shown(error, 200)) from None
+    reasoning, thinking = asked.reasoning or _OpenRouterReasoning(), asked.thinking
+    budget = reasoning.max_tokens
+    if isinstance(thinking, _AnthropicThinking):
+        budget, thinking = thinking.budget_tokens, thinking.type != "disabled"
+    if budget is not None:
+        fields.setdefault("thinking_token_budget", budget)
+
+    implied: dict[str, Any] = {}
+    if (effort := asked.reasoning_effort or reasoning.effort) is not None:
         implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        fields["chat_template_kwargs"] = implied | switches
+    for switch in (reasoning.enabled, thinking, asked.think, asked.enable_thinking):
+        if switch is not None:
+            implied["enable_thinking"] = switch
+    if implied and isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
+        fields["chat_template_kwargs"] = implied | variables
 
 
 def _translate_constraint(fields: dict[str, Any]) -> None:
@@ -156,8 +196,8 @@ def _translate_constraint(fields: dict[str, Any]) -> None:
         form.setdefault("json", {"type": "object"})
     if isinstance(form.get("json"), str):
         try:
-            form["json"] = msgspec.json.decode(form["json"])
-        except (ValueError, RecursionError) as error:
+            form["json"] = read_json(form["json"])
+        except ValueError as error:
             raise InvalidJob(f"`structured_outputs.json` is not JSON: {error}") from None
     if form:
         fields["structured_outputs"] = form

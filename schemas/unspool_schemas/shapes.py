@@ -10,30 +10,42 @@ import msgspec
 from msgspec import inspect
 
 from unspool_schemas.errors import InvalidJob, UnknownField
-from unspool_schemas.limits import MAX_NESTING
+from unspool_schemas.limits import MAX_NESTING, MAX_VALUES
 
 _BINARY = (bytes, bytearray, memoryview)
 _FEW_FIELDS = 10
 
 
 def shown(value: object, length: int = 80) -> str:
-    """A user's value, short enough for a message and sure to encode."""
+    """A user's value, short enough for a message, on one line, and sure to encode."""
     text = str(value)
     if len(text) > length:
         text = f"{text[: length // 2]}...{text[-length // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def check_values(value: Any, path: tuple[Any, ...] = ()) -> None:
-    """Refuse what JSON cannot hold or would change, and nesting that would exhaust a stack."""
+def too_many_values() -> InvalidJob:
+    return InvalidJob(
+        f"The request holds more than {MAX_VALUES:,} JSON values, which is the limit. Send fewer "
+        "messages or tools, and large data as one string."
+    )
+
+
+def check_values(value: Any, path: tuple[Any, ...] = (), room: int = MAX_VALUES - 1) -> int:
+    """Refuse what JSON cannot hold or would change, and what is nested or counted past a limit.
+
+    `room` is how many values `value` may hold. Returns what is left of it.
+    """
     if isinstance(value, dict | list | tuple):
         if len(path) >= MAX_NESTING:
             raise _invalid(f"Nested deeper than {MAX_NESTING} levels", path)
+        if (room := room - len(value)) < 0:
+            raise too_many_values()
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if not _is_plain(key):
                 check_values(key, path)
             if not _is_plain(item):
-                check_values(item, (*path, key))
+                room = check_values(item, (*path, key), room)
     elif isinstance(value, str):
         try:
             value.encode()
@@ -53,7 +65,8 @@ def check_values(value: Any, path: tuple[Any, ...] = ()) -> None:
             raise _invalid(
                 f"Expected JSON data, got `{type(value).__name__}`{cure}", path
             ) from None
-        check_values(plain, path)
+        return check_values(plain, path, room)
+    return room
 
 
 def check_names(value: Any, kind: type) -> None:
@@ -91,7 +104,9 @@ def _checker(kind: inspect.Type) -> _Checker:
             for index, item in enumerate(value):
                 items(item, (*path, index))
         elif choices and isinstance(value, str) and value not in choices:
-            raise _invalid(f"Expected one of {_listed(choices)}, got `{shown(value)}`", path)
+            raise UnknownField(
+                f"Expected one of {_listed(choices)}, got `{shown(value)}` - at `{_spelled(path)}`"
+            )
 
     return check
 

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from unspool_schemas import limits
-from unspool_schemas.errors import InvalidJob
+from unspool_schemas.errors import InvalidJob, UnknownField
 from unspool_schemas.job import Job
+from unspool_schemas.json_schema import stray_key
 from unspool_schemas.shapes import check_names, check_values, shown
 
 _JOB_ID = re.compile(rf"\w[\w.:-]{{0,{limits.MAX_ID_LENGTH - 1}}}", re.ASCII)
@@ -17,39 +18,40 @@ _TOOL_NAME = re.compile(r"[\w.-]+")
 
 def encode_job(job: Job) -> bytes:
     """Validate a job that a program built, and return its JSON."""
+    return msgspec.json.encode(checked_job(job))
+
+
+def checked_job(job: Job) -> Job:
+    """Validate a job that a program built, and return a copy that holds only plain JSON."""
     if not isinstance(job, Job):
         raise InvalidJob(f"Expected a Job, got {type(job).__name__}: use Job.from_openai(body).")
     checked = job_from_fields(msgspec.structs.asdict(job))
     for name in ("id", "model", "lane"):  # these make keys, so a UUID or an enum will not do
         if not isinstance(value := getattr(job, name), str | None):
             raise InvalidJob(f"Expected `str`, got `{type(value).__name__}` - at `$.{name}`")
-    return msgspec.json.encode(checked)
+    return checked
 
 
 def decode_job(data: bytes) -> Job:
+    """Read a stored job. Limits are not checked again: it was accepted under those of its day."""
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidJob(f"The job is not a JSON object: {error}") from None
-    return job_from_fields(fields)
+    return _typed(fields, data)
 
 
 def job_from_fields(fields: dict[str, Any]) -> Job:
-    check_values(fields)
+    check_values({name: value for name, value in fields.items() if value is not None})
     try:
         data = msgspec.json.encode(fields)
+        plain = msgspec.json.decode(data)
     except (TypeError, ValueError) as error:
         raise InvalidJob(f"The job cannot be written as JSON: {error}") from None
-    if len(data) > limits.MAX_JOB_BYTES:
-        raise InvalidJob(f"The job is {len(data):,} bytes; the limit is {limits.MAX_JOB_BYTES:,}.")
-    try:
-        plain = msgspec.json.decode(data)
-        _refuse_media(plain.get("messages"))
-        check_names(plain, Job)
-        job = msgspec.json.decode(data, type=Job)
-    except msgspec.ValidationError as error:
-        raise InvalidJob(str(error)) from None
-    _check_fields_agree(job)
+    job = _typed(plain, data)
+    _check_sizes(job)
+    _check_names_in(job)
+    _check_schemas(job)
     return job
 
 
@@ -57,25 +59,65 @@ def is_job_id(text: str) -> bool:
     return _JOB_ID.fullmatch(text) is not None
 
 
+def _typed(fields: dict[str, Any], data: bytes) -> Job:
+    """`fields` is `data`, decoded without types."""
+    _refuse_media(fields.get("messages"))
+    check_names(fields, Job)
+    try:
+        job = msgspec.json.decode(data, type=Job)
+    except msgspec.ValidationError as error:
+        raise InvalidJob(str(error)) from None
+    _check_fields_agree(job)
+    return job
+
+
 def _refuse_media(messages: Any) -> None:
     for index, message in enumerate(messages if isinstance(messages, list) else ()):
         parts = message.get("content") if isinstance(message, dict) else None
         for part in parts if isinstance(parts, list) else ():
             if isinstance(part, dict) and part.get("type", "text") != "text":
-                raise InvalidJob(
+                raise UnknownField(
                     f"`{shown(part['type'])}` parts are not supported: send text only, without "
                     f"images, audio or files - at `$.messages[{index}].content`"
                 )
 
 
-def _check_fields_agree(job: Job) -> None:
+def _check_sizes(job: Job) -> None:
+    if (size := len(msgspec.json.encode(job))) > limits.MAX_JOB_BYTES:
+        raise InvalidJob(f"The job is {size:,} bytes; the limit is {limits.MAX_JOB_BYTES:,}.")
+    if len(msgspec.json.encode(job.metadata)) > limits.MAX_METADATA_BYTES:
+        raise InvalidJob(f"`metadata` is over its limit of {limits.MAX_METADATA_BYTES:,} bytes.")
+
+
+def _check_names_in(job: Job) -> None:
     if job.id is not None and not is_job_id(job.id):
         raise InvalidJob(
             f"`id` must be 1 to {limits.MAX_ID_LENGTH} ASCII letters, digits or `_.:-`, "
             "and start with a letter, a digit or `_`."
         )
-    if len(msgspec.json.encode(job.metadata)) > limits.MAX_METADATA_BYTES:
-        raise InvalidJob(f"`metadata` is over its limit of {limits.MAX_METADATA_BYTES:,} bytes.")
+    if not job.model.isprintable():  # the name is shown in metrics, logs and terminals
+        raise InvalidJob(f"`model` must not hold control characters, as `{shown(job.model)}` does.")
+
+
+def _check_schemas(job: Job) -> None:
+    schemas = {
+        f"tools[{index}].function.parameters": tool["function"].get("parameters", {})
+        for index, tool in enumerate(job.tools or ())
+    }
+    if form := job.answer_form:
+        is_own = form is job.structured_outputs
+        place = "structured_outputs.json" if is_own else "response_format.json_schema.schema"
+        schemas[place] = form.get("json", {})
+    for place, schema in schemas.items():
+        if (key := stray_key(schema)) is not None:
+            raise InvalidJob(
+                f"This is not a JSON Schema, and as one it would allow anything: `{shown(key)}` "
+                'is no keyword. Describe an object as {"type": "object", "properties": {...}} '
+                f"- at `$.{place}`"
+            )
+
+
+def _check_fields_agree(job: Job) -> None:
     if job.min_tokens and job.max_tokens and job.min_tokens > job.max_tokens:
         raise InvalidJob("`min_tokens` must not be greater than `max_tokens`.")
     for index, message in enumerate(job.messages):

@@ -6,6 +6,7 @@ from typing import IO, Any
 import click
 
 from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_schemas.openai_parts import PARAMETERS_SPELLINGS
 
 _MAX_FILE_BYTES = 4 * MAX_JOB_BYTES  # indentation and UTF-16 make a file larger than its job
 
@@ -31,15 +32,17 @@ def read_object(file: IO[bytes]) -> dict[str, Any]:
 
 
 def read_tools(file: IO[bytes]) -> Any:
-    """A list of tools, one tool, or a request that has some."""
+    """A list of tools, one tool, a request that has some, or an MCP server's `tools/list` reply."""
     tools = _read_json(file)
+    if isinstance(tools, dict) and isinstance(tools.get("result"), dict):
+        tools = tools["result"]
     return tools.get("tools", [tools]) if isinstance(tools, dict) else tools
 
 
 def read_schema(file: IO[bytes]) -> Any:
-    """A JSON schema, bare or in OpenAI's wrappers, which as schemas would allow anything."""
+    """A JSON schema: bare, in one of OpenAI's wrappers, or as the parameters of a tool."""
     schema: Any = read_object(file)
-    for wrapper in ("response_format", "json_schema", "schema"):
-        if isinstance(schema.get(wrapper), dict):
+    for wrapper in ("response_format", "json_schema", "schema", "function", *PARAMETERS_SPELLINGS):
+        if isinstance(schema.get(wrapper), dict) and "properties" not in schema:
             schema = schema[wrapper]
     return schema

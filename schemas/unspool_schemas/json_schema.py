@@ -1,0 +1,42 @@
+"""Telling a JSON Schema from other JSON.
+
+JSON Schema ignores unknown keys. So a tool, a sample answer or a bare map of properties is a valid
+schema too, and one that allows everything.
+"""
+
+from typing import Any
+
+_NUMBER = (int, float)
+_SCHEMA = (dict, bool)
+
+# Each keyword that restricts an answer, with the types that its value can have.
+_ASSERTIONS: dict[str, type | tuple[type, ...]] = {
+    "type": (str, list), "enum": list, "const": object, "$ref": str, "$dynamicRef": str,
+    "allOf": list, "anyOf": list, "oneOf": list, "not": _SCHEMA, "if": _SCHEMA,
+    "properties": dict, "patternProperties": dict, "additionalProperties": _SCHEMA,
+    "unevaluatedProperties": _SCHEMA, "propertyNames": _SCHEMA, "required": list,
+    "dependencies": dict, "dependentRequired": dict, "dependentSchemas": dict,
+    "minProperties": _NUMBER, "maxProperties": _NUMBER,
+    "items": _SCHEMA, "prefixItems": list, "unevaluatedItems": _SCHEMA, "contains": _SCHEMA,
+    "minItems": _NUMBER, "maxItems": _NUMBER, "uniqueItems": bool,
+    "pattern": str, "minLength": _NUMBER, "maxLength": _NUMBER,
+    "minimum": _NUMBER, "maximum": _NUMBER, "exclusiveMinimum": _NUMBER,
+    "exclusiveMaximum": _NUMBER, "multipleOf": _NUMBER,
+}  # fmt: skip
+
+# These keywords only describe. A schema with nothing else means "any JSON" on purpose.
+_ANNOTATIONS: dict[str, type | tuple[type, ...]] = {
+    "$schema": str, "$id": str, "$comment": str, "$defs": dict, "definitions": dict,
+    "title": str, "description": str, "format": str, "default": object, "examples": list,
+    "deprecated": bool, "readOnly": bool, "writeOnly": bool, "nullable": bool,
+}  # fmt: skip
+
+
+def stray_key(schema: dict[str, Any]) -> str | None:
+    """A key that shows `schema` to be something else, or None if it is a schema."""
+    if any(isinstance(schema[key], kind) for key, kind in _ASSERTIONS.items() if key in schema):
+        return None
+    for key, value in schema.items():
+        if not (isinstance(value, _ANNOTATIONS.get(key, ())) or str(key).startswith("x-")):
+            return key
+    return None
