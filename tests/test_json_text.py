@@ -24,10 +24,10 @@ def test_too_many_values_are_refused_undecoded(item):
 
 @settings(derandomize=True, max_examples=300, database=None)
 @given(st.lists(TRICKY, min_size=2, max_size=6), st.integers(1, 7))
-def test_commas_count_only_outside_strings_wherever_a_chunk_ends(texts, chunk_bytes):
-    data = json.dumps(texts).encode()
+def test_commas_count_only_outside_strings_wherever_a_chunk_ends(texts, chunk_length):
+    data = json.dumps(texts)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_text, "_CHUNK_BYTES", chunk_bytes)
+        patch.setattr(json_text, "_CHUNK_LENGTH", chunk_length)
         patch.setattr(json_text, "MAX_VALUES", len(texts) - 1)
         assert not json_text._has_too_many_values(data)
         patch.setattr(json_text, "MAX_VALUES", len(texts) - 2)
@@ -43,3 +43,11 @@ def test_a_job_from_python_has_the_same_limit():
     assert encode_job(echo_job("Hi", extra_args={"a": [0] * (MAX_VALUES - 20)}))
     with pytest.raises(InvalidJob, match="500,000 JSON values"):
         encode_job(echo_job("Hi", extra_args={"a": [[0]] * (MAX_VALUES // 2)}))
+
+
+def test_a_number_that_would_be_slow_to_convert_is_refused():
+    assert json_text.read_json("-" + "9" * 300) == 1 - 10**300
+    with pytest.raises(ValueError, match="300 digits"):
+        json_text.read_json("1" + "0" * 300)
+    with pytest.raises(InvalidJob, match=r"300 digits - at `\$.extra_args.a`"):
+        encode_job(echo_job("Hi", extra_args={"a": 10**300}))

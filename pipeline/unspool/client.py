@@ -11,7 +11,7 @@ from unspool.broker.events import Events
 from unspool.broker.feed import Delivery, Subscription
 from unspool.broker.jobs import Jobs
 from unspool.broker.vacancies import Vacancies
-from unspool_schemas import Event, Job, Result
+from unspool_schemas import Event, Job, Result, Unavailable
 from unspool_schemas.results import JobState
 
 
@@ -39,6 +39,7 @@ class Client:
         self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
         self._subscriptions: set[Subscription] = set()
+        self._is_closed = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -48,9 +49,11 @@ class Client:
 
     async def close(self) -> None:
         """Let go of the connections. Jobs go on."""
+        self._is_closed = True
         while self._subscriptions:
             await self._subscriptions.pop().aclose()
-        connection, self._connection = self._connection, None
+        async with self._connecting:
+            connection, self._connection = self._connection, None
         if connection:
             await connection.events.aclose()
             await connection.deployment.aclose()
@@ -89,7 +92,7 @@ class Client:
         return await (await self._connect()).jobs.state(job_id)
 
     async def cancel(self, job_id: str) -> bool:
-        """End a job. Return False if it had already ended."""
+        """End a job, and the other choices of a request with its id. False if all had ended."""
         return await (await self._connect()).jobs.cancel(job_id)
 
     async def delete(self, job_id: str) -> None:
@@ -114,12 +117,15 @@ class Client:
             self._subscriptions.discard(subscription)
 
     async def _connect(self) -> _Connection:
-        if self._connection is None:
-            async with self._connecting:
-                if self._connection is None:
-                    deployment = await Deployment.connect(
-                        self._url, self._prefix, patience=self._reconnect_for
-                    )
-                    events = Events(deployment, on_wait=Vacancies(deployment).warn)
-                    self._connection = _Connection(deployment, Jobs(deployment), events)
-        return self._connection
+        async with self._connecting:
+            if self._is_closed:
+                raise Unavailable("This client has been closed.")
+            if self._connection is None:
+                deployment = await Deployment.connect(
+                    self._url, self._prefix, patience=self._reconnect_for, shards=None
+                )
+                events = Events(deployment, on_wait=Vacancies(deployment).warn)
+                self._connection = _Connection(deployment, Jobs(deployment), events)
+            connection = self._connection
+        await connection.deployment.look_for_layout()
+        return connection

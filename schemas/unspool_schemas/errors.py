@@ -1,5 +1,7 @@
 """Every error that unspool raises at its users."""
 
+from collections.abc import Sequence
+
 
 class UnspoolError(Exception):
     """The base of all of unspool's errors."""
@@ -26,7 +28,14 @@ class QueueFull(UnspoolError):
 
 
 class StreamLost(UnspoolError):
-    """Redis no longer holds what this reader was reading, so it cannot go on without a gap."""
+    """Redis no longer holds what this reader was reading, so it cannot go on without a gap.
+
+    For a subscriber, `job_ids` names the results that expired unacknowledged.
+    """
+
+    def __init__(self, message: str = "", job_ids: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.job_ids = list(job_ids)
 
 
 class Unavailable(UnspoolError):

@@ -1,7 +1,6 @@
 """When two jobs are the same request."""
 
 from hashlib import blake2b
-from typing import Any
 
 import msgspec
 
@@ -10,15 +9,18 @@ from unspool_schemas.job import Job
 
 def request_digest(job: Job) -> str:
     """Equal for jobs that differ only in their id, or in a key order that no model sees."""
-    digest = blake2b(digest_size=16)
-    digest.update(msgspec.json.encode(msgspec.structs.replace(job, id=None), order="sorted"))
-    digest.update(msgspec.json.encode(_ordered_parts(job)))
-    return digest.hexdigest()
+    fields = msgspec.json.encode(msgspec.structs.replace(job, id=None), order="sorted")
+    return blake2b(fields, digest_size=16).hexdigest() + key_order_digest(job)
 
 
-def _ordered_parts(job: Job) -> list[Any]:
-    """These reach the prompt or the grammar as written, so their key order shapes the answer."""
+def key_order_digest(job: Job) -> str:
+    """A digest of the parts that reach the prompt or the grammar in the order written.
+
+    It is empty for a job that has no such parts.
+    """
     calls = [call for message in job.messages for call in message.get("tool_calls", ())]
     arguments = [call["function"].get("arguments") for call in calls]
     variables = sorted((job.chat_template_kwargs or {}).items())
-    return [job.tools, job.answer_form, arguments, variables]
+    if not any(parts := [job.tools, job.answer_form, arguments, variables]):
+        return ""
+    return blake2b(msgspec.json.encode(parts), digest_size=8).hexdigest()

@@ -1,43 +1,50 @@
 """Reading JSON from outside. Its values are counted first, since decoding cannot be interrupted."""
 
+import json
 from typing import Any
 
-import msgspec
-
-from unspool_schemas.limits import MAX_VALUES
+from unspool_schemas.limits import MAX_DIGITS, MAX_VALUES
 from unspool_schemas.shapes import too_many_values
 
-_CHUNK_BYTES = 256 << 10
+_CHUNK_LENGTH = 256 << 10
 
 
-def read_json(data: bytes | str) -> Any:
-    """Raises `InvalidJob` for too many values, and `ValueError` for text that is not JSON."""
-    if isinstance(data, str):
-        data = data.encode()
-    if len(data) > MAX_VALUES and _has_too_many_values(data):
+def read_json(data: bytes | bytearray | str) -> Any:
+    """Raises `InvalidJob` for too many values, and another `ValueError` for what is not JSON."""
+    text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
+    if len(text) > MAX_VALUES and _has_too_many_values(text):
         raise too_many_values()
     try:
-        return msgspec.json.decode(data)
+        return _DECODER.decode(text)
     except RecursionError:
-        raise ValueError("JSON is nested too deeply") from None
+        raise ValueError("It is nested too deeply") from None
 
 
-def _has_too_many_values(data: bytes) -> bool:
+def _read_integer(digits: str) -> int:
+    if len(digits.removeprefix("-")) > MAX_DIGITS:
+        raise ValueError(f"It has a number that is too long: the limit is {MAX_DIGITS} digits")
+    return int(digits)
+
+
+_DECODER = json.JSONDecoder(parse_int=_read_integer)
+
+
+def _has_too_many_values(text: str) -> bool:
     """Outside strings, each comma stands for one value, and so does each opening bracket.
 
     The two kinds overlap, so they are counted apart. Validation makes the exact count later.
     """
     commas = brackets = 0
     is_in_string = is_escaped = False
-    for start in range(0, len(data), _CHUNK_BYTES):
-        chunk = data[start + is_escaped : start + _CHUNK_BYTES]
-        chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")
-        pieces = chunk.split(b'"')
-        syntax = b"".join(pieces[is_in_string::2])
-        commas += syntax.count(b",")
-        brackets += syntax.count(b"[") + syntax.count(b"{")
+    for start in range(0, len(text), _CHUNK_LENGTH):
+        chunk = text[start + is_escaped : start + _CHUNK_LENGTH]
+        chunk = chunk.replace("\\\\", "").replace('\\"', "")
+        pieces = chunk.split('"')
+        syntax = "".join(pieces[is_in_string::2])
+        commas += syntax.count(",")
+        brackets += syntax.count("[") + syntax.count("{")
         if max(commas, brackets) > MAX_VALUES:
             return True
         is_in_string ^= len(pieces) % 2 == 0
-        is_escaped = chunk.endswith(b"\\")
+        is_escaped = chunk.endswith("\\")
     return False

@@ -10,10 +10,11 @@ import msgspec
 from msgspec import inspect
 
 from unspool_schemas.errors import InvalidJob, UnknownField
-from unspool_schemas.limits import MAX_NESTING, MAX_VALUES
+from unspool_schemas.limits import MAX_DIGITS, MAX_NESTING, MAX_VALUES
 
 _BINARY = (bytes, bytearray, memoryview)
 _FEW_FIELDS = 10
+_TOO_LARGE = 10**MAX_DIGITS
 
 
 def shown(value: object, length: int = 80) -> str:
@@ -57,7 +58,10 @@ def check_values(value: Any, path: tuple[Any, ...] = (), room: int = MAX_VALUES 
             raise _invalid(f"Expected a finite number, got {value}", path)
     elif isinstance(value, _BINARY):  # msgspec would write base64
         raise _invalid("Expected text, got `bytes`; decode them first", path)
-    elif not isinstance(value, int | None):
+    elif isinstance(value, int):
+        if abs(value) >= _TOO_LARGE:
+            raise _invalid(f"Expected a number of at most {MAX_DIGITS} digits", path)
+    elif value is not None:
         try:
             plain = msgspec.to_builtins(value, builtin_types=_BINARY)
         except (TypeError, RecursionError):
@@ -113,7 +117,9 @@ def _checker(kind: inspect.Type) -> _Checker:
 
 def _is_plain(value: Any) -> bool:
     kind = type(value)
-    return value.isascii() if kind is str else kind is int or kind is bool or value is None
+    if kind is str:
+        return bool(value.isascii())
+    return (kind is int and abs(value) < _TOO_LARGE) or kind is bool or value is None
 
 
 def _unknown(name: str, known: Collection[str], path: tuple[Any, ...]) -> UnknownField:

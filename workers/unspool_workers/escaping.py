@@ -16,6 +16,10 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
 def json_line(value: object) -> str:
     """JSON with the controls that JSON allows escaped too. It still decodes to the same value."""
     text = msgspec.json.encode(value).decode()

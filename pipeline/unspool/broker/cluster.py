@@ -1,5 +1,6 @@
 """Redis Cluster: each key goes to the primary that owns its slot."""
 
+from itertools import count
 from typing import Any
 
 from redis.crc import key_slot
@@ -25,6 +26,15 @@ class Cluster(ChangingPrimaries):
         except MovedError as moved:
             owner = (moved.host or self._primary_of(key)[0], moved.port)
             return await self._node(owner).execute(*command)
+
+    def key_on_each_primary(self) -> list[str]:
+        # One range is enough for each primary, and its widest is the quickest to hit.
+        by_width = sorted(self._ranges, key=lambda each: each[1] - each[0])
+        ranges = {primary: (first, last) for first, last, primary in by_width}.values()
+        return [
+            next(str(n) for n in count() if first <= key_slot(b"%d" % n) <= last)
+            for first, last in ranges
+        ]
 
     async def _ask(self, informant: Address) -> set[Address]:
         try:

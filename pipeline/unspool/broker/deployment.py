@@ -3,15 +3,16 @@
 import logging
 import os
 import re
-from time import monotonic
 from typing import Literal
 from zlib import crc32
 
 import msgspec
 
 from unspool.broker import scripts
-from unspool.broker.layout import Layout, read_layout
-from unspool.broker.link import Link, ServerFacts
+from unspool.broker.layout import Layout, new_layout, read_layout, store_layout
+from unspool.broker.link import Link
+from unspool.broker.loss_check import LossCheck
+from unspool.broker.server_info import ServerInfo
 from unspool.broker.servers import default_url
 from unspool.broker.settings import Settings
 from unspool.broker.shard import Shard
@@ -32,10 +33,14 @@ class Announcement(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Deployment:
-    def __init__(self, link: Link, prefix: str, layout: Layout) -> None:
+    """Until its layout is stored, a deployment is empty, and is looked at as if of one shard."""
+
+    def __init__(self, link: Link, prefix: str, allows_loss: bool) -> None:
         self.link = link
         self.prefix = prefix
-        self.shards = [Shard(link, prefix, tag) for tag in layout.tags]
+        self.loss_check = LossCheck(link, prefix, allows_loss)
+        self.shards = [Shard(link, prefix, tag) for tag in new_layout(1).tags]
+        self.has_layout = False
 
     @classmethod
     async def connect(
@@ -45,21 +50,40 @@ class Deployment:
         *,
         patience: float = 30,
         first_patience: float = 0,
-        shards: int = 1,
-        looks_only: bool = False,
+        shards: int | None = 1,
+        allows_loss: bool = False,
     ) -> "Deployment":
-        """`shards` counts only if this is the deployment's first use, which a mere look is not."""
+        """A new deployment gets this many `shards`. None leaves their number open."""
         prefix = prefix or os.environ.get("UNSPOOL_PREFIX") or "unspool"
         if not re.fullmatch(r"[\w.:-]{1,128}", prefix, re.ASCII):
             raise Unavailable(f"The prefix {prefix!r} must be 1 to 128 letters, digits or `_.:-`.")
-        link = Link(url or default_url(), patience)
+        deployment = cls(Link(url or default_url(), patience), prefix, allows_loss)
         try:
-            await _check_server(link, prefix, first_patience)
-            layout = await read_layout(link, prefix, shards, looks_only)
+            await _check_server(deployment.link, prefix, first_patience)
+            await deployment.look_for_layout()
+            if shards:
+                await deployment.fix_layout(shards)
         except BaseException:
-            await link.aclose()
+            await deployment.aclose()
             raise
-        return cls(link, prefix, layout)
+        return deployment
+
+    async def look_for_layout(self) -> None:
+        if not self.has_layout and (layout := await read_layout(self.link, self.prefix)):
+            self._adopt(layout)
+
+    async def fix_layout(self, shards: int = 1) -> None:
+        """Store a layout, unless there is one. Settings made before that move to its shards."""
+        if self.has_layout:
+            return
+        early_settings = await self._changed_settings() if shards > 1 else {}
+        self._adopt(await store_layout(self.link, self.prefix, new_layout(shards)))
+        await self.configure(**early_settings)
+
+    def _adopt(self, layout: Layout) -> None:
+        if not self.has_layout:
+            self.shards = [Shard(self.link, self.prefix, tag) for tag in layout.tags]
+            self.has_layout = True
 
     async def aclose(self) -> None:
         await self.link.aclose()
@@ -73,21 +97,29 @@ class Deployment:
         await self.shards[0].run(
             scripts.ANNOUNCE, worker.name, data, int(ttl * 1000), worker.model, patience=1
         )
+        await self.loss_check.note_acceptance()
 
     async def workers(self) -> list[Announcement]:
         announcements = await self.shards[0].run(scripts.WORKERS)
         return [msgspec.json.decode(data, type=Announcement) for data in announcements]
 
     async def known_models(self) -> list[str]:
-        """Every model that a generator has ever announced."""
+        """Every model that a generator has announced, and that has not been forgotten since."""
         shard = self.shards[0]
         return sorted(name.decode() for name in await shard.call("SMEMBERS", shard.base + "models"))
 
+    async def forget_model(self, model: str) -> None:
+        """Remove a model's name and its counters."""
+        for shard in self.shards:
+            await shard.run(scripts.FORGET, model)
+
     async def settings(self) -> Settings:
+        return msgspec.convert(await self._changed_settings(), Settings)
+
+    async def _changed_settings(self) -> dict[str, int]:
         shard = self.shards[0]
         stored = await shard.call("HGETALL", shard.base + "settings")
-        changed = {name.decode(): int(v) for name, v in zip(stored[::2], stored[1::2], strict=True)}
-        return msgspec.convert(changed, Settings)
+        return {name.decode(): int(v) for name, v in zip(stored[::2], stored[1::2], strict=True)}
 
     async def configure(self, **changes: int) -> None:
         msgspec.convert(changes, Settings)
@@ -97,17 +129,15 @@ class Deployment:
 
 
 async def _check_server(link: Link, key: str, patience: float) -> None:
-    report = await link.call(key, "INFO", patience=patience)
-    info = dict(re.findall(r"^(\w+):(.*?)\r$", report.decode(), re.MULTILINE))
-    version = tuple(map(int, info["redis_version"].split(".")[:2]))
-    if version < (7, 0):
-        raise Unavailable(f"Redis at {link.address} is {info['redis_version']}; use 7.0 or later.")
-    if info["maxmemory_policy"] != "noeviction":
+    info = await ServerInfo.ask(link, key, patience)
+    if info.version < (7, 0):
+        version = info.fields["redis_version"]
+        raise Unavailable(f"Redis at {link.address} is {version}; use 7.0 or later.")
+    if info.missing_fields:
         log.warning(
-            "DATA LOSS RISK: Redis at %s has maxmemory-policy %s, so it may drop parts of live "
-            "jobs. Run: CONFIG SET maxmemory-policy noeviction",
+            "Redis at %s does not report %s. unspool takes it to be durable and to have room, so "
+            "see to both yourself.",
             link.address,
-            info["maxmemory_policy"],
+            ", ".join(info.missing_fields),
         )
-    started_at = monotonic() - int(info["uptime_in_seconds"]) - 1
-    link.server = ServerFacts(started_at, wakes_with_one=version < (7, 2))
+    link.server = info.facts()

@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from unspool.broker import scripts
 from unspool.broker.deployment import Deployment
 from unspool.broker.following import Follower, stream_lost
-from unspool.broker.jobs import Jobs, not_found
+from unspool.broker.jobs import Jobs
+from unspool.broker.shard import Shard
 from unspool.broker.streams import PAGE, Chain, Entry, is_last, position_of, read_page
 from unspool_schemas import Event, JobNotFound, Result, StreamLost
 from unspool_schemas.events import decode_events
@@ -23,12 +24,12 @@ class Events:
         self, deployment: Deployment, on_wait: Callable[[str, str], Awaitable[None]]
     ) -> None:
         self._jobs = Jobs(deployment)
-        self._followers = {shard: Follower(shard, self._look_into) for shard in deployment.shards}
+        self._followers: dict[Shard, Follower] = {}
         self._on_wait = on_wait
 
     async def read(self, job_id: str, after: str | None) -> AsyncGenerator[tuple[str, Event]]:
         shard = self._jobs.shard_of(job_id)
-        follower = self._followers[shard]
+        follower = self._follower_of(shard)
         position, index, checksum = _parse_cursor(after) if after is not None else (0, 0, 0)
         try:
             seed, entries = await self._open(job_id, position, PAGE)
@@ -71,7 +72,7 @@ class Events:
         while result is None:
             try:
                 await self._open(job_id, 0, 1)
-                await self._followers[self._jobs.shard_of(job_id)].wait_for_end(job_id, seed)
+                await self._follower_of(self._jobs.shard_of(job_id)).wait_for_end(job_id, seed)
                 seed_now, result = await self._jobs.result(job_id)
             except JobNotFound:
                 raise stream_lost(job_id) from None
@@ -82,6 +83,11 @@ class Events:
     async def aclose(self) -> None:
         for follower in self._followers.values():
             await follower.aclose()
+
+    def _follower_of(self, shard: Shard) -> Follower:
+        if shard not in self._followers:
+            self._followers[shard] = Follower(shard, self._look_into)
+        return self._followers[shard]
 
     async def _look_into(self, idle_jobs: list[str]) -> None:
         """One is enough: over time, chance finds every model that has lost its generators."""
@@ -94,7 +100,7 @@ class Events:
     async def _open(self, job_id: str, first: int, count: int) -> tuple[int, list[Entry]]:
         reply = await self._jobs.shard_of(job_id).run(scripts.OPEN, job_id, first, count)
         if reply is None:
-            raise not_found(job_id)
+            raise await self._jobs.why_missing(job_id)
         seed, state, model, entries = reply
         if not entries:
             await self._on_wait(model.decode(), state.decode())

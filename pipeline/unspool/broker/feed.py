@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -13,6 +14,8 @@ from unspool_schemas import Result, StreamLost, Unavailable
 from unspool_schemas.limits import MAX_NAME_LENGTH
 
 _LOOK_AGAIN_AFTER = 0.5  # results that come again do not wake a reader
+_LOOK_FOR_LAYOUT_AFTER = 0.1
+_IDS_IN_A_MESSAGE = 20
 
 
 class Delivery:
@@ -31,13 +34,17 @@ class Subscription:
     def __init__(self, deployment: Deployment, group: str, redeliver_after: float) -> None:
         if not 0 < len(group) <= MAX_NAME_LENGTH:
             raise ValueError(f"A group's name must have 1 to {MAX_NAME_LENGTH} characters.")
-        self._shards = list(deployment.shards)
+        self._deployment = deployment
+        self._shards: list[Shard] = []
         self._group = group
         self._redeliver_after = int(redeliver_after * 1000)
-        self._unacknowledged: set[tuple[Shard, bytes]] = set()
+        self._unacknowledged: dict[tuple[Shard, bytes], float] = {}  # since when; oldest first
+        # Cancelling a command costs its connection, so both kinds outlive the call that began them.
         self._asking: dict[Shard, asyncio.Task[Any]] = {}
+        self._waiting: dict[Shard, asyncio.Task[None]] = {}
 
     async def next(self) -> Delivery:
+        self._shards = self._shards or await self._wait_for_shards()
         while True:
             self._shards.append(self._shards.pop(0))  # so that a busy shard starves no other
             quiet: dict[Shard, bytes] = {}
@@ -47,20 +54,39 @@ class Subscription:
                 late += kind == b"late"
                 if kind == b"result":
                     receipt = (shard, reply[0])
-                    self._unacknowledged.add(receipt)
+                    self._hold(receipt)
                     return Delivery(msgspec.json.decode(reply[1], type=Result), self, receipt)
                 if kind == b"missed":
-                    await shard.run(scripts.ACKNOWLEDGE, self._group, "accept")
-                    raise StreamLost(
-                        f"{int(reply[0])} results expired before the group {self._group!r} "
-                        "acknowledged them. Subscribe again to go on with those that are kept."
-                    )
+                    await shard.run(scripts.ACKNOWLEDGE, self._group, "accept", reply[0])
+                    raise _missed(self._group, int(reply[0]), [id.decode() for id in reply[1]])
                 if kind == b"wait":
                     quiet[shard] = reply[0]
             if late == len(self._shards):
                 await asyncio.wait(self._asking.values(), return_when=asyncio.FIRST_COMPLETED)
             elif len(quiet) + late == len(self._shards):
-                await _wait_for_any(quiet)
+                await self._wait_for_any(quiet)
+
+    async def _wait_for_shards(self) -> list[Shard]:
+        """A deployment without a layout has no results yet, and a subscriber does not fix one."""
+        while not self._deployment.has_layout:
+            await asyncio.sleep(_LOOK_FOR_LAYOUT_AFTER)
+            await self._deployment.look_for_layout()
+        return list(self._deployment.shards)
+
+    def _hold(self, receipt: tuple[Shard, bytes]) -> None:
+        """After `redeliver_after`, a result is the whole group's again, and need not be returned."""
+        held, now = self._unacknowledged, monotonic()
+        held.pop(receipt, None)
+        while held and now - next(iter(held.values())) > self._redeliver_after / 1000:
+            del held[next(iter(held))]
+        held[receipt] = now
+
+    async def _wait_for_any(self, last_references: dict[Shard, bytes]) -> None:
+        for shard, last in last_references.items():
+            if shard not in self._waiting or self._waiting[shard].done():
+                self._waiting[shard] = asyncio.create_task(_wait_for_result(shard, last))
+        reads = [self._waiting[shard] for shard in last_references]
+        await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
 
     async def _ask(self, shard: Shard) -> Any:
         if shard not in self._asking:
@@ -71,30 +97,32 @@ class Subscription:
 
     async def acknowledge(self, receipt: tuple[Shard, bytes]) -> None:
         await receipt[0].run(scripts.ACKNOWLEDGE, self._group, "ack", receipt[1])
-        self._unacknowledged.discard(receipt)
+        self._unacknowledged.pop(receipt, None)
 
     async def aclose(self) -> None:
         """Let the rest of the group have at once what was not acknowledged."""
-        for task in self._asking.values():
+        tasks = [*self._asking.values(), *self._waiting.values()]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._asking.values(), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
         with suppress(Unavailable):  # then they get it after `redeliver_after`
             while self._unacknowledged:
-                shard, reference = self._unacknowledged.pop()
+                (shard, reference), _ = self._unacknowledged.popitem()
                 await shard.run(scripts.ACKNOWLEDGE, self._group, "return", reference, patience=0)
 
 
-async def _wait_for_any(last_references: dict[Shard, bytes]) -> None:
-    async def wait(shard: Shard, last: bytes) -> None:
-        read = ("XREAD", "COUNT", 1, "BLOCK", int(_LOOK_AGAIN_AFTER * 1000), "STREAMS")
-        with suppress(Unavailable):  # the next delivery reports it
-            await shard.link.call(
-                shard.base, *read, shard.base + "results", last, blocks_for=_LOOK_AGAIN_AFTER
-            )
+async def _wait_for_result(shard: Shard, last: bytes) -> None:
+    read = ("XREAD", "COUNT", 1, "BLOCK", int(_LOOK_AGAIN_AFTER * 1000), "STREAMS")
+    with suppress(Unavailable):  # the next delivery reports it
+        await shard.link.call(
+            shard.base, *read, shard.base + "results", last, blocks_for=_LOOK_AGAIN_AFTER
+        )
 
-    reads = [asyncio.create_task(wait(*item)) for item in last_references.items()]
-    try:
-        await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for read in reads:
-            read.cancel()
+
+def _missed(group: str, count: int, job_ids: list[str]) -> StreamLost:
+    some = ", ".join(job_ids[:_IDS_IN_A_MESSAGE]) + (", ..." if count > _IDS_IN_A_MESSAGE else "")
+    return StreamLost(
+        f"{count} results expired before the group {group!r} acknowledged them ({some}). This "
+        "error's `job_ids` lists them. Subscribe again to go on with those that are kept.",
+        job_ids,
+    )

@@ -1,37 +1,34 @@
 """Submitting, cancelling, looking up and deleting single jobs."""
 
+import asyncio
 import secrets
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import msgspec
 
 from unspool.broker import scripts
+from unspool.broker.admission import Admission
 from unspool.broker.deployment import Deployment
-from unspool.broker.settings import DEFAULT_TIMEOUT, DEFAULTS
-from unspool.broker.shard import Shard, pool_for
+from unspool.broker.shard import Shard
 from unspool.broker.streams import Chain, read_all
-from unspool_schemas import Job, JobConflict, JobNotFound, QueueFull, Result
+from unspool.broker.submission import Submission, choice_id
+from unspool_schemas import Job, JobConflict, JobNotFound, Result
 from unspool_schemas.results import JobState
 from unspool_schemas.tokens import TokenRecord, decode_record
-from unspool_schemas.validation import decode_job, encode_job, is_job_id
-
-_BYTES_PER_JOB = 4000
-_BYTES_PER_TOKEN = 16
-_LONG_ANSWER = 4000  # tokens
+from unspool_schemas.validation import checked_job, decode_job, is_job_id
 
 
 def not_found(job_id: str) -> JobNotFound:
-    return JobNotFound(f"There is no job {job_id!r}. It may have expired, or been deleted.")
-
-
-def _expected_bytes(job: Job) -> int:
-    """What the job's streams and result are expected to take, once it has ended."""
-    return _BYTES_PER_JOB + _BYTES_PER_TOKEN * min(job.max_tokens or _LONG_ANSWER, _LONG_ANSWER)
+    return JobNotFound(
+        f"There is no job {job_id!r}. It was never submitted, was deleted, or expired long ago."
+    )
 
 
 class Jobs:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
+        self._admission = Admission(deployment)
 
     def shard_of(self, job_id: str) -> Shard:
         if not is_job_id(job_id):
@@ -39,41 +36,39 @@ class Jobs:
         return self._deployment.shard_of(job_id)
 
     async def submit(self, job: Job) -> str:
-        body = encode_job(job)
-        job_id = job.id or "job_" + secrets.token_hex(16)
-        # Key order is no part of a body's identity, and neither is spelling the id out.
-        fields = msgspec.json.decode(body) | {"id": job_id}
-        digest = blake2b(msgspec.json.encode(fields, order="sorted"), digest_size=16).hexdigest()
-        outcome, *limit = await self.shard_of(job_id).run(
-            scripts.SUBMIT,
-            *(job_id, body, digest, secrets.randbits(32), job.model, pool_for(job.model), job.lane),
-            int((job.timeout or DEFAULT_TIMEOUT[job.lane]) * 1000),
-            _expected_bytes(job),
-            len(self._deployment.shards),
-            getattr(DEFAULTS, f"max_queued_{job.lane}"),
-            getattr(DEFAULTS, f"max_memory_percent_{job.lane}"),
-            gives_way=True,
-        )
-        if outcome == b"conflict":
-            raise JobConflict(f"A different job already has the id {job_id!r}. Choose another.")
-        if outcome == b"queue":
-            raise QueueFull(
-                f"The {job.lane} queue of {job.model!r} is at its limit of {limit[0]:,} jobs. "
-                "Try again later, add generators, or raise the limit with `unspool config`."
-            )
-        if outcome == b"memory":
-            raise QueueFull(
-                f"Accepted jobs need over {limit[0]}% of Redis's maxmemory, where the {job.lane} "
-                "lane closes. Try again later, delete ended jobs, or shorten retention with "
-                "`unspool config`."
-            )
-        return job_id
+        submission = Submission.of(checked_job(job))
+        await self.submit_all([submission])
+        return submission.id
+
+    async def submit_all(self, choices: Sequence[Submission]) -> None:
+        """Store the jobs of one request. If it is refused, none of them is stored."""
+        await self._admission.submit(choices)
 
     async def cancel(self, job_id: str) -> bool:
-        has_ended_it = await self.shard_of(job_id).run(scripts.CANCEL, job_id, secrets.token_hex(8))
+        """The first of a request's choices has the request's id, and so stands for them all."""
+        has_ended_it, choice = await self._cancel(job_id, "")
         if has_ended_it is None:
-            raise not_found(job_id)
-        return bool(has_ended_it)
+            raise await self.why_missing(job_id)
+        index, _, count = choice.partition("/")
+        others = range(1, int(count)) if index == "0" else ()
+        replies = await asyncio.gather(
+            *(self._cancel(choice_id(job_id, other), f"{other}/{count}") for other in others)
+        )
+        return bool(has_ended_it) or any(has_ended for has_ended, _ in replies)
+
+    async def _cancel(self, job_id: str, only_choice: str) -> tuple[int | None, str]:
+        request = secrets.token_hex(8)
+        reply = await self.shard_of(job_id).run(scripts.CANCEL, job_id, request, only_choice)
+        return (reply[0], reply[1].decode()) if reply else (None, "")
+
+    async def why_missing(self, job_id: str) -> JobNotFound:
+        shard = self.shard_of(job_id)
+        if await shard.call("ZSCORE", shard.base + "expired", job_id) is None:
+            return not_found(job_id)
+        return JobNotFound(
+            f"The job {job_id!r} ended, and its result has expired. Submit it again, and keep "
+            "results longer with `unspool config`."
+        )
 
     async def delete(self, job_id: str) -> None:
         if not await self.shard_of(job_id).run(scripts.DELETE, job_id):
@@ -100,7 +95,7 @@ class Jobs:
         fresh = secrets.token_urlsafe(24)
         token: bytes | None = await self.shard_of(job_id).run(scripts.WATCH_TOKEN, job_id, fresh)
         if token is None:
-            raise not_found(job_id)
+            raise not_found(job_id)  # whoever guesses at a token learns nothing more
         return token.decode()
 
     async def dead_letters(self) -> list[Result]:
@@ -120,7 +115,7 @@ class Jobs:
         job = decode_job(body)
         job.id = "retry_" + blake2b(job_id.encode() + seed, digest_size=16).hexdigest()
         job.metadata = {**(job.metadata or {}), "retry_of": job_id}
-        await self.submit(job)
+        await self.submit_all([Submission.of(job)])
         await shard.call("ZREM", shard.base + "dead", job_id)
         return job.id
 
@@ -128,5 +123,5 @@ class Jobs:
         shard = self.shard_of(job_id)
         values: list[bytes] = await shard.call("HMGET", shard.job_key(job_id), *names)
         if values[0] is None:
-            raise not_found(job_id)
+            raise await self.why_missing(job_id)
         return values

@@ -18,14 +18,23 @@ class Layout(msgspec.Struct, frozen=True):
     tags: list[str] = []  # one hash tag for each shard
 
 
-async def read_layout(link: Link, prefix: str, shards: int, looks_only: bool) -> Layout:
-    """The stored layout. If there is none, one of this many shards, stored unless `looks_only`."""
+def new_layout(shards: int) -> Layout:
+    return Layout(FORMAT_VERSION, _spread_tags(shards))
+
+
+async def read_layout(link: Link, prefix: str) -> Layout | None:
     key = f"{prefix}:layout"
-    wanted = msgspec.json.encode(Layout(FORMAT_VERSION, _spread_tags(shards)))
-    if looks_only:
-        stored = await link.call(key, "GET", key) or wanted
-    else:
-        stored = await link.run(scripts.LAYOUT, key, wanted)
+    stored = await link.call(key, "GET", key)
+    return None if stored is None else _decode(stored, prefix)
+
+
+async def store_layout(link: Link, prefix: str, layout: Layout) -> Layout:
+    """Returns the layout that holds, which is another if that was stored first."""
+    stored = await link.run(scripts.LAYOUT, f"{prefix}:layout", msgspec.json.encode(layout))
+    return _decode(stored, prefix)
+
+
+def _decode(stored: bytes, prefix: str) -> Layout:
     version = msgspec.json.decode(stored)["version"]  # the rest may differ in a newer one
     if version > FORMAT_VERSION:
         raise Unavailable(

@@ -14,7 +14,7 @@ from redis import exceptions
 
 from unspool.broker.node import Argument
 from unspool.broker.scripts import Script
-from unspool.broker.servers import servers_at
+from unspool.broker.servers import local_url, servers_at
 from unspool.broker.urls import without_password
 from unspool_schemas import Unavailable
 
@@ -34,6 +34,10 @@ _PASSING_FAULTS = (
 )
 # redis-py has no class for these.
 _PASSING_REPLIES = ("BUSY ", "MISCONF", "NOREPLICAS", "UNBLOCKED")
+
+
+class CommandRefused(Unavailable):
+    """Redis answered with an error that no retry can cure, such as a missing permission."""
 
 
 @dataclass(slots=True, eq=False)
@@ -108,14 +112,14 @@ class Link:
                 raise
             except (exceptions.RedisError, OSError) as error:
                 if not _will_pass(error):
-                    raise Unavailable(f"Redis at {self.address} refused: {error}") from error
+                    is_reply = isinstance(error, exceptions.ResponseError)
+                    kind = CommandRefused if is_reply else Unavailable
+                    raise kind(f"Redis at {self.address} refused: {error}") from error
                 line.failed_at = monotonic()
                 why = str(error) or "no answer"
                 if monotonic() >= give_up_at:
                     raise Unavailable(
-                        f"Cannot reach Redis at {self.address} ({why}). Start it, or name "
-                        "another with --redis-url or UNSPOOL_REDIS_URL. If it uses TLS, see "
-                        "rediss:// and its ssl_ options."
+                        f"Cannot reach Redis at {self.address} ({why}). {_cure(self.address)}"
                     ) from error
                 if backoff > 0.02:
                     self._note_down(line, why)
@@ -126,6 +130,10 @@ class Link:
                     self._note_back(line)
                 return reply
         raise Unavailable("This client has been closed.")
+
+    def key_on_each_primary(self) -> list[str]:
+        """Keys with which `call` reaches every primary that is known so far."""
+        return self._servers.key_on_each_primary()
 
     async def aclose(self) -> None:
         self._is_closed = True
@@ -150,3 +158,10 @@ class Link:
 
 def _will_pass(error: Exception) -> bool:
     return isinstance(error, _PASSING_FAULTS) or str(error).startswith(_PASSING_REPLIES)
+
+
+def _cure(address: str) -> str:
+    another = "name another with --redis-url or UNSPOOL_REDIS_URL."
+    if address == local_url():
+        return f"Run `unspool serve`, which starts that Redis, or {another}"
+    return f"Start it, or {another} If it uses TLS, see rediss:// and its ssl_ options."

@@ -1,5 +1,6 @@
 """Watching from outside: a deployment's queues, workers and totals."""
 
+import asyncio
 from collections import Counter
 from typing import Any
 from urllib.parse import unquote
@@ -7,11 +8,16 @@ from urllib.parse import unquote
 import msgspec
 
 from unspool.broker import scripts
+from unspool.broker.admission import Admission
 from unspool.broker.deployment import Announcement, Deployment
 from unspool.broker.shard import Shard, pool_for
+from unspool_schemas import Unavailable
 from unspool_schemas.job import LANES
 
+UNSERVED = "(unserved)"  # stands for the names that no generator has announced, as in lifecycle.lua
+
 _KEYS_PER_SCAN = 2000
+_MAX_STRAYS = 20
 
 
 class Queue(msgspec.Struct):
@@ -36,24 +42,36 @@ class Status(msgspec.Struct):
     workers: list[Announcement]
     parser_lag: ParserLag
     dead_letters: int
+    closed_lanes: list[str]  # for lack of memory
+    other_queued: int  # for models that were never announced, beyond those in `queues`
 
 
 class Monitor:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
+        self._admission = Admission(deployment)
         self._strays: set[str] = set()  # models that have jobs, but were never announced
 
-    async def ping(self, patience: float) -> None:
-        """Raise `Unavailable` unless Redis answers."""
-        await self._deployment.link.call(self._deployment.shards[0].base, "PING", patience=patience)
+    async def ping(self, patience: float, timeout: float) -> None:
+        """Raise `Unavailable` unless Redis answers. `patience` is for errors, as in `Link`."""
+        link = self._deployment.link
+        try:
+            async with asyncio.timeout(timeout):
+                await link.call(self._deployment.shards[0].base, "PING", patience=patience)
+        except TimeoutError:
+            raise Unavailable(f"Redis at {link.address} does not answer.") from None
 
     async def status(self) -> Status:
+        await self._deployment.look_for_layout()
         known = set(await self._deployment.known_models())
         workers = sorted(await self._deployment.workers(), key=lambda w: (w.role, w.model, w.name))
         queues: dict[tuple[str, str], Queue] = {}
-        lag, dead_letters = ParserLag(), 0
+        lag, dead_letters, other_queued = ParserLag(), 0, 0
         for shard in self._deployment.shards:
-            pools, (waiting, longest_wait, records), dead = await self._census(shard, known)
+            pools, (elsewhere, (waiting, longest_wait, records), dead) = await self._census(
+                shard, known
+            )
+            other_queued += max(elsewhere, 0)
             for model, lanes in pools.items():
                 for lane, queued, age, running in lanes:
                     queue = queues.setdefault((model, lane.decode()), Queue(model, lane.decode()))
@@ -69,30 +87,35 @@ class Monitor:
                 if (worker.model, lane) in queues:
                     queues[worker.model, lane].tokens_per_second += rate
         self._strays = {q.model for q in queues.values() if q.queued} - known
-        shown = [queues[model, lane] for model in sorted(known | self._strays) for lane in LANES]
-        return Status(shown, workers, lag, dead_letters)
+        models = sorted(known | self._strays)
+        shown = [queues[model, lane] for model in models for lane in LANES]
+        closed: list[str] = [lane for lane in LANES if await self._admission.is_closed(lane)]
+        return Status(shown, workers, lag, dead_letters, closed, other_queued)
 
     async def totals(self) -> Counter[tuple[str, str, str]]:
         """What the scripts have counted since first use, by name, label and model."""
+        known = set(await self._deployment.known_models())
         totals = Counter[tuple[str, str, str]]()
         for shard in self._deployment.shards:
             stored = await shard.call("HGETALL", shard.base + "counters")
             for field, value in zip(stored[::2], stored[1::2], strict=True):
                 name, label, model = field.decode().split("|", 2)
-                totals[name, label, model] += int(value)
+                totals[name, label, model if model in known else UNSERVED] += int(value)
         return totals
 
-    async def _census(self, shard: Shard, known: set[str]) -> tuple[dict[str, Any], list[int], int]:
+    async def _census(self, shard: Shard, known: set[str]) -> tuple[dict[str, Any], list[Any]]:
+        """Each model's lanes, and the rest of what census.lua returns."""
         models = sorted(known | self._strays)
-        pools, elsewhere, lag, dead = await shard.run(scripts.CENSUS, *map(pool_for, models))
-        if elsewhere > 0:  # only then is it worth a walk through all the keys
-            self._strays |= await _models_with_queues(shard)
+        pools, *rest = await shard.run(scripts.CENSUS, *map(pool_for, models))
+        has_jobs_elsewhere, room = rest[0] > 0, _MAX_STRAYS - len(self._strays)
+        if has_jobs_elsewhere and room > 0:  # only then is it worth a walk through the keys
+            self._strays |= await _models_with_queues(shard, set(models), room)
             models = sorted(known | self._strays)
-            pools, _, lag, dead = await shard.run(scripts.CENSUS, *map(pool_for, models))
-        return dict(zip(models, pools, strict=True)), lag, dead
+            pools, *rest = await shard.run(scripts.CENSUS, *map(pool_for, models))
+        return dict(zip(models, pools, strict=True)), rest
 
 
-async def _models_with_queues(shard: Shard) -> set[str]:
+async def _models_with_queues(shard: Shard, besides: set[str], at_most: int) -> set[str]:
     start, cursor = shard.base + pool_for(""), b"0"
     models: set[str] = set()
     while True:
@@ -100,5 +123,6 @@ async def _models_with_queues(shard: Shard) -> set[str]:
             "SCAN", cursor, "MATCH", start + "*", "TYPE", "zset", "COUNT", _KEYS_PER_SCAN
         )
         models |= {unquote(key.decode().removeprefix(start).partition(":")[0]) for key in keys}
-        if cursor == b"0":
-            return models
+        models -= besides
+        if cursor == b"0" or len(models) >= at_most:
+            return set(sorted(models)[:at_most])

@@ -21,6 +21,9 @@ class Sentinels(ChangingPrimaries):
         self._sentinel_options = self._options | login | {"db": 0}
         self._node(url.addresses[0])  # which checks the options
 
+    def key_on_each_primary(self) -> list[str]:
+        return ["any"]
+
     async def _ask(self, informant: Address) -> set[Address]:
         sentinel = self._node(informant)
         try:

@@ -18,6 +18,8 @@ class Servers(Protocol):
     async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
         """Send a command, once, to the server that holds `key`."""
 
+    def key_on_each_primary(self) -> list[str]: ...
+
     async def aclose(self) -> None: ...
 
 
@@ -31,6 +33,9 @@ class OneServer:
         if command[0] == "INFO" and (mode := re.search(r"_mode:(cluster|sentinel)", str(reply))):
             raise Misconfigured(f"it runs in {mode[1]} mode. Use a redis+{mode[1]}:// URL.")
         return reply
+
+    def key_on_each_primary(self) -> list[str]:
+        return ["any"]
 
     async def aclose(self) -> None:
         await self._node.aclose()
@@ -51,5 +56,9 @@ def local_socket() -> Path:
     return user_data_path("unspool") / "redis.sock"
 
 
+def local_url() -> str:
+    return f"unix://{local_socket()}"
+
+
 def default_url() -> str:
-    return os.environ.get("UNSPOOL_REDIS_URL") or f"unix://{local_socket()}"
+    return os.environ.get("UNSPOOL_REDIS_URL") or local_url()

@@ -8,7 +8,7 @@ _Seconds = Annotated[int, msgspec.Meta(ge=1, le=365 * 24 * 3600)]
 _Length = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
 _Percent = Annotated[int, msgspec.Meta(ge=1, le=100)]
 
-DEFAULT_TIMEOUT = {"interactive": 3600, "batch": 24 * 3600}
+DEFAULT_TIMEOUT = 7 * 24 * 3600  # long enough to wait through downtime and any queue
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):

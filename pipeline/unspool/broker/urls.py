@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -33,7 +34,7 @@ def read_url(url: str) -> RedisUrl:
         raise ValueError(f"It must start with {_SCHEMES}.")
     parts = _URL.fullmatch(url)
     if parts and parts["scheme"].lower() == "unix":
-        return RedisUrl("", [], "", dict(parse_url(url)))
+        return RedisUrl("", [], "", _with_password_from_file(dict(parse_url(url))))
     # An @ after the host means that the password was cut short, and its start read as a host.
     if parts is None or "@" in parts["path"] or re.search(r"[?&][^=]*@", parts["query"] or ""):
         raise ValueError(_ESCAPES)
@@ -56,7 +57,17 @@ def read_url(url: str) -> RedisUrl:
     for option in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
         if option in options and not os.access(options[option], os.R_OK):
             raise ValueError(f"{option} must name a readable file, and {options[option]} is none.")
-    return RedisUrl(topology, addresses, unquote(name), options)
+    return RedisUrl(topology, addresses, unquote(name), _with_password_from_file(options))
+
+
+def _with_password_from_file(options: dict[str, Any]) -> dict[str, Any]:
+    """A file keeps the password out of the environment and the list of processes."""
+    if path := options.pop("password_file", None):
+        try:
+            options["password"] = Path(path).read_text("utf-8-sig").strip()
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"password_file must name a readable text file ({error}).") from None
+    return options
 
 
 def without_password(url: str) -> str:

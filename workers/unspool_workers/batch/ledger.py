@@ -1,27 +1,22 @@
-"""The output file, which is also the record of what is done.
+"""The output file, which is also the record of what is done."""
 
-Beside it, until the run is over, stands OUT.run: the lock, and the random name of this run.
-"""
-
-import fcntl
 import os
-import secrets
 import shutil
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from hashlib import blake2b
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
-from unspool_workers.batch.requests import BatchError, Requests
+from unspool_workers.batch.requests import BatchError, Requests, key_in
+from unspool_workers.batch.run_file import RunFile, is_at, lock
 from unspool_workers.escaping import json_line
 
 # Rows are written in groups, and a group's jobs are deleted before the next is written. So a kill
 # can leave jobs behind only for this many rows, the last in the file.
 MAX_GROUP = 256
-_RUN_NAME_LENGTH = 32
+_ROW_START = b'{"id":"batch_req_'
 
 
 class RowResponse(msgspec.Struct):
@@ -50,23 +45,22 @@ class Ledger:
         self.done = self.failed = 0
         self.first_error: RowError | None = None
         self._path = path.resolve()
-        self._run_file = Path(f"{self._path}.run").open("a+b")  # noqa: SIM115
+        self.run_file = RunFile(self._path)
+        self._is_under_way = not self.run_file.is_new
+        self._is_resumed = self._is_under_way and self._path.exists()
+        self._size = 0  # of the rows that are known to be in the file
         try:
-            fcntl.flock(self._run_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._run_file.close()
-            raise BatchError(f"Another `unspool batch` is writing {path}. Wait for it.") from None
-        self._run_file.seek(0)
-        self._run_name = self._run_file.read()
-        self._is_resumed = len(self._run_name) == _RUN_NAME_LENGTH and path.exists()
+            self._file = _open_locked(self._path, self._path)
+        except BaseException:
+            self.run_file.close(self._is_under_way)
+            raise
 
     def close(self) -> None:
-        if not self._run_name:
-            Path(self._run_file.name).unlink()
-        self._run_file.close()
+        self.run_file.close(self._is_under_way)
+        self._file.close()
 
     def job_id(self, row_id: str) -> str:
-        return "batch_" + blake2b(row_id.encode(), key=self._run_name, digest_size=16).hexdigest()
+        return self.run_file.job_id(key_in(row_id))
 
     def check(self, requests: Requests) -> list[str]:
         """Refuse a file that answers other requests. Return the jobs that a kill may have left."""
@@ -80,37 +74,83 @@ class Ledger:
             last.append(row.id)
         if not self._is_resumed:
             return []
-        _sync(self._path)  # the kill may have come between a write and its sync
+        os.fsync(self._file.fileno())  # the kill may have come between a write and its sync
         return [self.job_id(row_id) for row_id in last]
+
+    def unwanted_jobs(self, requests: Requests) -> Iterator[str]:
+        """Those of lines that were changed or removed, or all if the output was deleted."""
+        for key in self.run_file.submitted():
+            if not (self._is_resumed and requests.has(key)):
+                yield self.run_file.job_id(key)
 
     def begin(self, requests: Requests, retry_failed: bool) -> None:
         """Keep one row for each request that is done with, and tick those requests off."""
-        if not self._is_resumed:
-            self._run_name = secrets.token_hex(_RUN_NAME_LENGTH // 2).encode()
-            self._run_file.truncate(0)
-            _write(self._run_file, self._run_name)
-        kept = Path(f"{self._path}.run.new")
-        with kept.open("wb") as file:
-            if self._path.exists():
-                shutil.copymode(self._path, kept)
-            for _, line, row in self._rows():
-                if not (retry_failed and row.error) and requests.tick_off(row.id):
-                    file.write(line + b"\n")
-                    self._count(row)
-        _sync(kept)
-        kept.replace(self._path)
+        if self._is_under_way and not self._is_resumed:
+            self.run_file.start_anew()
+        self._is_under_way = self._is_resumed = True
+        dropped = set()
+        for number, _, row in self._rows():
+            if not (retry_failed and row.error) and requests.tick_off(row.id):
+                self._count(row)
+            else:
+                dropped.add(number)
+        if dropped:
+            self._rewrite_without(dropped)
+        self._file.truncate(self._size)  # which cuts off a torn row
+        if self._size and os.pread(self._file.fileno(), 1, self._size - 1) != b"\n":
+            self._write(b"\n")
         _sync(self._path.parent)
 
     def append(self, rows: Sequence[Row]) -> None:
         """Return once the rows are on disk."""
-        with self._path.open("ab") as file:
-            _write(file, "".join(json_line(row) + "\n" for row in rows).encode())
+        self._write("".join(json_line(row) + "\n" for row in rows).encode())
         for row in rows:
             self._count(row)
 
-    def end(self) -> None:
-        """Every request has its row, and no job is left."""
-        self._run_name = b""
+    def end(self, requests: Requests) -> None:
+        """No job is left. Read the file once more, to be sure that every request has its row."""
+        self._check_unchanged()
+        requests.untick_all()
+        rows = Counter(requests.tick_off(row.id) for _, _, row in self._rows())
+        if rows[False] or rows[True] != requests.count:
+            raise self._changed()
+        self._is_under_way = False
+
+    def _write(self, data: bytes) -> None:
+        self._check_unchanged()
+        _write_all(self._file, data)
+        self._size += len(data)
+        os.fsync(self._file.fileno())
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        if not is_at(self._file, self._path) or self._path.stat().st_size != self._size:
+            raise self._changed()
+
+    def _changed(self) -> BatchError:
+        return BatchError(
+            f"Another program changed, moved or deleted {self._path} during the run. If it was "
+            "moved, move it back. Then run the same command again, to write the missing rows."
+        )
+
+    def _rewrite_without(self, line_numbers: set[int]) -> None:
+        # The run's name makes this a name that no file of the user's has.
+        copy = Path(f"{self._path}.{self.run_file.name[:8].decode()}.tmp")
+        copy.unlink(missing_ok=True)
+        file = _open_locked(copy, self._path)
+        try:
+            shutil.copymode(self._path, copy)
+            for number, line, _ in self._rows():
+                if number not in line_numbers:
+                    _write_all(file, line + b"\n")
+            os.fsync(file.fileno())
+            copy.replace(self._path)
+        except BaseException:
+            file.close()
+            copy.unlink(missing_ok=True)
+            raise
+        self._file.close()
+        self._file, self._size = file, file.tell()
 
     def _count(self, row: Row) -> None:
         self.done += row.error is None
@@ -118,29 +158,50 @@ class Ledger:
         self.first_error = self.first_error or row.error
 
     def _rows(self) -> Iterator[tuple[int, bytes, Row]]:
-        if not self._path.exists():
-            return
+        """Also measures the file, up to the end of its last whole row."""
+        self._size = end = 0
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if not (data := line.removeprefix(b"\xef\xbb\xbf").strip(b"\0\r\n\t ")):
+                end += len(line)
+                # A machine that lost power can leave zeros where a row was to be.
+                padding = b"\0\r\n\t " if self._is_resumed or self._size else b"\r\n\t "
+                if not (data := line.removeprefix(b"\xef\xbb\xbf").strip(padding)):
                     continue
                 try:
                     row = msgspec.json.decode(data, type=Row)
-                except (ValueError, RecursionError) as error:
-                    is_json = isinstance(error, msgspec.ValidationError)
-                    if data.startswith(b"{") and not is_json and not line.endswith(b"\n"):
-                        return  # a kill tore this row, so its job is still there
+                except (ValueError, RecursionError):
+                    if not line.endswith(b"\n") and self._is_torn_row(data):
+                        return  # its job is still there
+                    row = None
+                if row is None or not row.id.startswith("batch_req_"):
                     raise BatchError(
                         f"Line {number} of {self._path} is not a row that `unspool batch` wrote, "
                         "so the file was left alone. Choose another -o."
-                    ) from None
+                    )
+                self._size = end
                 yield number, data, row
 
+    def _is_torn_row(self, data: bytes) -> bool:
+        if not (self._is_resumed or self._size):  # nothing else shows the file to be an output
+            return False
+        return _ROW_START.startswith(data[: len(_ROW_START)])
 
-def _write(file: IO[bytes], data: bytes) -> None:
-    file.write(data)
-    file.flush()
-    os.fsync(file.fileno())
+
+def _open_locked(path: Path, output: Path) -> IO[bytes]:
+    """Unbuffered, so that nothing is left to write when the disk is full."""
+    file = path.open("a+b", buffering=0)
+    try:
+        lock(file, output)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def _write_all(file: IO[bytes], data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def _sync(path: Path) -> None:

@@ -1,6 +1,7 @@
 """A batch file's requests. They wait in a temporary database, so memory does not grow with them."""
 
 import json
+import re
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +10,16 @@ from io import BufferedReader, TextIOWrapper
 from typing import Any
 
 from unspool_schemas import InvalidJob, Job, UnspoolError
+from unspool_schemas.identity import key_order_digest
+from unspool_schemas.json_text import read_json
 from unspool_schemas.limits import MAX_JOB_BYTES
 from unspool_workers.openai_api.choices import read_request
 
 MAX_LINE_LENGTH = 4 * MAX_JOB_BYTES  # escapes make a line longer than its job
 MAX_CUSTOM_ID_LENGTH = 1024
-_URL = "/v1/chat/completions"
+_CHAT_URL = re.compile(
+    r"(^|/)chat/completions/?(\?|$)"
+)  # each provider puts its own path before it
 _DUPLICATES_NAMED = 20
 
 
@@ -25,9 +30,19 @@ class BatchError(UnspoolError):
 @dataclass(frozen=True)
 class Request:
     line: int
-    row_id: str  # a digest of what is asked, so that a row shows which request it answers
+    key: str  # a digest of what is asked, whatever the order of its keys
+    order: str  # a digest of the key order that shapes the answer, or empty if there is none
     custom_id: str | None
     problem: str | None  # why the line is no request
+
+    @property
+    def row_id(self) -> str:
+        """A row shows by this which request it answers."""
+        return f"{self.key}-{self.order}" if self.order else self.key
+
+
+def key_in(row_id: str) -> str:
+    return row_id.partition("-")[0]
 
 
 class Requests:
@@ -39,7 +54,7 @@ class Requests:
             PRAGMA journal_mode = OFF;
             PRAGMA cache_size = -1024;
             CREATE TABLE requests (
-                line INTEGER PRIMARY KEY, row_id TEXT, custom_id TEXT, problem TEXT,
+                line INTEGER PRIMARY KEY, key TEXT, key_order TEXT, custom_id TEXT, problem TEXT,
                 has_row INTEGER DEFAULT 0
             );
             CREATE TABLE bodies (line INTEGER PRIMARY KEY, body TEXT);
@@ -55,29 +70,34 @@ class Requests:
             request, body = _parse(number, text)
             is_array = (is_array if self.count else text.startswith("[")) and not request.custom_id
             self._db.execute(
-                "INSERT INTO requests VALUES (?, ?, ?, ?, 0)",
-                (number, request.row_id, request.custom_id, request.problem),
+                "INSERT INTO requests VALUES (?, ?, ?, ?, ?, 0)",
+                (number, request.key, request.order, request.custom_id, request.problem),
             )
             self._db.execute("INSERT INTO bodies VALUES (?, ?)", (number, body))
             self.count += 1
         if is_array:
             raise BatchError("The input is a JSON array. Make it one request a line: jq -c '.[]'")
         self._refuse_duplicates()
-        self._db.execute("CREATE INDEX by_row_id ON requests (row_id)")
+        self._db.execute("CREATE INDEX by_key ON requests (key)")
 
     def has(self, row_id: str) -> bool:
-        found = self._db.execute("SELECT 1 FROM requests WHERE row_id = ?", (row_id,))
-        return found.fetchone() is not None
+        """An id without a key order, as rows of format 1 have, fits every order."""
+        key, _, order = row_id.partition("-")
+        found = self._db.execute("SELECT key_order FROM requests WHERE key = ?", (key,)).fetchone()
+        return found is not None and order in ("", found[0])
 
     def tick_off(self, row_id: str) -> bool:
         """Note that a request has its row. Return False if none was waiting for this one."""
-        update = "UPDATE requests SET has_row = 1 WHERE row_id = ? AND NOT has_row"
-        return self._db.execute(update, (row_id,)).rowcount > 0
+        update = "UPDATE requests SET has_row = 1 WHERE key = ? AND NOT has_row"
+        return self.has(row_id) and self._db.execute(update, (key_in(row_id),)).rowcount > 0
+
+    def untick_all(self) -> None:
+        self._db.execute("UPDATE requests SET has_row = 0")
 
     def without_rows(self) -> Iterator[Request]:
         line = 0
         while found := self._db.execute(
-            "SELECT line, row_id, custom_id, problem FROM requests "
+            "SELECT line, key, key_order, custom_id, problem FROM requests "
             "WHERE line > ? AND NOT has_row ORDER BY line LIMIT 1",
             (line,),
         ).fetchone():
@@ -128,22 +148,36 @@ def _lines(file: BufferedReader) -> Iterator[tuple[int, str]]:
 
 def _parse(number: int, text: str) -> tuple[Request, str]:
     custom_id = problem = None
-    body = ""
+    body = order = ""
     identity: list[Any] = [number, text]
     try:
         fields = _decode(text)
         custom_id = _custom_id_in(fields)
-        if fields.get("method") not in (None, "POST") or fields.get("url") not in (None, _URL):
-            raise InvalidJob(f"`method` must be POST, and `url` {_URL}.")
+        _check_route(fields)
         if not isinstance(fields.get("body"), dict):
             raise InvalidJob("`body` must be a JSON object: the chat request.")
         if not _is_unicode(text):
             raise InvalidJob("It is not UTF-8 text. Save the file as that.")
         body, identity = json.dumps(fields["body"]), [custom_id, fields["body"]]
+        order = _key_order(fields["body"])
     except InvalidJob as error:
         problem = str(error)
     digest = blake2b(json.dumps(identity, sort_keys=True).encode(), digest_size=16).hexdigest()
-    return Request(number, "batch_req_" + digest, custom_id, problem), body
+    return Request(number, "batch_req_" + digest, order, custom_id, problem), body
+
+
+def _check_route(fields: dict[str, Any]) -> None:
+    method, url = fields.get("method"), fields.get("url")
+    is_chat = url is None or (isinstance(url, str) and _CHAT_URL.search(url))
+    if method not in (None, "POST", "post") or not is_chat:
+        raise InvalidJob("`method` must be POST, and `url` /v1/chat/completions.")
+
+
+def _key_order(body: dict[str, Any]) -> str:
+    try:
+        return key_order_digest(read_request(body)[0])
+    except InvalidJob:  # the line's error row will name the cause
+        return ""
 
 
 def _decode(text: str) -> dict[str, Any]:
@@ -151,11 +185,11 @@ def _decode(text: str) -> dict[str, Any]:
         raise InvalidJob(f"It is over the limit of {MAX_LINE_LENGTH:,} characters.")
     cure = "Each line must be one whole JSON object, with `custom_id` and `body`."
     try:
-        fields = json.loads(text)
+        fields = read_json(text)
     except json.JSONDecodeError as error:
         raise InvalidJob(f"{error.msg}: column {error.colno}. {cure}") from None
-    except (ValueError, RecursionError):
-        raise InvalidJob("It is nested too deeply, or has a number that is too long.") from None
+    except ValueError as error:
+        raise InvalidJob(str(error).removesuffix(".") + ".") from None
     if not isinstance(fields, dict):
         raise InvalidJob(cure)
     return fields

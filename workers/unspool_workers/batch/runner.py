@@ -6,23 +6,22 @@ import sqlite3
 from contextlib import closing, suppress
 from io import BufferedReader
 from pathlib import Path
-from time import monotonic
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from unspool.broker.deployment import Deployment
 from unspool.broker.events import Events
 from unspool.broker.jobs import Jobs
+from unspool.broker.submission import Submission, choice_id
 from unspool.broker.vacancies import Vacancies
-from unspool_schemas import InvalidJob, Job, JobNotFound, QueueFull, StreamLost
+from unspool_schemas import InvalidJob, JobConflict, JobNotFound, QueueFull, Result, StreamLost
 from unspool_workers.batch.ledger import MAX_GROUP, Ledger, Row, RowError, RowResponse
+from unspool_workers.batch.progress import ProgressBar
 from unspool_workers.batch.requests import BatchError, Request, Requests
-from unspool_workers.escaping import printable
+from unspool_workers.escaping import one_line
 from unspool_workers.logs import job_log
 from unspool_workers.openai_api import completions
-from unspool_workers.openai_api.choices import choice_id, job_for_choice
+from unspool_workers.openai_api.choices import submissions_for
 from unspool_workers.openai_api.errors import ApiError
 from unspool_workers.openai_api.models import KnownModels
 
@@ -44,13 +43,15 @@ async def run_batch(
         with closing(Requests()) as requests:
             requests.load(file)
             with closing(Ledger(output)) as ledger:
+                await deployment.look_for_layout()
                 for job_id in ledger.check(requests):
                     await _delete(jobs, job_id, await _count_choices(jobs, job_id))
+                unwanted = [id for id in ledger.unwanted_jobs(requests) if await _cancel(jobs, id)]
                 ledger.begin(requests, retry_failed)
-                await _Run(deployment, requests, ledger, max_jobs).run()
-                ledger.end()
+                await _Run(deployment, requests, ledger, max_jobs).run(unwanted)
+                ledger.end(requests)
                 if error := ledger.first_error:  # not logged, since it may quote the request
-                    click.echo(printable(f"The first error: {error.message}"), err=True)
+                    click.echo(one_line(f"The first error: {error.message}"), err=True)
                 return ledger.failed
     except OSError as error:
         raise BatchError(f"{error}. Mend that, and run the same command again.") from None
@@ -75,28 +76,18 @@ class _Run:
         self._disk_keeps_up = asyncio.Event()
         self._disk_keeps_up.set()
         self._has_met_a_full_queue = False
-        self._tokens, self._started_at = 0, monotonic()
-        self._progress = Progress(
-            BarColumn(bar_width=20),
-            TextColumn("{task.description}"),
-            TimeRemainingColumn(),
-            TextColumn("left"),
-            console=Console(stderr=True),
-            refresh_per_second=4,
-            speed_estimate_period=600,
-        )
-        self._bar = self._progress.add_task(
-            self._summary(), total=requests.count, completed=ledger.done + ledger.failed
-        )
+        self._progress = ProgressBar(requests.count, ledger)
 
-    async def run(self) -> None:
+    async def run(self, cancelled_jobs: list[str]) -> None:
         try:
-            with self._progress:
-                # A second pass finds only the jobs that Redis lost during the first.
-                while self._ledger.done + self._ledger.failed < self._requests.count:
-                    await self._make_a_pass()
+            with self._progress.shown():
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._remove(cancelled_jobs))
+                    # A second pass finds only the jobs that Redis lost during the first.
+                    while self._ledger.done + self._ledger.failed < self._requests.count:
+                        await self._make_a_pass()
         except BaseExceptionGroup as group:
-            raise group.exceptions[0] from None
+            raise _first_error_in(group) from None
         finally:
             await self._events.aclose()
 
@@ -131,15 +122,19 @@ class _Run:
             job, count = self._requests.job_of(request)
             # A batch may start before its generator does.
             await self._models.check(job.model, unless_none_is_known=True)
-            for index in range(count):
-                await self._submit(job_for_choice(job, first_id, index, count))
+            self._ledger.run_file.note_submitted(request.key)
+            await self._submit(submissions_for(job, first_id, count))
         return count, job.explain
 
-    async def _submit(self, job: Job) -> None:
+    async def _submit(self, choices: list[Submission]) -> None:
+        """All of a line's choices are admitted together, so no line waits with half its jobs."""
         while True:
             try:
-                await self._jobs.submit(job)
+                await self._jobs.submit_all(choices)
                 return
+            except JobConflict:  # since an earlier command, the line's keys have been reordered
+                await _cancel(self._jobs, choices[0].id)
+                await self._remove([choices[0].id])
             except QueueFull as error:
                 if not self._has_met_a_full_queue:
                     self._has_met_a_full_queue = True
@@ -148,8 +143,8 @@ class _Run:
 
     async def _collect(self, request: Request, first_id: str, count: int, explains: bool) -> None:
         try:
-            results = [await self._events.result(choice_id(first_id, i)) for i in range(count)]
-            self._tokens += sum(result.usage.completion_tokens for result in results)
+            results = await self._results_of(first_id, count)
+            self._progress.tokens += sum(result.usage.completion_tokens for result in results)
             completion = completions.completion_of(results)
             for choice in completion.choices if explains else ():
                 events = self._events.read(choice_id(first_id, choice.index), None)
@@ -164,6 +159,25 @@ class _Run:
             self._window.release()
             return
         self._hand_in(row, count)
+
+    async def _results_of(self, first_id: str, count: int) -> list[Result]:
+        results: list[Result] = []
+        is_wanted = True
+        for index in range(count):
+            results.append(await self._events.result(choice_id(first_id, index)))
+            if is_wanted and results[-1].status != "finished" and count > 1:
+                is_wanted = False  # the row will be an error, whatever the other choices say
+                await self._jobs.cancel(first_id)
+        return results
+
+    async def _remove(self, cancelled_jobs: list[str]) -> None:
+        """A job can be deleted only once a parser has written its result."""
+        for first_id in cancelled_jobs:
+            count = await _count_choices(self._jobs, first_id)
+            for index in range(count):
+                with suppress(JobNotFound, StreamLost):
+                    await self._events.result(choice_id(first_id, index))
+            await _delete(self._jobs, first_id, count)
 
     def _hand_in(self, row: Row, count: int) -> None:
         self._unwritten.put_nowait((row, count))
@@ -184,20 +198,27 @@ class _Run:
             for row, _ in group:
                 self._requests.tick_off(row.id)
                 self._window.release()
-            self._progress.update(self._bar, advance=len(group), description=self._summary())
+            self._progress.update()
 
-    def _summary(self) -> str:
-        rate = self._tokens / (monotonic() - self._started_at)
-        return (
-            f"{self._ledger.done:,}/{self._requests.count:,} done, "
-            f"{self._ledger.failed:,} failed, {rate:,.0f} tokens/s,"
-        )
+
+def _first_error_in(group: BaseExceptionGroup[BaseException]) -> BaseException:
+    error = group.exceptions[0]
+    return _first_error_in(error) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _error_row(request: Request, error: ApiError, job_id: str | None) -> Row:
     response = RowResponse(error.status, job_id, error.body) if job_id else None
     detail = RowError(error.body.error.code, f"Line {request.line}: {error}", request.line)
     return Row(request.row_id, request.custom_id, response, detail)
+
+
+async def _cancel(jobs: Jobs, first_id: str) -> bool:
+    """Return whether there is such a job."""
+    try:
+        await jobs.cancel(first_id)
+    except JobNotFound:
+        return False
+    return True
 
 
 async def _delete(jobs: Jobs, first_id: str, count: int) -> None:

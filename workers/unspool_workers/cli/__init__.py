@@ -36,5 +36,6 @@ for command in (
     status.health,
     admin.dead,
     admin.config,
+    admin.forget,
 ):
     main.add_command(command)

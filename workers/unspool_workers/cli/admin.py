@@ -1,4 +1,4 @@
-"""Commands for operators: dead letters and settings."""
+"""Commands for operators: dead letters, settings and retired models."""
 
 from contextlib import aclosing
 
@@ -8,9 +8,10 @@ import msgspec
 from unspool.broker.deployment import Deployment
 from unspool.broker.jobs import Jobs
 from unspool.broker.layout import MAX_SHARDS
+from unspool.broker.monitoring import Monitor
 from unspool.broker.settings import DEFAULTS
 from unspool_workers.cli.common import async_command, json_option, options
-from unspool_workers.escaping import json_line, printable
+from unspool_workers.escaping import json_line, one_line
 
 _MEANINGS = {
     "retention": "Seconds for which an ended {} job is kept",
@@ -28,7 +29,7 @@ async def dead(
     retry: tuple[str, ...], retry_all: bool, as_json: bool, redis_url: str, prefix: str
 ) -> None:
     """List the jobs that kept killing workers, or retry them."""
-    async with aclosing(await Deployment.connect(redis_url, prefix, looks_only=True)) as deployment:
+    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
         jobs = Jobs(deployment)
         letters = await jobs.dead_letters()
         if retry or retry_all:
@@ -40,12 +41,14 @@ async def dead(
         else:
             for letter in letters:
                 line = f"{letter.job_id}  {letter.model}  {letter.error and letter.error.message}"
-                click.echo(json_line(letter) if as_json else printable(line))
+                click.echo(json_line(letter) if as_json else one_line(line))
 
 
 @click.command()
 @click.option(
-    "--shards", type=click.IntRange(1, MAX_SHARDS), help="Can be set only before first use."
+    "--shards",
+    type=click.IntRange(1, MAX_SHARDS),
+    help="Can be set only before the first worker or job.",
 )
 @options(
     *(
@@ -62,9 +65,7 @@ async def dead(
 async def config(shards: int | None, redis_url: str, prefix: str, **given: int | None) -> None:
     """Show or change the deployment's settings. They are kept in Redis, and apply at once."""
     changes = {name: value for name, value in given.items() if value is not None}
-    deployment = await Deployment.connect(
-        redis_url, prefix, shards=shards or 1, looks_only=not (shards or changes)
-    )
+    deployment = await Deployment.connect(redis_url, prefix, shards=shards)
     async with aclosing(deployment):
         if shards and shards != len(deployment.shards):
             raise click.ClickException(
@@ -77,3 +78,23 @@ async def config(shards: int | None, redis_url: str, prefix: str, **given: int |
             raise click.ClickException(str(error)) from None
         settings = msgspec.structs.asdict(await deployment.settings())
     click.echo(msgspec.json.format(json_line({"shards": len(deployment.shards), **settings})))
+
+
+@click.command()
+@click.argument("model")
+@async_command
+async def forget(model: str, redis_url: str, prefix: str) -> None:
+    """Remove a retired model's name, so that chat for it gets 404."""
+    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
+        if model not in (known := await deployment.known_models()):
+            names = ", ".join(map(repr, known)) or "none"
+            raise click.ClickException(f"{model!r} is not a known model. Known models: {names}.")
+        if any(worker.model == model for worker in await deployment.workers()):
+            raise click.ClickException(f"A generator still serves {model!r}. Stop it first.")
+        waiting = sum(
+            q.queued for q in (await Monitor(deployment).status()).queues if q.model == model
+        )
+        await deployment.forget_model(model)
+    click.echo(f"Forgot {model!r}.")
+    if waiting:
+        click.echo(f"{waiting:,} of its jobs still wait, until they time out or are cancelled.")

@@ -11,10 +11,12 @@ from unspool_workers.cli.common import async_command
 
 
 @click.command()
-@click.argument("file", metavar="IN", type=click.File("rb"))
+@click.argument("file", metavar="IN", type=click.File("rb"), required=False)
+@click.option("-i", "--input-file", type=click.File("rb"), help="Another way to give IN.")
 @click.option(
     "-o",
     "--output",
+    "--output-file",
     metavar="OUT",
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
@@ -29,7 +31,8 @@ from unspool_workers.cli.common import async_command
 )
 @async_command
 async def batch(
-    file: BufferedReader,
+    file: BufferedReader | None,
+    input_file: BufferedReader | None,
     output: Path,
     retry_failed: bool,
     max_jobs: int,
@@ -42,8 +45,10 @@ async def batch(
     """
     from unspool_workers.batch.runner import run_batch
 
-    async with aclosing(await Deployment.connect(redis_url, prefix)) as deployment:
-        failed = await run_batch(deployment, file, output, retry_failed, max_jobs)
+    if (source := file or input_file) is None or (file and input_file):
+        raise click.UsageError("Give the input once: as IN, or with -i.")
+    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
+        failed = await run_batch(deployment, source, output, retry_failed, max_jobs)
     if failed:
         click.echo(f"Error rows: {failed:,}. To run them again, add --retry-failed.", err=True)
     return int(failed > 0)

@@ -17,6 +17,7 @@ from unspool_workers.engines.loading import default_engine, load_engine
 from unspool_workers.engines.options import ENGINES, EngineOptions
 from unspool_workers.errors import SetupError
 from unspool_workers.generator.worker import Generator
+from unspool_workers.models.template_file import read_template
 from unspool_workers.service import DEFAULT_LEASE
 
 log = logging.getLogger("unspool")
@@ -40,10 +41,12 @@ generator_options = options(
     click.option("--upstream-api-key", metavar="KEY", help="For openai: if that server wants one."),
     click.option("--reasoning-parser", metavar="NAME", help="By default, the model's own."),
     click.option("--tool-call-parser", metavar="NAME", help="By default, the model's own."),
+    # vLLM needs this flag for what is always on here.
+    click.option("--enable-auto-tool-choice", is_flag=True, hidden=True),
     click.option(
         "--chat-template",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        help="A Jinja file, in place of the model's template.",
+        help="A Jinja file, or JSON that holds one, in place of the model's template.",
     ),
     click.option(
         "--max-num-seqs",
@@ -77,6 +80,8 @@ async def loaded_generator(
 ) -> AsyncIterator[Generator]:
     """A generator for the model `name`, ready to run. `given` holds the command's options."""
     chosen = _engine_options(name, given)
+    if chosen.engine != "echo":
+        log.info("Loading %r on the %s engine.", name, chosen.engine)
     model, engine = await load_engine(chosen)
     async with aclosing(engine):
         model.reasoning_parser = given["reasoning_parser"] or model.reasoning_parser
@@ -101,11 +106,9 @@ async def loaded_generator(
 def _engine_options(name: str, given: dict[str, Any]) -> EngineOptions:
     try:
         find_formats(given["reasoning_parser"], given["tool_call_parser"])
-        template = given["chat_template"] and given["chat_template"].read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise SetupError(f"{given['chat_template']} is not UTF-8 text. Save it as that.") from None
     except ValueError as error:
         raise SetupError(str(error)) from None
+    template = given["chat_template"] and read_template(given["chat_template"])
     slots = given["max_num_seqs"] or (16 if given["engine"] == "torch" else 256)
     given = given | {"model": name, "chat_template": template, "max_num_seqs": slots}
     return EngineOptions(**{field.name: given[field.name] for field in fields(EngineOptions)})

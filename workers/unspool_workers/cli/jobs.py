@@ -25,7 +25,7 @@ from unspool_workers.escaping import json_line
 async def submit(file: IO[bytes], follow: bool, as_json: bool, redis_url: str, prefix: str) -> int:
     """Queue the chat request in FILE, and print its job id. "-" is standard input."""
     job = Job.from_openai(read_object(file))
-    async with aclosing(await Deployment.connect(redis_url, prefix)) as deployment:
+    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
         jobs, vacancies = Jobs(deployment), Vacancies(deployment)
         job_id = await jobs.submit(job)
         click.echo(json_line({"job_id": job_id}) if as_json and not follow else job_id, err=follow)

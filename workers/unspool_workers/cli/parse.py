@@ -4,6 +4,7 @@ import codecs
 import sys
 from collections.abc import Iterator
 from contextlib import aclosing
+from io import IncrementalNewlineDecoder
 from typing import IO, Any, Literal
 
 import click
@@ -53,7 +54,7 @@ async def parse(
     facts = JobFacts()
     records: list[TokenRecord] = []
     if job:
-        async with aclosing(await Deployment.connect(redis_url, prefix)) as deployment:
+        async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
             stored, records = await Jobs(deployment).stored(job)
         facts = msgspec.convert(stored, JobFacts, from_attributes=True)
     if tools:
@@ -102,9 +103,12 @@ def _with_formats(
 
 def _parse_input(parser: Parser, finish_reason: Literal["stop", "length"]) -> Iterator[Event]:
     chunks = iter(sys.stdin.buffer.read1, b"")  # type: ignore[union-attr]
+    # Output that was saved on Windows has CRLF, where the model wrote the line ends around a value.
+    decoder = IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
     try:
-        for text in codecs.iterdecode(chunks, "utf-8-sig"):
-            yield from parser.feed(text)
+        for chunk in chunks:
+            yield from parser.feed(decoder.decode(chunk))
+        yield from parser.feed(decoder.decode(b"", final=True))
     except UnicodeDecodeError:
         raise click.ClickException("The input is not UTF-8 text. Save it as that.") from None
     yield from parser.finish(finish_reason)

@@ -58,7 +58,7 @@ async def run(
 
     with throwaway_redis() as url:
         async with (
-            aclosing(await connect(url, "run")) as deployment,
+            aclosing(await connect(url, "run", allows_loss=True)) as deployment,
             loaded_generator(deployment, work.model, given) as generator,
             running(generator, ParserWorker(deployment)),
             Client(url, prefix="run") as client,

@@ -1,18 +1,22 @@
 """The commands that serve HTTP."""
 
 import asyncio
-import json
-import re
 import signal
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager, nullcontext
+from contextlib import AsyncExitStack, aclosing
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from unspool_workers.cli.common import async_command, options
+from unspool_workers.cli.common import async_command
+from unspool_workers.cli.gateway_options import access_for, gateway_options
 from unspool_workers.cli.generator_options import generator_options, loaded_generator
-from unspool_workers.cli.workers import connect, lease_option, max_jobs_option, served_name_option
+from unspool_workers.cli.workers import (
+    connect,
+    lease_option,
+    lossy_redis_option,
+    max_jobs_option,
+    served_name_option,
+)
 from unspool_workers.local_redis import durable_redis
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.service import running
@@ -22,72 +26,19 @@ if TYPE_CHECKING:
     from unspool_workers.gateway.server import Gateway
 
 
-class _Port(click.Option):
-    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        # For a service called unspool-gateway, Kubernetes sets UNSPOOL_GATEWAY_PORT to its URL.
-        value = super().resolve_envvar_value(ctx)
-        return None if value and value.startswith("tcp://") else value
-
-
-def _read_keys(context: object, option: object, keys: tuple[str, ...]) -> tuple[str, ...]:
-    if not all(re.fullmatch(r"[!-~]{1,1024}", key) for key in keys):
-        raise click.BadParameter("A key has 1 to 1,024 ASCII characters, and no spaces.")
-    return keys
-
-
-def _read_origins(context: object, option: object, values: tuple[str, ...]) -> list[str]:
-    text = " ".join(values)
-    try:
-        origins = json.loads(text) if text.startswith("[") else text.replace(",", " ").split()
-    except ValueError:
-        origins = [text]
-    for origin in origins:
-        if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/\s*]+/?", str(origin)):
-            raise click.BadParameter(f"{origin!r} is not an origin, like https://example.com or *.")
-    return [origin.rstrip("/").lower() for origin in origins]
-
-
-gateway_options = options(
-    click.option("--host", default="127.0.0.1", help="The address to listen on."),
-    click.option(
-        "--port", cls=_Port, type=click.IntRange(0, 65535), default=8000, help="0 is any free one."
-    ),
-    click.option(
-        "--api-key",
-        multiple=True,
-        callback=_read_keys,
-        help="Callers must send it as a bearer token. May be repeated.",
-    ),
-    click.option(
-        "--allowed-origins",
-        multiple=True,
-        callback=_read_origins,
-        metavar="ORIGINS",
-        help="Web pages that may call: a list with commas or in JSON, or *. By default, none.",
-    ),
-)
-
-
 @click.command()
 @gateway_options
+@lossy_redis_option
 @async_command
-async def gateway(
-    host: str,
-    port: int,
-    api_key: tuple[str, ...],
-    allowed_origins: list[str],
-    redis_url: str,
-    prefix: str,
-) -> None:
+async def gateway(redis_url: str, prefix: str, **given: Any) -> None:
     """Serve OpenAI's chat API and the job routes. Any number can run side by side."""
-    from unspool_workers.gateway.app import Access
     from unspool_workers.gateway.server import Gateway, bound_socket
 
-    with bound_socket(host, port) as listener:
-        async with aclosing(await connect(redis_url, prefix)) as deployment:
-            await _serve_until_signalled(
-                Gateway(deployment, listener, Access(api_key, allowed_origins))
-            )
+    with bound_socket(given["host"], given["port"]) as listener:
+        access = access_for(listener, given)
+        deployment = await connect(redis_url, prefix, given["allow_lossy_redis"])
+        async with aclosing(deployment):
+            await _serve_until_signalled(Gateway(deployment, listener, access))
 
 
 @click.command()
@@ -97,31 +48,24 @@ async def gateway(
 @generator_options
 @lease_option
 @max_jobs_option
+@lossy_redis_option
 @async_command
 async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) -> None:
     """Run a generator for MODEL, a parser and a gateway. Without a Redis URL, a Redis too."""
-    from unspool_workers.gateway.app import Access
     from unspool_workers.gateway.server import Gateway, bound_socket
 
-    access = Access(given["api_key"], given["allowed_origins"])
-    with (
-        bound_socket(given["host"], given["port"]) as listener,
-        nullcontext(redis_url) if redis_url else _own_redis() as url,
-    ):
-        async with (
-            aclosing(await connect(url, prefix)) as deployment,
-            loaded_generator(deployment, model, given) as generator,
-        ):
-            parser = ParserWorker(deployment, lease=generator.lease, max_jobs=given["max_jobs"])
-            async with watched(generator.lease), running(generator, parser):
-                await _serve_until_signalled(Gateway(deployment, listener, access))
-
-
-@contextmanager
-def _own_redis() -> Iterator[str]:
-    with durable_redis() as url:
-        click.echo(f"Redis is at {url}")
-        yield url
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(bound_socket(given["host"], given["port"]))
+        access = access_for(listener, given)
+        if not redis_url:
+            redis_url = stack.enter_context(durable_redis())
+            click.echo(f"Redis is at {redis_url}")
+        deployment = await connect(redis_url, prefix, given["allow_lossy_redis"])
+        await stack.enter_async_context(aclosing(deployment))
+        generator = await stack.enter_async_context(loaded_generator(deployment, model, given))
+        parser = ParserWorker(deployment, lease=generator.lease, max_jobs=given["max_jobs"])
+        async with watched(generator.lease), running(generator, parser):
+            await _serve_until_signalled(Gateway(deployment, listener, access))
 
 
 async def _serve_until_signalled(server: "Gateway") -> None:

@@ -10,7 +10,7 @@ import click
 from unspool.broker.deployment import Deployment
 from unspool.broker.monitoring import Monitor, Status
 from unspool_workers.cli.common import async_command, json_option
-from unspool_workers.escaping import json_line, printable
+from unspool_workers.escaping import json_line, one_line, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -28,7 +28,7 @@ async def status(watch: bool, as_json: bool, redis_url: str, prefix: str) -> Non
     from rich.live import Live
 
     console = Console(markup=False, emoji=False, highlight=False)
-    deployment = await Deployment.connect(redis_url, prefix, looks_only=not watch)
+    deployment = await Deployment.connect(redis_url, prefix, shards=None)
     async with aclosing(deployment):
         monitor = Monitor(deployment)
         if watch and not as_json and console.is_terminal:
@@ -52,7 +52,7 @@ async def status(watch: bool, as_json: bool, redis_url: str, prefix: str) -> Non
 async def health(role: str | None, redis_url: str, prefix: str) -> None:
     """Exit with 0 if a worker on this host, or in this container, is alive in Redis."""
     host = socket.gethostname()
-    deployment = await Deployment.connect(redis_url, prefix, patience=0, looks_only=True)
+    deployment = await Deployment.connect(redis_url, prefix, patience=0, shards=None)
     async with aclosing(deployment):
         workers = await deployment.workers()
     ours = [w for w in workers if w.name.rpartition("-")[0] == host and role in (None, w.role)]
@@ -92,6 +92,13 @@ def _render(now: Status) -> "RenderableType":
     ]
     unserved = {q.model for q in now.queues if q.queued} - {w.model for w in now.workers}
     lines += [f"No generator serves {model!r}, so its jobs wait." for model in sorted(unserved)]
+    if now.other_queued:
+        lines.append(f"{now.other_queued:,} more jobs wait for other models that nothing serves.")
+    lines += [
+        f"The {lane} lane is closed: Redis is too near its maxmemory. Delete ended jobs, shorten "
+        "retention with `unspool config`, or raise maxmemory."
+        for lane in now.closed_lanes
+    ]
     if not any(worker.role == "parser" for worker in now.workers):
         lines.append("No parser is alive, so no job can end. Start one: unspool parser")
     return Group(
@@ -113,7 +120,7 @@ def _table(names: list[str], figures: list[str], rows: list[list[str]]) -> "Rend
         pad_edge=False,
     )
     for row in rows:
-        table.add_row(*(printable(cell).replace("\n", "\\n") for cell in row))
+        table.add_row(*(one_line(cell) for cell in row))
     return table
 
 

@@ -27,16 +27,30 @@ lease_option = click.option(
     metavar="SECONDS",
     help="How long a silent worker keeps its jobs.",
 )
+lossy_redis_option = click.option(
+    "--allow-lossy-redis",
+    is_flag=True,
+    help="Run on a Redis that can lose jobs: one that has no append-only file, or that evicts.",
+)
 
 
-async def connect(redis_url: str | None, prefix: str | None) -> Deployment:
+async def connect(redis_url: str | None, prefix: str | None, allows_loss: bool) -> Deployment:
     """A worker that is told where Redis is waits for it, since both may be starting."""
-    return await Deployment.connect(
+    deployment = await Deployment.connect(
         redis_url,
         prefix,
         patience=REDIS_PATIENCE,
         first_patience=REDIS_PATIENCE if redis_url else 0,
+        shards=None,
+        allows_loss=allows_loss,
     )
+    try:
+        await deployment.loss_check.before_start()
+        await deployment.fix_layout()
+    except BaseException:
+        await deployment.aclose()
+        raise
+    return deployment
 
 
 @click.command()
@@ -44,11 +58,12 @@ async def connect(redis_url: str | None, prefix: str | None) -> Deployment:
 @served_name_option
 @generator_options
 @lease_option
+@lossy_redis_option
 @async_command
 async def generator(model: str, redis_url: str, prefix: str, **given: Any) -> None:
     """Generate for MODEL: a name on the Hugging Face hub, or a folder."""
     async with (
-        aclosing(await connect(redis_url, prefix)) as deployment,
+        aclosing(await connect(redis_url, prefix, given["allow_lossy_redis"])) as deployment,
         loaded_generator(deployment, model, given) as worker,
     ):
         await run_until_signalled(worker)
@@ -57,10 +72,13 @@ async def generator(model: str, redis_url: str, prefix: str, **given: Any) -> No
 @click.command()
 @lease_option
 @max_jobs_option
+@lossy_redis_option
 @async_command
-async def parser(lease: float, max_jobs: int, redis_url: str, prefix: str) -> None:
+async def parser(
+    lease: float, max_jobs: int, allow_lossy_redis: bool, redis_url: str, prefix: str
+) -> None:
     """Turn all models' tokens into events and results. At least one must run."""
-    async with aclosing(await connect(redis_url, prefix)) as deployment:
+    async with aclosing(await connect(redis_url, prefix, allow_lossy_redis)) as deployment:
         worker = ParserWorker(deployment, lease=lease, max_jobs=max_jobs)
         log.info("Parser %s is ready.", worker.name)
         await run_until_signalled(worker)

@@ -11,6 +11,7 @@ from unspool_workers.gateway.exchange import Exchanges
 from unspool_workers.openai_api.models import KnownModels
 
 _PING_PATIENCE = 1.0
+_PING_TIMEOUT = 1.5
 
 
 class Backend:
@@ -31,9 +32,9 @@ class Backend:
 
     async def _ping_redis(self) -> None:
         try:
-            await self.monitor.ping(patience=0)
+            await self.monitor.ping(patience=0, timeout=_PING_TIMEOUT)
         except Unavailable:  # a burst can keep this process itself from reading the reply in time
-            await self.monitor.ping(_PING_PATIENCE)
+            await self.monitor.ping(_PING_PATIENCE, _PING_TIMEOUT)
 
 
 async def _say_nothing(model: str, state: str) -> None:

@@ -3,19 +3,19 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from unspool.broker.submission import Submission
 from unspool_schemas import (
     Cancelled,
     Failed,
     Finished,
     InvalidJob,
-    Job,
-    QueueFull,
     Result,
     Unavailable,
     UnspoolError,
@@ -45,55 +45,58 @@ class Streaming(msgspec.Struct):
     stream_options: StreamOptions | None = None
 
 
+class _ChatRequest(NamedTuple):
+    choices: list[Submission]
+    streaming: Streaming
+    is_repeatable: bool  # the caller chose its id, and so can come back for it
+
+
 async def create_chat_completion(backend: Backend, request: Request) -> Response | Exchange:
     """Answer a chat request, whole or as a stream."""
-    body = await wire.read_json(request)
+    asked = await wire.read_body(request, partial(_read_chat_request, request))
+    first = asked.choices[0]
+    await backend.models.check(first.job.model)
+    chat = _Chat(backend, asked)
+    try:
+        await backend.jobs.submit_all(asked.choices)
+    except Unavailable as error:  # so a job may exist
+        job_log(first.id).warning("%s", error)
+        return await chat.refuse(error)
+    job_log(first.id).info("Accepted for %r.", first.job.model)
+    return chat
+
+
+def _read_chat_request(request: Request, body: Any) -> _ChatRequest:
     job, count = choices.read_request(body)
     try:
         streaming = msgspec.convert(body, Streaming)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidJob(str(error)) from None
-    await backend.models.check(job.model)
-    chat = _Chat(backend, job, count, streaming, job.id or wire.id_from_key(request, _ID_PREFIX))
-    try:
-        await chat.submit(job)
-    except Unavailable as error:  # so a job may exist
-        return await chat.refuse(error)
-    return chat
+    chosen_id = job.id or wire.id_from_key(request, _ID_PREFIX)
+    submissions = choices.submissions_for(job, chosen_id or wire.new_id(_ID_PREFIX), count)
+    return _ChatRequest(submissions, streaming, chosen_id is not None)
 
 
 class _Chat(Exchange):
-    def __init__(
-        self, backend: Backend, job: Job, count: int, streaming: Streaming, chosen_id: str | None
-    ) -> None:
-        super().__init__(backend.exchanges, chosen_id or wire.new_id(_ID_PREFIX))
+    def __init__(self, backend: Backend, asked: _ChatRequest) -> None:
+        job = asked.choices[0].job
+        super().__init__(backend.exchanges, asked.choices[0].id)
         self._backend = backend
-        self._ids = [choices.choice_id(self.job_id, index) for index in range(count)]
-        self._is_repeatable = chosen_id is not None
+        self._ids = [choice.id for choice in asked.choices]
+        self._is_repeatable = asked.is_repeatable
         self._explains = job.explain
-        options = streaming.stream_options
+        options = asked.streaming.stream_options
         self._includes_usage = bool(options and options.include_usage)
         self._chunks = None
-        if streaming.stream:
+        if asked.streaming.stream:
             self._chunks = Chunks(self.job_id, job.model, includes_usage=self._includes_usage)
             self.opens_after = FIRST_TOKEN_PATIENCE
-
-    async def submit(self, job: Job) -> None:
-        for index in range(len(self._ids)):
-            try:
-                await self._backend.jobs.submit(
-                    choices.job_for_choice(job, self.job_id, index, len(self._ids))
-                )
-            except (QueueFull, InvalidJob):
-                await self._abandon(self._ids[:index])
-                raise
-        job_log(self.job_id).info("Accepted for %r.", job.model)
 
     async def answer(self) -> Response:
         try:
             return await (self._stream(self._chunks) if self._chunks else self._whole())
         except ApiError:  # one choice failed, so nobody will read the others
-            await self._abandon(self._ids)
+            await self._abandon()
             raise
 
     def error_event(self, error: ApiError) -> bytes:
@@ -108,13 +111,13 @@ class _Chat(Exchange):
 
     async def hung_up(self) -> None:
         job_log(self.job_id).info("The caller hung up.")
-        await self._abandon(self._ids)
+        await self._abandon()
 
-    async def _abandon(self, job_ids: list[str]) -> None:
-        """Cancel jobs, unless the caller can come back for them."""
-        for job_id in () if self._is_repeatable else job_ids:
+    async def _abandon(self) -> None:
+        """Cancel all choices, unless the caller can come back for them."""
+        if not self._is_repeatable:
             with suppress(UnspoolError):
-                await self._backend.jobs.cancel(job_id)
+                await self._backend.jobs.cancel(self.job_id)
 
     async def _whole(self) -> Response:
         async def wait(index: int) -> Result:

@@ -19,8 +19,8 @@ log = logging.getLogger("unspool")
 KEEP_ALIVE_INTERVAL = 5.0
 SHUTDOWN_GRACE = 5.0
 
-# No blank line follows: to OpenAI's Python client that can be an event, whose JSON is missing.
-_KEEP_ALIVE = b": ping\n"
+# A message of its own, since some clients drop a whole message that starts with a comment.
+_KEEP_ALIVE = b": ping\n\n"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store",
@@ -116,7 +116,8 @@ class Exchange(ABC):
         finally:
             self._exchanges.open.discard(self)
         if response is None:
-            await self.hung_up()
+            if not self._exchanges.is_closing:  # else it may be the gateway that hung up
+                await self.hung_up()
         elif self._is_streaming:
             await send({"type": "http.response.body"})
         else:

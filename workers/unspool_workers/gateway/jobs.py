@@ -2,12 +2,14 @@
 
 import hmac
 from contextlib import aclosing
+from typing import Any
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from unspool.broker.jobs import not_found
+from unspool.broker.submission import Submission
 from unspool_schemas import Job, Result, Unavailable
 from unspool_schemas.results import JobState
 from unspool_workers.gateway import wire
@@ -35,10 +37,16 @@ class CancelReport(msgspec.Struct):
 
 async def submit_job(backend: Backend, request: Request) -> Response:
     """Queue a job. It goes on whether or not anyone reads it."""
-    job = Job.from_openai(await wire.read_json(request))
-    job.id = job.id or wire.id_from_key(request, "job_")
-    job_id = await backend.jobs.submit(job)
-    job_log(job_id).info("Accepted for %r.", job.model)
+
+    def submission_of(body: Any) -> Submission:
+        job = Job.from_openai(body)
+        job.id = job.id or wire.id_from_key(request, "job_")
+        return Submission.of(job)
+
+    submission = await wire.read_body(request, submission_of)
+    await backend.jobs.submit_all([submission])
+    job_id = submission.id
+    job_log(job_id).info("Accepted for %r.", submission.job.model)
     headers = {"location": f"/v1/jobs/{job_id}", "x-request-id": job_id}
     return wire.json_response(await _report(backend, job_id), 202, headers)
 
@@ -49,7 +57,7 @@ async def get_job(backend: Backend, request: Request) -> Response:
 
 
 async def cancel_job(backend: Backend, request: Request) -> Response:
-    """End a job. What it has produced is kept."""
+    """End a job, or all choices of a chat request. What it has produced is kept."""
     job_id = request.path_params["id"]
     return wire.json_response(CancelReport(job_id, await backend.jobs.cancel(job_id)))
 

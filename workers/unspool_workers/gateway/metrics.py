@@ -14,7 +14,8 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
-from unspool.broker.monitoring import Status
+from unspool.broker.monitoring import UNSERVED, Queue, Status
+from unspool_schemas.job import LANES
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.wire import json_response
 
@@ -47,8 +48,22 @@ async def health(backend: Backend, request: Request) -> Response:
 
 async def metrics(backend: Backend, request: Request) -> Response:
     """Give the whole deployment's metrics, in Prometheus's text format."""
-    snapshot = _Snapshot(await backend.monitor.status(), await backend.monitor.totals())
+    status = await backend.monitor.status()
+    status.queues = _with_unserved_joined(status, await backend.deployment.known_models())
+    snapshot = _Snapshot(status, await backend.monitor.totals())
     return Response(generate_latest(snapshot), media_type=_TEXT_FORMAT)
+
+
+def _with_unserved_joined(status: Status, known_models: list[str]) -> list[Queue]:
+    """Callers can send any model name, and each name would be new series for a scraper to keep."""
+    queues = [queue for queue in status.queues if queue.model in known_models]
+    for lane in LANES:
+        strays = [q for q in status.queues if q.lane == lane and q.model not in known_models]
+        queued = sum(q.queued for q in strays) + status.other_queued * (lane == "interactive")
+        if queued:
+            oldest = max((queue.oldest_seconds for queue in strays), default=0)
+            queues.append(Queue(UNSERVED, lane, queued, oldest))
+    return queues
 
 
 class _Snapshot(Collector):
@@ -82,6 +97,12 @@ class _Snapshot(Collector):
         for field, meaning in _LAG_GAUGES.items():
             value = getattr(status.parser_lag, field)
             yield GaugeMetricFamily(f"unspool_parser_{field}", meaning, value)
+        gauge = GaugeMetricFamily(
+            "unspool_lane_closed", "1 while Redis is too full for new jobs.", labels=["lane"]
+        )
+        for lane in LANES:
+            gauge.add_metric([lane], lane in status.closed_lanes)
+        yield gauge
         yield GaugeMetricFamily(
             "unspool_dead_letters", "Jobs that kept killing workers.", status.dead_letters
         )

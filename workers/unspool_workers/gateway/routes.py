@@ -57,5 +57,5 @@ OPERATIONS = (
         needs="key or token",
     ),
     Operation("GET", "/health", metrics.health, {200: {JSON: dict[str, str]}}, needs="nothing"),
-    Operation("GET", "/metrics", metrics.metrics, {200: {"text/plain": str}}, needs="nothing"),
+    Operation("GET", "/metrics", metrics.metrics, {200: {"text/plain": str}}),
 )

@@ -5,14 +5,15 @@ import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ipaddress import ip_address
 
 import uvicorn
 
 from unspool.broker.deployment import Deployment
 from unspool_workers.errors import SetupError
-from unspool_workers.gateway.app import Access, build_app
+from unspool_workers.gateway.access import Access
+from unspool_workers.gateway.app import build_app
 from unspool_workers.gateway.backend import Backend
+from unspool_workers.gateway.connection import Connection
 from unspool_workers.gateway.exchange import SHUTDOWN_GRACE
 
 log = logging.getLogger("unspool")
@@ -40,12 +41,12 @@ def _cannot_listen(address: str, error: Exception) -> SetupError:
 class Gateway:
     def __init__(self, deployment: Deployment, listener: socket.socket, access: Access) -> None:
         self._backend = Backend(deployment)
-        self._listener, self._access = listener, access
+        self._listener = listener
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
             build_app(self._backend, access),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -63,8 +64,6 @@ class Gateway:
         with suppress(ValueError):  # each stream is a socket, and the usual limit is 1,024
             wanted = _MAX_OPEN_FILES if hard < 0 else min(hard, _MAX_OPEN_FILES)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-        if not (self._access.api_keys or ip_address(self._listener.getsockname()[0]).is_loopback):
-            log.warning("Anyone who can reach %s can run and read jobs. Set --api-key.", self.url)
         try:
             self._listener.listen()
         except OSError as error:  # two processes can bind one port, until one of them listens

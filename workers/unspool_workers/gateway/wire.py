@@ -1,10 +1,11 @@
 """Reading requests and writing responses, errors included."""
 
-import json
+import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -18,11 +19,20 @@ from unspool_schemas import (
     StreamLost,
     Unavailable,
 )
+from unspool_schemas.json_text import read_json
 from unspool_schemas.limits import MAX_JOB_BYTES
 from unspool_workers.escaping import json_line
 from unspool_workers.openai_api.errors import ApiError
 
+_T = TypeVar("_T")
+
 MAX_KEY_LENGTH = 256
+BODY_TIMEOUT = 30.0  # without a byte
+
+# Reading a large request takes long enough to hold up open streams, so a thread does it. More
+# threads would only compete with the event loop for the interpreter.
+_SMALL_BODY_BYTES = 32 << 10
+_LARGE_BODY_READER = ThreadPoolExecutor(1, "requests")
 
 _REFUSALS = {
     InvalidJob: (400, "invalid_request"),
@@ -33,28 +43,49 @@ _REFUSALS = {
 }
 _HEADERS_OF_STATUS = {
     401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
     409: {"x-should-retry": "false"},  # OpenAI's clients would send the same conflict twice more
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
 
 
-async def read_json(request: Request) -> Any:
+async def read_body(request: Request, interpret: Callable[[Any], _T]) -> _T:
+    """What `interpret` makes of the request's JSON. It may be called in another thread."""
+    body = await _receive(request)
+    if len(body) <= _SMALL_BODY_BYTES:
+        return interpret(_decode(body))
+    return await asyncio.wrap_future(_LARGE_BODY_READER.submit(lambda: interpret(_decode(body))))
+
+
+async def _receive(request: Request) -> bytearray:
     too_large = ApiError(
         413, "request_too_large", f"The body is over {MAX_JOB_BYTES:,} bytes. Send less."
     )
     if int(request.headers.get("content-length", 0)) > MAX_JOB_BYTES:
         raise too_large
-    body = bytearray()
+    body, loop = bytearray(), asyncio.get_running_loop()
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_JOB_BYTES:
-                raise too_large
-        return json.loads(body)
+        async with asyncio.timeout(BODY_TIMEOUT) as deadline:
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_JOB_BYTES:
+                    raise too_large
+                deadline.reschedule(loop.time() + BODY_TIMEOUT)
     except ClientDisconnect:
         raise InvalidJob("The body was cut off.") from None
-    except (ValueError, RecursionError) as error:
+    except TimeoutError:
+        message = f"No more of the body came for {BODY_TIMEOUT:.0f} seconds. Send it again."
+        raise ApiError(408, "request_timeout", message) from None
+    return body
+
+
+def _decode(body: bytearray) -> Any:
+    try:
+        return read_json(body)
+    except InvalidJob:
+        raise
+    except ValueError as error:
         raise InvalidJob(f"The body must be JSON, in UTF-8. {error}.") from None
 
 
@@ -88,7 +119,8 @@ def as_api_error(error: BaseException) -> ApiError:
         return error
     if isinstance(error, HTTPException):
         code = error.detail.lower().replace(" ", "_")
-        return ApiError(error.status_code, code, f"{error.detail}. /openapi.json lists the routes.")
+        cure = "Chat is at POST /v1/chat/completions, and /openapi.json lists all routes."
+        return ApiError(error.status_code, code, f"{error.detail}. {cure}")
     if isinstance(error, Unavailable):  # its own message holds Redis's address
         return ApiError(503, "unavailable", "The gateway cannot use Redis. Try again shortly.")
     for kind, (status, code) in _REFUSALS.items():

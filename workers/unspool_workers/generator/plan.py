@@ -17,7 +17,7 @@ from unspool_workers.models.base import Model
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 
 _COPIED_FIELDS = (
-    "temperature", "top_p", "top_k", "min_p", "min_tokens", "seed", "presence_penalty",
+    "temperature", "top_p", "top_k", "min_p", "min_tokens", "presence_penalty",
     "frequency_penalty", "repetition_penalty", "logit_bias", "extra_args", "explain",
     "cache_salt",
 )  # fmt: skip
@@ -65,14 +65,16 @@ def make_plan(job: Job, model: Model) -> Plan:
             "A constraint shapes a whole answer, so it cannot go on from the one begun with "
             "`continue_final_message`. Prefill only reasoning, or drop the constraint.",
         )
-    settings = {"seed": secrets.randbits(63), **model.sampling_defaults}
+    settings = dict(model.sampling_defaults)
     settings |= {
         name: value for name in _COPIED_FIELDS if (value := getattr(job, name)) is not None
     }
+    is_seeded = job.seed not in (None, -1)
+    settings["seed"] = job.seed if is_seeded else secrets.randbits(63)
     settings["top_k"] = max(settings.get("top_k", 0), 0)
     params = SamplingParams(
         **settings,
-        is_seeded=job.seed is not None,
+        is_seeded=is_seeded,
         max_tokens=min(job.max_tokens or room, room),
         stop_token_ids=list(model.stop_token_ids),
         thinking_token_budget=budget,

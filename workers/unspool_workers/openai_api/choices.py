@@ -3,9 +3,11 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from unspool.broker.submission import Submission, choice_id
 from unspool_schemas import InvalidJob, Job
-from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_schemas.limits import MAX_ID_LENGTH, MAX_JOB_BYTES
 
 MAX_CHOICES = 128
 _MAX_BYTES_OF_ALL_CHOICES = 4 * MAX_JOB_BYTES
@@ -27,13 +29,25 @@ def read_request(body: Any) -> tuple[Job, int]:
     return job, count
 
 
-def choice_id(first_id: str, index: int) -> str:
-    return f"{first_id}.{index}" if index else first_id
+def submissions_for(job: Job, first_id: str, count: int) -> list[Submission]:
+    """`job` must be valid already."""
+    if len(choice_id(first_id, count - 1)) > MAX_ID_LENGTH:
+        room = MAX_ID_LENGTH - len(choice_id("", count - 1))
+        raise InvalidJob(
+            f"`id` can have at most {room} characters when `n` is {count}, since each choice "
+            "after the first adds `.1`, `.2` and so on to it."
+        )
+    metadata = {"n": count} | (job.metadata or {}) if count > 1 else job.metadata
+    choices = (
+        replace(job, id=choice_id(first_id, i), seed=_seed_for(job.seed, i), metadata=metadata)
+        for i in range(count)
+    )
+    return [Submission.of(choice, index, count) for index, choice in enumerate(choices)]
 
 
-def job_for_choice(job: Job, first_id: str, index: int, count: int) -> Job:
-    """Choices differ in seed, or they would all say the same."""
-    seed = None if job.seed is None else (job.seed + index + 2**63) % 2**64 - 2**63
-    # With `n` in the body, the same key with another `n` is a conflict.
-    metadata = {**(job.metadata or {}), "n": count} if count > 1 else job.metadata
-    return msgspec.structs.replace(job, id=choice_id(first_id, index), seed=seed, metadata=metadata)
+def _seed_for(seed: int | None, index: int) -> int | None:
+    """Choices differ in seed, or they would all say the same. -1 is skipped: it means no seed."""
+    if seed is None:
+        return None
+    skipped = seed < -1 <= seed + index
+    return (seed + index + skipped + 2**63) % 2**64 - 2**63

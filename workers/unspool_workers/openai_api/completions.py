@@ -60,9 +60,9 @@ async def enforcements_in(events: AsyncIterable[tuple[str, Event]]) -> list[Enfo
 
 def completion_of(results: Sequence[Result]) -> ChatCompletion:
     """Raises `ApiError` unless all the choices' jobs finished."""
-    for result in results:
-        if result.status != "finished":
-            raise error_of(result.error)
+    if any(result.status != "finished" for result in results):
+        # A failure is the cause. The choices beside it were cancelled for it.
+        raise error_of(next((result.error for result in results if result.error), None))
     first = results[0]
     return ChatCompletion(
         id=first.job_id,

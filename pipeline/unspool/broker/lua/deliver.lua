@@ -1,13 +1,13 @@
 -- Give a subscriber group its next result. Returns one of:
---   {'result', reference, json}, {'missed', count}, {'wait', last reference}, {'again'}
+--   {'result', reference, json}, {'missed', count, ids}, {'wait', last reference}, {'again'}
 local group, redeliver_after = unpack(ARGV)
 local CONSUMER = 'any' -- subscribers share one name, so that dead ones leave nothing behind
 
 if drop_expired_references() then return { 'again' } end
 local is_new = not redis.pcall('XGROUP', 'CREATE', feed, group, 0, 'MKSTREAM').err
-if is_new then redis.call('HDEL', feed .. ':missed', group) end -- a namesake's, since destroyed
+if is_new then forget_missed(group) end -- a namesake's, since destroyed
 local missed = redis.call('HGET', feed .. ':missed', group)
-if missed then return { 'missed', missed } end
+if missed then return { 'missed', missed, redis.call('LRANGE', missed_ids_key(group), 0, -1) } end
 
 local entry
 local overdue = redis.call('XPENDING', feed, group, 'IDLE', redeliver_after, '-', '+', 1)[1]

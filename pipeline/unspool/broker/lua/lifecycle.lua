@@ -7,9 +7,14 @@ local function setting(name, default)
   return tonumber(redis.call('HGET', base .. 'settings', name) or default)
 end
 
--- Totals for metrics. The model's name comes last, since it may hold any character.
+-- Totals for metrics. The model's name comes last, since it may hold any character. Callers can
+-- send any name and totals last for ever, so names that no generator serves are counted together.
 local function count(id, amount, name, label)
-  local model = redis.call('HGET', job_key(id), 'model')
+  local model, lane, attempts = unpack(redis.call('HMGET', job_key(id), 'model', 'lane', 'attempts'))
+  local is_served = attempts ~= '0'
+    or redis.call('SISMEMBER', base .. 'models', model) == 1
+    or redis.call('HEXISTS', base .. 'counters', 'tokens|' .. lane .. '|' .. model) == 1
+  if not is_served then model = '(unserved)' end
   redis.call('HINCRBY', base .. 'counters', name .. '|' .. label .. '|' .. model, amount)
 end
 

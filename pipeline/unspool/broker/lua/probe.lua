@@ -4,7 +4,9 @@
 local lost = {}
 for i = 1, #ARGV, 4 do
   local id, seed, position, sum = unpack(ARGV, i, i + 3)
-  local is_intact = redis.call('HGET', job_key(id), 'seed') == seed
+  local stored_seed, has_result = unpack(redis.call('HMGET', job_key(id), 'seed', 'reference'))
+  local is_intact = stored_seed == seed
+  if is_intact and has_result then is_intact = redis.call('EXISTS', events_key(id)) == 1 end
   if is_intact and position ~= '0' then
     local entry = redis.call('XRANGE', events_key(id), '0-' .. position, '0-' .. position)[1]
     is_intact = entry and entry[2][2] == sum

@@ -1,0 +1,7 @@
+-- Remove a model's name, and its counters, whose fields end with that name.
+local model = ARGV[1]
+
+redis.call('SREM', base .. 'models', model)
+for _, field in ipairs(redis.call('HKEYS', base .. 'counters')) do
+  if field:match('^[^|]*|[^|]*|(.*)$') == model then redis.call('HDEL', base .. 'counters', field) end
+end
