@@ -25,6 +25,7 @@ async def watched(lease: float) -> AsyncIterator[None]:
         yield
     finally:
         feeding.cancel()
+        gc.unfreeze()  # or extension modules report their frozen objects as leaks at exit
     watchdog.dismiss()  # not after a failure: a hung engine's thread would keep the process alive
 
 

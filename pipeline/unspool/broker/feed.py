@@ -74,7 +74,7 @@ class Subscription:
         return list(self._deployment.shards)
 
     def _hold(self, receipt: tuple[Shard, bytes]) -> None:
-        """After `redeliver_after`, a result is the whole group's again, and need not be returned."""
+        """After `redeliver_after`, a result is the group's again, and need not be returned."""
         held, now = self._unacknowledged, monotonic()
         held.pop(receipt, None)
         while held and now - next(iter(held.values())) > self._redeliver_after / 1000:

@@ -27,7 +27,7 @@ class LossyRedis(Unavailable):
 
 
 class LossCheck:
-    """Workers that allow loss note that in Redis, so that producers need no setting of their own."""
+    """Workers that allow loss note that in Redis, so that producers need no setting."""
 
     def __init__(self, link: Link, prefix: str, allows_loss: bool) -> None:
         variable = os.environ.get("UNSPOOL_ALLOW_LOSSY_REDIS", "")

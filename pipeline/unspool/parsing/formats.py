@@ -1,8 +1,9 @@
 """The formats, as data. docs/formats.md says which model needs which."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
@@ -132,6 +133,10 @@ _ALIASES = {
 _Format = TypeVar("_Format")
 
 
+class UnknownFormat(ValueError):
+    """No format has this name here: a typo, or one from a newer version or a missing plugin."""
+
+
 @cache
 def find_formats(
     reasoning_parser: str | None, tool_call_parser: str | None
@@ -146,6 +151,20 @@ def find_formats(
     return HARMONY, calls
 
 
+@lru_cache(256)
+def markup_of(*names: str | None) -> str:
+    """All the markers of the formats of either kind with these names. Unknown names have none."""
+    markers: list[str] = []
+    for name in names:
+        for pair in ((name, None), (None, name)):
+            with suppress(ValueError):
+                reasoning, calls = find_formats(*pair)
+                markers += calls.markup if calls else ()
+                markers += reasoning.markup if reasoning else ()
+                markers += Channels().markup if reasoning is HARMONY else ()
+    return " ".join(markers)
+
+
 def _find(name: str | None, table: Mapping[str, _Format], kind: str) -> _Format | None:
     if name is None or name == "none":
         return None
@@ -155,6 +174,6 @@ def _find(name: str | None, table: Mapping[str, _Format], kind: str) -> _Format 
     added = entry_points(group=f"unspool.{kind}_formats")
     if name not in added.names:
         known = ", ".join(sorted({*table, *added.names}))
-        raise ValueError(f"Unknown {kind} format {name!r}. The known ones are: {known}, none.")
+        raise UnknownFormat(f"Unknown {kind} format {name!r}. The known ones are: {known}, none.")
     row: _Format = added[name].load()
     return row

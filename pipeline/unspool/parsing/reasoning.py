@@ -22,6 +22,10 @@ class ReasoningFormat:
     answer_opener: str = ""  # a wrapper round the content, which is dropped
     answer_closer: str = ""
 
+    @property
+    def markup(self) -> list[str]:
+        return [self.opener, self.closer, self.answer_opener, self.answer_closer]
+
     def start_state(self, switches: Switches, in_reasoning: bool | None) -> Start:
         if in_reasoning:
             return "open"

@@ -37,6 +37,7 @@ class ReasoningTokens:
         reasoning, _ = find_formats(reasoning_parser, tool_call_parser)
         self.tokenizer = tokenizer
         self.closer = reasoning.closer if reasoning else ""
+        self.answer_opener = reasoning.answer_opener if reasoning else ""
         self.closer_ids = tokenizer.encode(self.closer, add_special_tokens=False)
         self.closer_id = self.closer_ids[0] if len(self.closer_ids) == 1 else None
         self._make_parser = partial(
@@ -84,6 +85,11 @@ class ReasoningWatch:
     def is_reasoning(self) -> bool:
         """False after reasoning, and also before it is clear that the model will reason."""
         return self._reply.is_reasoning
+
+    @property
+    def answer_length(self) -> int:
+        """When reasoning ended, how many characters of what follows it had already come."""
+        return self._reply.left_when_reasoning_ended or 0
 
     @property
     def reasoning_tokens(self) -> int:

@@ -88,7 +88,7 @@ gateway_options = options(
     click.option(
         "--allow-anonymous",
         is_flag=True,
-        help="Listen beyond this machine without a key: whoever can reach it can run and read jobs.",
+        help="Listen beyond this machine with no key. Whoever reaches it can run and read jobs.",
     ),
     click.option(
         "--allowed-hosts",

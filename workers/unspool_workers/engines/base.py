@@ -5,7 +5,7 @@ soon as that has ended, so an engine may run past the end, but need not.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import msgspec
@@ -17,7 +17,7 @@ from unspool_workers.params import SamplingParams
 
 class Request(msgspec.Struct, frozen=True):
     id: str  # never used twice, even for the same job
-    prompt_ids: list[int]
+    prompt_ids: Sequence[int]
     output_ids: list[int]  # already published; the engine continues after them
     params: SamplingParams
 

@@ -1,6 +1,7 @@
 """An engine without a model: it "generates" its prompt again."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
@@ -13,7 +14,7 @@ _LONGEST_STEP = 0.05
 
 @dataclass(slots=True)
 class _Echo:
-    ids: list[int]
+    ids: Sequence[int]
     position: int
     next_tick: int
 
@@ -27,10 +28,9 @@ class EchoEngine(Engine):
         self._tick = 0
 
     async def add(self, request: Request) -> None:
+        """A constraint passes unenforced, so that agents can be rehearsed with scripted replies."""
         params = request.params
         needs_logits = {
-            "a constraint (`response_format`, `structured_outputs`, a forced call or a `strict` "
-            "tool)": params.constraint,
             "`thinking_token_budget`": params.thinking_token_budget is not None,
             "`logit_bias`": params.logit_bias,
         }
@@ -62,5 +62,6 @@ class EchoEngine(Engine):
                 end = echo.position = start + count
                 echo.next_tick = tick + 1
                 is_over = end >= len(echo.ids)
-                outputs.append(Output(request_id, echo.ids[start:end], "stop" if is_over else None))
+                token_ids = list(echo.ids[start:end])
+                outputs.append(Output(request_id, token_ids, "stop" if is_over else None))
         return outputs

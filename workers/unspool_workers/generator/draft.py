@@ -1,16 +1,17 @@
 """One job's output as it grows: tokens in, token records out. No I/O."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 
 from unspool_schemas import Enforcement
 from unspool_schemas.tokens import Closing, Delta, Opening, TokenRecord
 from unspool_workers.engines.base import Output
 from unspool_workers.generator.plan import Plan
+from unspool_workers.generator.stop_strings import StopStrings
 from unspool_workers.models.base import Model
 
 
-@cache
+@lru_cache(64)
 def _shared_set(*token_ids: int) -> frozenset[int]:
     """Every token is looked up in it, and one set for all jobs stays in the CPU's cache."""
     return frozenset(token_ids)
@@ -32,10 +33,15 @@ class Draft:
         )
         self.closing: Closing | None = None
         self._detokenizer = model.detokenizer(plan.prompt_ids)
+        self._hidden_ids = _hidden_ids(model, plan)
         self._reasoning = reasoning
         self._watch = reasoning.watch()
         self._is_watching = not self._watch.has_ended
-        self._stop_strings = plan.stop_strings
+        self._stop_strings = None
+        if plan.stop_strings:
+            self._stop_strings = StopStrings(
+                plan.stop_strings, self._watch, reasoning.answer_opener
+            )
         self._cached_tokens = 0
         self._stop_ids = _shared_set(*params.stop_token_ids)
         self._room = params.max_tokens  # how many more tokens may be decoded
@@ -91,7 +97,7 @@ class Draft:
         self._decode()
         end, closer_at = len(self._text), self._closer_at
         if self._stop_strings and not self.closing:
-            end -= max(_overlap(self._text, stop) for stop in self._stop_strings)
+            end = self._stop_strings.safe_length(self._text)
         if closer_at is not None and end < closer_at + len(self._reasoning.closer):
             # The parser must get the closer in one piece.
             end, closer_at = end if self.closing else min(end, closer_at), None
@@ -116,7 +122,8 @@ class Draft:
     def _decode(self) -> None:
         """None of these tokens can end the job, so they need not be looked at one by one."""
         token_ids, self._undecoded = self._undecoded, []
-        if self._is_watching and self._reasoning.closer_id in token_ids:
+        has_closer = self._is_watching and self._reasoning.closer_id in token_ids
+        if has_closer or not self._hidden_ids.isdisjoint(token_ids):
             self._add(token_ids)
             return
         texts = list(map(self._detokenizer.step, token_ids))
@@ -131,11 +138,11 @@ class Draft:
             self._room -= 1
             if token_id in self._stop_ids:
                 return self._finish("stop")
-            text = self._detokenizer.step(token_id)
+            text = "" if token_id in self._hidden_ids else self._detokenizer.step(token_id)
             self._text += text
             if self._is_watching:
                 self._follow_reasoning(token_id, text)
-            if self._stop_strings and self._cut_at_stop_string(len(text)):
+            if self._stop_strings and self._cut_at_stop_string():
                 self.closing = Closing("finished", "stop", cached_tokens=self._cached_tokens)
                 return None
             if self._room <= 0:
@@ -147,33 +154,31 @@ class Draft:
             self._closer_at = len(self._text) - len(self._reasoning.closer)
         self._is_watching = not self._watch.step(token_id, text)
 
-    def _cut_at_stop_string(self, new_characters: int) -> bool:
-        if self._decoded <= self._params.min_tokens:
+    def _cut_at_stop_string(self) -> bool:
+        start = self._stop_strings.find(self._text) if self._stop_strings else None
+        if start is None or self._decoded <= self._params.min_tokens:
             return False
-        old_end = len(self._text) - new_characters
-        found = (self._text.find(s, max(old_end - len(s) + 1, 0)) for s in self._stop_strings)
-        if (start := min((start for start in found if start >= 0), default=None)) is not None:
-            self._text = self._text[:start]
-        return start is not None
+        self._text = self._text[:start]
+        return True
 
     def _finish(self, reason: str) -> None:
         rest = self._detokenizer.flush()  # whole characters can wait behind an unfinished one
         self._text += rest
-        if rest and self._cut_at_stop_string(len(rest)):
+        if rest and self._cut_at_stop_string():
             reason = "stop"
         self.closing = Closing("finished", reason, cached_tokens=self._cached_tokens)
 
     def _forget(self, characters: int) -> None:
         self._ids, self._text, self._enforcements = [], self._text[characters:], ()
+        if self._stop_strings:
+            self._stop_strings.forget(characters)
         if self._closer_at is not None:
             self._closer_at = (
                 self._closer_at - characters if self._closer_at >= characters else None
             )
 
 
-def _overlap(text: str, stop: str) -> int:
-    """The length of the longest end of `text` that `stop` begins with."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) - start if start >= 0 else 0
+def _hidden_ids(model: Model, plan: Plan) -> frozenset[int]:
+    if plan.shown_control_ids is None:
+        return frozenset()
+    return _shared_set(*sorted(model.control_tokens.keys() - set(plan.shown_control_ids)))

@@ -8,12 +8,12 @@ import secrets
 
 import msgspec
 
-from unspool.parsing.formats import find_formats
+from unspool.parsing.formats import find_formats, markup_of
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
 from unspool_schemas.chat import text_of
 from unspool_workers.errors import JobFailure
-from unspool_workers.models.base import Model
+from unspool_workers.models.base import Model, TokenIds, prompt_too_long
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 
 _COPIED_FIELDS = (
@@ -25,21 +25,18 @@ _COPIED_FIELDS = (
 
 class Plan(msgspec.Struct, frozen=True):
     fingerprint: str
-    prompt_ids: list[int]
+    prompt_ids: TokenIds
     stop_strings: list[str]
     params: SamplingParams
+    shown_control_ids: list[int] | None = None  # the others have no text. None shows them all.
 
 
 def make_plan(job: Job, model: Model) -> Plan:
     prompt = model.render(job)
     room = model.context_length - len(prompt.ids)
     if room <= 0:
-        raise JobFailure(
-            "prompt_too_long",
-            f"The prompt has {len(prompt.ids):,} tokens, and the model's context holds "
-            f"{model.context_length:,}, the answer included. Shorten the messages.",
-        )
-    if max(prompt.ids, default=0) >= model.vocab_size:
+        raise prompt_too_long(f"{len(prompt.ids):,}", model.context_length)
+    if isinstance(prompt.ids, list) and max(prompt.ids, default=0) >= model.vocab_size:
         token = model.tokenizer.decode([max(prompt.ids)], skip_special_tokens=False)
         raise JobFailure(
             "invalid_request",
@@ -81,7 +78,15 @@ def make_plan(job: Job, model: Model) -> Plan:
         constraint=constraint,
         reply_format=reply_format,
     )
-    return Plan(model.fingerprint, prompt.ids, job.stop_strings, params)
+    return Plan(model.fingerprint, prompt.ids, job.stop_strings, params, _shown_ids(job, model))
+
+
+def _shown_ids(job: Job, model: Model) -> list[int]:
+    """The control tokens that a format or a stop string needs to see."""
+    formats = (job.reasoning_parser, job.tool_call_parser)
+    markup = markup_of(model.reasoning_parser, model.tool_call_parser, *formats)
+    needed = " ".join([markup, *job.stop_strings])
+    return [token_id for token_id, text in model.control_tokens.items() if text.strip() in needed]
 
 
 def stored_plan(data: bytes, model: Model, tokens_so_far: int) -> Plan:

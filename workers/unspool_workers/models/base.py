@@ -6,10 +6,22 @@ from typing import Any, NamedTuple, Protocol
 
 from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas import Job
+from unspool_workers.errors import JobFailure
+
+# The echo engine's tokens are bytes, and millions of them are far cheaper to hold as such.
+TokenIds = list[int] | bytes
+
+
+def prompt_too_long(tokens: str, context_length: int) -> JobFailure:
+    return JobFailure(
+        "prompt_too_long",
+        f"The prompt has {tokens} tokens, and the model's context holds {context_length:,}, the "
+        "answer included. Shorten the messages.",
+    )
 
 
 class Prompt(NamedTuple):
-    ids: list[int]
+    ids: TokenIds
     text: str  # as the template rendered it; empty if there is no template
 
 

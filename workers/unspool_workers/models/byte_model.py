@@ -25,7 +25,7 @@ class ByteModel(Model):
 
     def render(self, job: Job) -> Prompt:
         said = [message for message in job.messages if message["role"] == "user"]
-        return Prompt(list(text_of(said[-1]).encode()) if said else [], "")
+        return Prompt(text_of(said[-1]).encode() if said else b"", "")
 
     def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
         return _ByteDetokenizer()

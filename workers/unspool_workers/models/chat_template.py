@@ -3,13 +3,16 @@
 import inspect
 import re
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.resources import files
 from typing import Any
 
-from unspool_schemas import Job
+from unspool_schemas.chat import Tool
 from unspool_workers.errors import JobFailure, SetupError
-from unspool_workers.models.history import for_template
+from unspool_workers.models.fitting import Fitting, outline
+from unspool_workers.models.history import Turn, with_optional_keys
+from unspool_workers.models.reshapes import instructions_first
+from unspool_workers.models.variables import Variables
 
 _QUESTION = "When is high tide?"
 
@@ -20,28 +23,34 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, text: str | None) -> None:
         self._tokenizer = tokenizer
         self._text = text or _replacement_for(tokenizer.chat_template)
-        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self.source: str = tokenizer.get_chat_template(self._text, tools=[{}])
+        reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self.variables = Variables(self.source + tokenizer.get_chat_template(self._text), reserved)
 
-    def render(self, job: Job) -> str:
-        switches = job.chat_template_kwargs or {}
-        if reserved := self._reserved.intersection(switches):
-            raise JobFailure(
-                "invalid_request", f"`chat_template_kwargs` cannot set `{min(reserved)}`."
-            )
-        turns = for_template(job.messages, self._knows_developer)
-        text = self._apply(turns, switches, job.offered_tools, job.continue_final_message)
-        if job.offered_tools and text == self._apply(
-            turns, switches, None, job.continue_final_message
-        ):
+    def render(
+        self, turns: list[Turn], tools: list[Tool], switches: dict[str, Any], continues: bool
+    ) -> str:
+        if not self._knows_developer and any(turn["role"] == "developer" for turn in turns):
+            turns = instructions_first(turns)
+        fitted_tools = self._fit_tools(tools, switches)
+        render = partial(self._apply, switches=switches, tools=fitted_tools, continues=continues)
+        turns = Fitting(render, continues).fit(turns)
+        if tools and render(tagged := outline(turns)[0]) == render(tagged, tools=None):
             raise JobFailure(
                 "invalid_request",
                 "This model's chat template drops `tools`, so the model would never see them. "
                 "Start the generator with a --chat-template that renders them.",
             )
-        if not text:
+        if not (text := render(turns)):
             raise JobFailure("invalid_request", "The chat template rendered an empty prompt.")
         return text
+
+    def plain_conversation(self) -> str:
+        """One with the markup of every ordinary role, or nothing if the template takes none."""
+        roles = ("system", "user", "assistant", "user")
+        with suppress(JobFailure):
+            return self.render([{"role": role, "content": "."} for role in roles], [], {}, False)
+        return ""
 
     def sample(self, **switches: Any) -> str:
         """The prompt for a plain question. Raises `SetupError` if there is none."""
@@ -53,6 +62,14 @@ class ChatTemplate:
         if _QUESTION not in text:  # some vision models' templates read only lists of parts
             raise SetupError(f"The chat template drops the messages' text. {cure}")
         return text
+
+    def _fit_tools(self, tools: list[Tool], switches: dict[str, Any]) -> list[Any]:
+        try:
+            if tools:
+                self._apply([{"role": "user", "content": _QUESTION}], switches, tools)
+        except JobFailure:
+            return [with_optional_keys(tool) for tool in tools]
+        return tools
 
     @cached_property
     def _knows_developer(self) -> bool:
@@ -68,7 +85,7 @@ class ChatTemplate:
 
     def _apply(
         self,
-        turns: list[dict[str, Any]],
+        turns: list[Turn],
         switches: dict[str, Any],
         tools: Any = None,
         continues: bool = False,

@@ -3,24 +3,29 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from tokenizers.decoders import DecodeStream
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
+from unspool.parsing.formats import HARMONY, markup_of
 from unspool_schemas import Job
 from unspool_schemas.limits import MAX_TOKENS
 from unspool_workers.errors import SetupError
-from unspool_workers.models.base import Detokenizer, Model, Prompt
+from unspool_workers.models.base import Detokenizer, Model, Prompt, prompt_too_long
 from unspool_workers.models.chat_template import ChatTemplate
+from unspool_workers.models.control_tokens import MARK, ControlTokens, encode
 from unspool_workers.models.detection import detect_formats
+from unspool_workers.models.history import Turn, turns_of
 
 _SAMPLING_FIELDS = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty",
     "frequency_penalty",
 )  # fmt: skip
 _PRIMING_TOKENS = 4
+_CHUNK_LENGTH = 128 << 10
 
 
 def sampling_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,16 +43,22 @@ class HfModel(Model):
         max_model_len: int | None = None,
         trust_remote_code: bool = False,
     ) -> None:
+        if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+            raise SetupError(
+                f"There is no folder {name!r}. Give a model's name on the Hugging Face hub, or "
+                "its folder."
+            )
         try:
-            self.config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+            # With mistral_common installed, Mistral's models would get another kind of tokenizer.
             self.tokenizer = AutoTokenizer.from_pretrained(
-                name, trust_remote_code=trust_remote_code
+                name, trust_remote_code=trust_remote_code, mistral_format=False
             )
         except (OSError, ValueError) as error:
             raise SetupError(
                 f"Cannot load {name!r}. Give a model's name on the Hugging Face hub, or its "
                 f"folder. The cause: {error}"
             ) from None
+        self.config = _load_config(name, trust_remote_code)
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise SetupError(f"{name!r} has no tokenizer.json. Use a copy of it that has one.")
         self.tokenizer.backend_tokenizer.no_truncation()
@@ -59,7 +70,7 @@ class HfModel(Model):
         text_config = self.config.get_text_config()
         longest = getattr(text_config, "max_position_embeddings", None) or MAX_TOKENS
         self.context_length = max_model_len or longest
-        self.vocab_size = text_config.vocab_size
+        self.vocab_size = getattr(text_config, "vocab_size", None) or len(self.tokenizer)
         vocabulary = msgspec.json.encode(self.tokenizer.get_vocab(), order="sorted")
         self.fingerprint = blake2b(vocabulary, digest_size=16).hexdigest()
 
@@ -74,15 +85,65 @@ class HfModel(Model):
         self.reasoning_parser, self.tool_call_parser = detect_formats(
             f"{name} {self.config.model_type}", self.template.source, self.template.sample
         )
+        # DeepSeek's role markers are added tokens too, but are not flagged as special.
+        plain, markup = self.template.plain_conversation(), self._markup()
+        roles = [t.content for t in added.values() if t.content.strip() and t.content in plain]
+        self._spellings = ControlTokens(
+            [*self.control_tokens.values(), *(role for role in roles if role not in markup)]
+        )
 
     def render(self, job: Job) -> Prompt:
-        text = self.template.render(job)
-        # The batch form lets go of the GIL, which matters for a prompt of megabytes.
-        backend = self.tokenizer.backend_tokenizer
-        return Prompt(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, text)
+        marked = self._spellings.marked
+        turns = turns_of(job.messages)
+        reasons = (job.reasoning_parser or self.reasoning_parser) not in (None, "none")
+        variables = self.template.variables.for_template(job.chat_template_kwargs or {}, reasons)
+        text = self.template.render(
+            [marked(turn, self._markup_allowed(job, turn, turn is turns[-1])) for turn in turns],
+            marked(job.offered_tools),
+            marked(variables, self._markup(job)),
+            job.continue_final_message,
+        )
+        self._refuse_if_far_too_long(text)
+        return Prompt(encode(self.tokenizer.backend_tokenizer, text), text.replace(MARK, ""))
+
+    def _markup(self, job: Job | None = None) -> str:
+        names = (self.reasoning_parser, self.tool_call_parser)
+        return markup_of(*names, *((job.reasoning_parser, job.tool_call_parser) if job else ()))
+
+    def _markup_allowed(self, job: Job, turn: Turn, is_last: bool) -> str:
+        """Instructions, past replies and prefills may use the markers of reasoning and calls."""
+        if turn["role"] in ("user", "tool"):
+            return ""
+        markup = self._markup(job)
+        is_prefill = is_last and job.continue_final_message
+        # Harmony's markers also begin and end turns.
+        return "" if HARMONY.opener in markup and not is_prefill else markup
+
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        """Tokenizing takes a second and 100 MB for each megabyte, so it stops at a full context."""
+        if len(text) <= _CHUNK_LENGTH:
+            return
+        backend, tokens = self.tokenizer.backend_tokenizer, 0
+        text = text.replace(MARK, "\n")  # which keeps a spelling from counting as one token
+        for start in range(0, len(text), _CHUNK_LENGTH):
+            tokens += len(encode(backend, text[start : start + _CHUNK_LENGTH]))
+            if tokens > 2 * self.context_length:  # cuts add tokens, so this count is only rough
+                raise prompt_too_long(f"over {self.context_length:,}", self.context_length)
 
     def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
         return _Detokenizer(self.tokenizer.backend_tokenizer, prompt_ids[-_PRIMING_TOKENS:])
+
+
+def _load_config(name: str, trust_remote_code: bool) -> Any:
+    """Only the torch engine needs transformers to know the architecture, and it loads its own."""
+    with suppress(OSError, ValueError):
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    settings: dict[str, Any] = {}
+    with suppress(OSError):  # a folder may hold a tokenizer alone
+        settings, _ = PreTrainedConfig.get_config_dict(name)
+    settings |= settings.get("text_config") or {}
+    wanted = ("model_type", "vocab_size", "max_position_embeddings", "eos_token_id")
+    return PreTrainedConfig(**{key: settings[key] for key in wanted if key in settings})
 
 
 class _Detokenizer:

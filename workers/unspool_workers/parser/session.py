@@ -8,6 +8,7 @@ import msgspec
 from unspool.broker.claim import Claim
 from unspool.broker.outbox import Outbox
 from unspool.broker.streams import Chain, Entry
+from unspool.parsing.formats import UnknownFormat
 from unspool_schemas import Event, Failed
 from unspool_schemas.events import FailureCode, decode_events
 from unspool_schemas.tokens import Closing, decode_record
@@ -25,6 +26,7 @@ class Session:
         self.claim = claim
         self.tokens_read = Chain(claim.seed)
         self.is_over = False
+        self.needs_another_parser = False
         self._outbox = outbox
         self._to_reproduce: deque[list[Event]] = deque()
         try:
@@ -46,6 +48,9 @@ class Session:
         try:
             for entry in entries:
                 self._take(entry)
+        except UnknownFormat as error:
+            job_log(self.claim.job_id).warning("Left for a newer parser. %s", error)
+            self.is_over = self.needs_another_parser = True
         except Exception as error:
             job_log(self.claim.job_id).error("Parsing raised %s.", type(error).__name__)
             self._fail(f"The job could not be parsed: {error!r}"[:2000], "parser_error")

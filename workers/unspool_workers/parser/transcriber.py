@@ -10,6 +10,7 @@ from unspool_schemas import (
     Cancelled,
     Event,
     Failed,
+    Finished,
     Result,
     Started,
     ToolCallArguments,
@@ -38,6 +39,7 @@ class Transcriber:
         self._job = job
         self._parser: Parser | None = None
         self._closer_length = 0
+        self._has_whole_call = False
         self._prompt_tokens = self._completion_tokens = 0
         self._reasoning_tokens = self._cached_tokens = 0
 
@@ -49,8 +51,16 @@ class Transcriber:
         else:
             events = self._close(record)
         if self._job.parallel_tool_calls is False:
-            return [event for event in events if not _is_of_a_later_call(event)]
+            return self._with_first_call_only(events)
         return events
+
+    def _with_first_call_only(self, events: list[Event]) -> list[Event]:
+        kept = [event for event in events if not _is_of_a_later_call(event)]
+        self._has_whole_call |= any(isinstance(event, ToolCallEnd) for event in kept)
+        last = kept[-1] if kept and not self._has_whole_call else None
+        if isinstance(last, Finished) and last.finish_reason == "tool_calls":
+            kept[-1] = Finished("stop", last.usage)
+        return kept
 
     def result_of(self, all_events: list[Event]) -> Result:
         return build_result(

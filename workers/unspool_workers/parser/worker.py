@@ -14,6 +14,7 @@ from unspool_workers.service import DEFAULT_LEASE, Worker
 
 DEFAULT_MAX_JOBS = 4096
 _CLAIM_SIZE = 64
+_UNKNOWN_FORMAT_DELAY = 5.0
 
 
 class ParserWorker(Worker):
@@ -120,6 +121,8 @@ class ParserWorker(Worker):
             session.take(entries)
             if session.is_over:
                 del sessions[key]
+            if session.needs_another_parser:
+                await pool.release([session.claim], delay=_UNKNOWN_FORMAT_DELAY)
         self._drop(pool, await pool.outbox.flush())
 
     def _drop(self, pool: Pool, lost: list[Claim]) -> None:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from unspool.parsing.output import Output
 from unspool.parsing.patterns import Shape, likely_tag, literal, template
@@ -19,6 +19,12 @@ class ToolFormat:
 
     opener: str = ""
     closer: str = ""
+    fixed_markup: ClassVar[tuple[str, ...]] = ()  # what a family's scanner reads beside its fields
+
+    @property
+    def markup(self) -> list[str]:
+        """The texts that the format is written with. Control tokens in them must reach a parser."""
+        return [text for text in astuple(self) if isinstance(text, str)] + [*self.fixed_markup]
 
     @property
     def openers(self) -> tuple[str, ...]:

@@ -41,6 +41,8 @@ _usual_words = re.compile(
 class Channels(ToolFormat):
     """Harmony's calls. They are read with its reasoning, by `scan_messages`."""
 
+    fixed_markup = (_START, "<|channel|>", "<|constrain|>", "<|message|>", *_ENDS)
+
 
 def scan_messages(
     tape: Tape,

@@ -105,6 +105,8 @@ _MISTRAL_ID = Shape([*literal("[CALL_ID]"), SPACE, r"(?P<id>[\w-]*+)", SPACE], b
 class Mistral(ToolFormat):
     """An opener before each `name[ARGS]{...}`, or in older models before an array of calls."""
 
+    fixed_markup = ("[ARGS]", "[CALL_ID]")
+
     def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
         head = yield from tape.match(_MISTRAL_NAME)
         if head is None:
@@ -122,6 +124,8 @@ class Mistral(ToolFormat):
 @dataclass(frozen=True, kw_only=True)
 class Gemma(ToolFormat):
     """One `call:name{key:value}` in each block."""
+
+    fixed_markup = ('<|"|>',)
 
     def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
         if not (head := (yield from tape.match(self._head))):
@@ -150,6 +154,8 @@ _END_OF_PYTHON_CALLS = Shape([SPACE, r"\]"], [SPACE, ",", SPACE, r"\]"])
 @dataclass(frozen=True, kw_only=True)
 class Pythonic(ToolFormat):
     """`[name(key=value), ...]`, only at the start of the content. Llama 4 may wrap it in tokens."""
+
+    fixed_markup = ("<|python_start|>", "<|python_end|>")
 
     def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
         wrapped = yield from tape.match(_FIRST_WRAPPED_CALL)

@@ -1,0 +1,75 @@
+"""Finding a job's stop strings in its answer. Its reasoning may hold them freely."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from unspool.parsing.token_ids import ReasoningWatch
+
+
+class StopStrings:
+    """`text` is always the job's unpublished text, which grows at its end and is cut at its start.
+
+    `answer_opener` is the wrapper that some formats put between the reasoning and the answer.
+    """
+
+    def __init__(self, stops: Sequence[str], watch: ReasoningWatch, answer_opener: str) -> None:
+        self._stops = sorted(stops)
+        self._longest = max(map(len, stops))
+        self._first_characters = {stop[0] for stop in stops}
+        self._by_last_character = {
+            stop[-1]: tuple(other for other in stops if other[-1] == stop[-1]) for stop in stops
+        }
+        self._watch = watch
+        self._answer_opener = answer_opener
+        self._has_reasoning_ended = watch.has_ended
+        self._is_in_framing = False  # which the parser drops, so it is no part of the answer
+        self._answer_at = 0  # in `text`, once reasoning has ended
+        self._searched_to = 0
+
+    def find(self, text: str) -> int | None:
+        """Where the first stop string begins, among those that end in what is new."""
+        if not self._has_answer_begun(text):
+            return None
+        start, self._searched_to = max(self._searched_to, self._answer_at), len(text)
+        for end, character in enumerate(text[start:], start + 1):
+            stops = self._by_last_character.get(character)
+            if stops and text.endswith(stops, self._answer_at, end):
+                found = (text.find(s, max(end - len(s), self._answer_at)) for s in self._stops)
+                return min(position for position in found if position >= 0)
+        return None
+
+    def safe_length(self, text: str) -> int:
+        """How much of the text can be published, since no stop string can begin in it."""
+        if not self._has_reasoning_ended:  # the text may yet turn out to be the answer's start
+            return len(text) if self._watch.is_reasoning else 0
+        if self._is_in_framing:
+            return self._answer_at
+        for start in range(max(len(text) - self._longest + 1, self._answer_at), len(text)):
+            if text[start] in self._first_characters:
+                index = bisect_left(self._stops, rest := text[start:])
+                if index < len(self._stops) and self._stops[index].startswith(rest):
+                    return start
+        return len(text)
+
+    def forget(self, characters: int) -> None:
+        self._answer_at = max(self._answer_at - characters, 0)
+        self._searched_to = max(self._searched_to - characters, 0)
+
+    def _has_answer_begun(self, text: str) -> bool:
+        if not self._has_reasoning_ended:
+            if not self._watch.has_ended:
+                return False
+            self._has_reasoning_ended = True
+            self._is_in_framing = self._watch.reasoning_tokens > 0
+            self._answer_at = max(len(text) - self._watch.answer_length, 0)
+        while self._is_in_framing:
+            rest = text[self._answer_at :].lstrip()
+            self._answer_at = len(text) - len(rest)
+            if self._answer_opener and rest.startswith(self._answer_opener):
+                self._answer_at += len(self._answer_opener)
+                self._answer_opener = ""
+            elif self._answer_opener.startswith(rest):
+                return False
+            else:
+                self._is_in_framing = False
+        return True

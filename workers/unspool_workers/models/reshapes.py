@@ -1,0 +1,209 @@
+"""Ways to say the same conversation in another shape. None drops text or changes its input."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any
+
+from unspool_workers.models.history import Turn
+
+Reshape = Callable[[list[Turn]], list[Turn]]
+
+_INSTRUCTIONS = ("system", "developer")
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+
+
+def calls_as_text(turns: list[Turn]) -> list[Turn]:
+    """For a template that knows nothing of tools."""
+
+    def as_text(turn: Turn) -> Turn:
+        if turn["role"] == "tool":
+            return _result_from_user(turn)
+        calls = [_json(call["function"]) for call in turn.get("tool_calls", ())]
+        return _without(turn, "tool_calls") | {"content": _joined([turn["content"], *calls])}
+
+    return [as_text(turn) for turn in turns]
+
+
+def stray_results_from_user(turns: list[Turn]) -> list[Turn]:
+    """A history that was cut short can begin with results whose call is gone."""
+    reshaped: list[Turn] = []
+    for turn, results in _with_results(turns):
+        reshaped += [_result_from_user(turn) if turn["role"] == "tool" else turn, *results]
+    return reshaped
+
+
+def short_ids(turns: list[Turn]) -> list[Turn]:
+    """Mistral's templates want nine letters or digits, on every call and every result."""
+    reshaped: list[Turn] = []
+    for turn, results in _with_results(turns):
+        calls = turn.get("tool_calls", [])
+        ids = [
+            call["id"] if _SHORT_ID.fullmatch(call.get("id", "")) else f"c{len(reshaped):05}{i:03}"
+            for i, call in enumerate(calls)
+        ]
+        renamed = [call | {"id": id_} for call, id_ in zip(calls, ids, strict=True)]
+        reshaped.append(turn | {"tool_calls": renamed} if calls else turn)
+        reshaped += [result | {"tool_call_id": ids[i]} for i, result in _matched(calls, results)]
+    return reshaped
+
+
+def named_results(turns: list[Turn]) -> list[Turn]:
+    reshaped: list[Turn] = []
+    for turn, results in _with_results(turns):
+        calls = turn.get("tool_calls", [])
+        reshaped.append(turn)
+        reshaped += [
+            {"name": calls[i]["function"]["name"]} | r for i, r in _matched(calls, results)
+        ]
+    return reshaped
+
+
+def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
+    """Each call is followed by its own result."""
+    reshaped: list[Turn] = []
+    for turn, results in _with_results(turns):
+        calls = turn.get("tool_calls", [])
+        if len(calls) < 2:
+            reshaped += [turn, *results]
+            continue
+        pairs = [[{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls]
+        pairs[0] = [turn | {"tool_calls": calls[:1]}]
+        for index, result in _matched(calls, results):
+            pairs[index].append(result)
+        reshaped += [each for pair in pairs for each in pair]
+    return reshaped
+
+
+def instructions_first(turns: list[Turn]) -> list[Turn]:
+    """One system message, at the start."""
+    instructions = [turn["content"] for turn in turns if turn["role"] in _INSTRUCTIONS]
+    others = [turn for turn in turns if turn["role"] not in _INSTRUCTIONS]
+    return (
+        [{"role": "system", "content": _joined(instructions)}, *others] if instructions else turns
+    )
+
+
+def instructions_from_user(turns: list[Turn]) -> list[Turn]:
+    return [turn | {"role": "user"} if turn["role"] in _INSTRUCTIONS else turn for turn in turns]
+
+
+def _join_neighbours(role: str, turns: list[Turn]) -> list[Turn]:
+    reshaped: list[Turn] = []
+    for is_of_role, group in groupby(turns, lambda turn: turn["role"] == role):
+        neighbours = list(group)
+        reshaped += [_merged(neighbours)] if is_of_role and len(neighbours) > 1 else neighbours
+    return reshaped
+
+
+joined_system_turns = partial(_join_neighbours, "system")
+joined_user_turns = partial(_join_neighbours, "user")
+joined_assistant_turns = partial(_join_neighbours, "assistant")
+
+
+def text_before_calls(turns: list[Turn]) -> list[Turn]:
+    """Some templates write a turn's calls or its text, but never both."""
+    reshaped: list[Turn] = []
+    for turn in turns:
+        if turn["content"] and "tool_calls" in turn:
+            reshaped.append(_without(turn, "tool_calls"))
+            turn = {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}
+        reshaped.append(turn)
+    return reshaped
+
+
+def text_with_results(turns: list[Turn]) -> list[Turn]:
+    """For those among them that take no two assistant turns in a row either."""
+    reshaped: list[Turn] = []
+    for turn, results in _with_results(turns):
+        if turn["content"] and results:
+            note = f"Said with this call: {turn['content']}"
+            results[0] = results[0] | {"content": _joined([note, results[0]["content"]])}
+            turn = turn | {"content": ""}
+        reshaped += [turn, *results]
+    return reshaped
+
+
+def user_speaks_first(turns: list[Turn]) -> list[Turn]:
+    first = next((i for i, t in enumerate(turns) if t["role"] not in _INSTRUCTIONS), len(turns))
+    if first < len(turns) and turns[first]["role"] == "user":
+        return turns
+    return [*turns[:first], {"role": "user", "content": ""}, *turns[first:]]
+
+
+def user_speaks_last(turns: list[Turn]) -> list[Turn]:
+    return [*turns, {"role": "user", "content": ""}] if turns[-1]["role"] == "assistant" else turns
+
+
+def assistant_speaks_after_results(turns: list[Turn]) -> list[Turn]:
+    reshaped = turns[:1]
+    for before, turn in pairwise(turns):
+        if before["role"] == "tool" and turn["role"] == "user":
+            reshaped.append({"role": "assistant", "content": ""})
+        reshaped.append(turn)
+    return reshaped
+
+
+def arguments_as_text(turns: list[Turn]) -> list[Turn]:
+    return [with_arguments(turn, _json) for turn in turns]
+
+
+def null_beside_calls(turns: list[Turn]) -> list[Turn]:
+    """Some of DeepSeek's templates write calls only if the content is null."""
+    return [t | {"content": t["content"] or None} if "tool_calls" in t else t for t in turns]
+
+
+def with_arguments(turn: Turn, change: Callable[[Any], Any]) -> Turn:
+    calls = [
+        call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
+        for call in turn.get("tool_calls", ())
+    ]
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def _with_results(turns: list[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
+    """Each turn, with the results that follow it if it has calls."""
+    start = 0
+    while start < len(turns):
+        end = start + 1
+        while "tool_calls" in turns[start] and end < len(turns) and turns[end]["role"] == "tool":
+            end += 1
+        yield turns[start], turns[start + 1 : end]
+        start = end
+
+
+def _matched(calls: list[dict[str, Any]], results: list[Turn]) -> Iterator[tuple[int, Turn]]:
+    """Each result, with the index of its call: by id if ids tell calls apart, or else by order."""
+    indexes = {call["id"]: index for index, call in enumerate(calls) if "id" in call}
+    if len(indexes) < len(calls):
+        indexes = {}
+    for position, result in enumerate(results):
+        yield indexes.get(result.get("tool_call_id"), min(position, len(calls) - 1)), result
+
+
+def _merged(turns: list[Turn]) -> Turn:
+    merged = turns[0] | {"content": _joined([turn["content"] for turn in turns])}
+    if calls := [call for turn in turns for call in turn.get("tool_calls", ())]:
+        merged["tool_calls"] = calls
+    if reasoning := _joined([turn.get("reasoning", "") for turn in turns]):
+        merged["reasoning"] = merged["reasoning_content"] = reasoning
+        merged["thinking"] = "" if calls and merged["content"] else reasoning
+    return merged
+
+
+def _result_from_user(result: Turn) -> Turn:
+    return {"role": "user", "content": f"Tool result: {result['content']}"}
+
+
+def _without(turn: Turn, key: str) -> Turn:
+    return {name: value for name, value in turn.items() if name != key}
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,44 @@
+"""A job's `chat_template_kwargs`. Jinja ignores a variable that no template reads, so we do not."""
+
+import re
+from difflib import get_close_matches
+from typing import Any
+
+from unspool_schemas.shapes import shown
+from unspool_workers.errors import JobFailure
+
+_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name and DeepSeek's
+_ABOUT_REASONING = (*_SWITCHES, "reasoning_effort")
+
+
+class Variables:
+    def __init__(self, template: str, reserved: set[str]) -> None:
+        code = " ".join(re.findall(r"\{[{%].*?[}%]\}", template, re.DOTALL))
+        self._words = set(re.findall(r"\w+", template))
+        self._suggestions = set(re.findall(r"(?<![.\w])\w+", code)) - reserved
+        self._reserved = reserved
+
+    def for_template(self, given: dict[str, Any], model_reasons: bool) -> dict[str, Any]:
+        """Raises `JobFailure` for a variable that would be lost without a word."""
+        if reserved := self._reserved.intersection(given):
+            raise _invalid(f"`chat_template_kwargs` cannot set `{min(reserved)}`.")
+        can_reason = model_reasons or not self._words.isdisjoint(_ABOUT_REASONING)
+        for name, value in given.items():
+            if name in _ABOUT_REASONING:
+                if value and value != "none" and not can_reason:
+                    raise _invalid(
+                        f"`{name}` asks for reasoning, and this model has none. Drop it."
+                    )
+            elif name not in self._words:
+                close = get_close_matches(shown(name), self._suggestions, n=1, cutoff=0.7)
+                raise _invalid(
+                    f"`chat_template_kwargs` sets `{shown(name)}`, which this model's chat template "
+                    "never reads. " + (f"Did you mean `{close[0]}`?" if close else "Drop it.")
+                )
+        # Reasoning formats obey a switch under either name, so the template must do so too.
+        unread = [given[name] for name in _SWITCHES if name in given and name not in self._words]
+        return dict.fromkeys(_SWITCHES, unread[0]) | given if unread else given
+
+
+def _invalid(message: str) -> JobFailure:
+    return JobFailure("invalid_request", message)
