@@ -6,6 +6,7 @@ ENV PATH=/opt/unspool/bin:$PATH \
     PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     HF_HOME=/models \
+    VLLM_CACHE_ROOT=/models/vllm \
     HF_HUB_DISABLE_TELEMETRY=1 \
     VLLM_NO_USAGE_STATS=1 \
     DO_NOT_TRACK=1
@@ -16,13 +17,16 @@ RUN python3 -m venv --system-site-packages /opt/unspool \
     && install -d -o unspool /models
 
 # Dependencies come first, so that a change to the source does not install them again.
-# vLLM pins versions of its own, so it is spared the constraints.
+# vLLM pins versions of its own, so it is spared the constraints. If the base image has it, it is
+# left out, or pip would undo the versions that the image has chosen against those pins.
 ARG EXTRA=
 ARG PIP_EXTRA_INDEX_URL=
 COPY pyproject.toml constraints.txt /src/
 RUN cd /src \
-    && python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+    && python -c "import importlib.util, tomllib; \
+project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extra = project['optional-dependencies']['$EXTRA'] if '$EXTRA' else []; \
+extra = [] if '$EXTRA' == 'vllm' and importlib.util.find_spec('vllm') else extra; \
 print(*project['dependencies'], *extra, sep='\n')" > requirements.txt \
     && pip install -r requirements.txt $([ "$EXTRA" = vllm ] || echo -c constraints.txt)
 

@@ -9,7 +9,9 @@ x-service: &service
     - path: .env
       required: false
   environment:
-    UNSPOOL_REDIS_URL: ${UNSPOOL_REDIS_URL:-redis://redis:6379}
+    UNSPOOL_REDIS_URL: ${UNSPOOL_REDIS_URL:-redis://redis:6379?password_file=/run/unspool/password}
+  volumes:
+    - redis-password:/run/unspool:ro
   depends_on:
     redis:
       condition: service_healthy
@@ -22,6 +24,7 @@ x-light-build: &light-build
 x-generator: &generator
   <<: *service
   volumes:
+    - redis-password:/run/unspool:ro
     - models:/models
   healthcheck:
     test: [CMD, unspool, health, --role, generator]
@@ -40,22 +43,48 @@ x-gpu-generator: &gpu-generator
   shm_size: 8gb
 
 services:
+  # Makes Redis a password at the first start. On Linux, any local user can reach a container.
+  redis-password:
+    image: ${REDIS_IMAGE:-redis:8}
+    network_mode: none
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        cd /run/unspool
+        [ -s password ] || od -An -N24 -tx1 /dev/urandom | tr -d ' \n' > password
+        echo "requirepass $$(cat password)" > redis.conf
+    volumes:
+      - redis-password:/run/unspool
+
   redis:
     image: ${REDIS_IMAGE:-redis:8}
     user: redis
     restart: unless-stopped
     stop_grace_period: 30s
-    # It has no password, so it is not published: only this file's services can reach it.
+    # With `always`, a job is on disk before its submission is answered.
     command: >
-      redis-server --dir /data --appendonly yes --save "" --protected-mode no
+      redis-server /run/unspool/redis.conf --dir /data --save ""
+      --appendonly yes --appendfsync always
       --maxmemory ${REDIS_MAXMEMORY:-2gb} --maxmemory-policy noeviction
     volumes:
+      - redis-password:/run/unspool:ro
       - redis:/data
+    depends_on:
+      redis-password:
+        condition: service_completed_successfully
     healthcheck:
-      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      test: [CMD-SHELL, REDISCLI_AUTH=$$(cat /run/unspool/password) redis-cli ping | grep -q PONG]
       interval: 2s
       timeout: 5s
       start_period: 5m  # it reads its whole log first
+
+  # Has Redis rewrite its log, which holds the text of deleted and expired jobs until then.
+  redis-rewriter:
+    <<: *service
+    build: *light-build
+    entrypoint: [python, -m, unspool_workers.local_redis.rewriter]
+    environment:
+      UNSPOOL_REDIS_URL: redis://redis:6379?password_file=/run/unspool/password
 
   generator:
     <<: *generator
@@ -81,7 +110,14 @@ services:
   gateway:
     <<: *service
     build: *light-build
-    command: [gateway, --host, 0.0.0.0, --port, "8000"]
+    # It may go without a key only while it is published to this machine alone.
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        case "${GATEWAY_ADDRESS:-127.0.0.1:8000}" in
+        127.* | "[::1]:"*) export UNSPOOL_GATEWAY_ALLOW_ANONYMOUS=1 ;;
+        esac
+        exec unspool gateway --host 0.0.0.0 --port 8000
     ports:
       - ${GATEWAY_ADDRESS:-127.0.0.1:8000}:8000
     healthcheck:
@@ -115,4 +151,5 @@ services:
 
 volumes:
   redis:
+  redis-password:
   models:

@@ -41,6 +41,7 @@ class Workers(ExitStack):
         log = Path(self.enter_context(TemporaryDirectory())) / "log"
         command = [sys.executable, "-m", "unspool_workers.cli", *arguments]
         command += ["--redis-url", self._url, "--lease", str(self._lease)]
+        command += ["--allow-lossy-redis"]  # the demo's Redis keeps nothing on disk
         command += ["--log-level", "info"]  # a worker is known by the name that it logs
         with log.open("wb") as file:
             process = self.enter_context(subprocess.Popen(command, stdout=file, stderr=file))

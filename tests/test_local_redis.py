@@ -24,8 +24,9 @@ from unspool_workers.local_redis import durable_redis, is_listening
 
 SERVE = ("serve", "echo", "--engine", "echo", "--port", 0)
 HOLDS_REDIS = """
-import time
+import signal, time
 from unspool_workers.local_redis import durable_redis
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell has it ignored
 with durable_redis():
     print("ready", flush=True)
     time.sleep(600)
@@ -145,6 +146,7 @@ async def test_a_full_disk_is_reported_and_loses_no_accepted_job(folder, small_d
     second = shell.start(*SERVE)
     await wait_until(lambda: "the disk is full" in second.log.read_text())
     (small_disk / "filler").unlink()
+    await wait_until(lambda: ask_redis(folder, "PING"))
     async with Client() as client:
         accepted[await client.submit(echo_job("afterwards"))] = "afterwards"
         assert {job: (await client.result(job)).content for job in accepted} == accepted

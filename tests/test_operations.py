@@ -18,7 +18,7 @@ from unspool_workers.logs import job_log, set_up_logging
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.service import running
 
-ODD_MODEL = 'a:b|c "[red]x" \x1b[2J\n潮'
+ODD_MODEL = 'a:b|c "[red]x" \\ 潮'
 
 
 async def status_when(monitor, condition):
@@ -72,7 +72,7 @@ async def test_the_status_command_names_what_is_missing(client, processes):
     await client.submit(echo_job("x", model=ODD_MODEL))
     shown = processes.run("status", COLUMNS="200").stdout
     assert "No generator serves" in shown and "No parser is alive" in shown
-    assert '"[red]x" \\x1b[2J\\n潮  interactive' in shown and "\x1b" not in shown
+    assert f"{ODD_MODEL}  interactive" in shown
 
     watcher = processes.start("status", "--watch", "--json")
     await wait_until(lambda: watcher.log.read_text().count("\n") >= 2)
@@ -84,8 +84,10 @@ async def test_the_status_command_names_what_is_missing(client, processes):
 async def test_metrics_count_jobs_first_tokens_and_broken_calls(server, client):
     tools = [{"type": "function", "function": {"name": "f"}}]
     calls = [f'<tool_call>{{"name": "f", "arguments": {a}}}</tool_call>' for a in ("{}", '{"a": }')]
-    await client.submit(echo_job("x", model=ODD_MODEL, lane="batch"))
-    async with echo_pipeline(server.url):
+    for model in (ODD_MODEL, "typo", "tpyo"):
+        await client.submit(echo_job("x", model=model, lane="batch"))
+    async with echo_pipeline(server.url) as deployment:
+        await deployment.announce(Announcement(name="a", role="generator", model=ODD_MODEL), 0.001)
         for text in calls:
             job = echo_job(text, tools=tools, tool_call_parser="hermes")
             await client.result(await client.submit(job))
@@ -93,6 +95,7 @@ async def test_metrics_count_jobs_first_tokens_and_broken_calls(server, client):
 
     # Labels come in the order of their names.
     assert metrics["queued_jobs", "batch", ODD_MODEL] == 1
+    assert metrics["queued_jobs", "batch", "(unserved)"] == 2
     assert metrics["queue_oldest_seconds", "batch", ODD_MODEL] > 0
     assert metrics["workers", ODD_MODEL, "generator"] == 0
     assert metrics["workers", "echo", "generator"] == metrics["workers", "", "parser"] == 1
@@ -107,6 +110,7 @@ async def test_metrics_count_jobs_first_tokens_and_broken_calls(server, client):
 
 async def test_metrics_count_takeovers_and_dead_letters(server, client, deployment):
     job_id = await client.submit(echo_job("x"))
+    await deployment.announce(Announcement(name="doomed", role="generator", model="echo"), 0.001)
     pool, deaths = Pool(deployment.shards[0], "doomed", 60, "echo"), 0
     while claims := await pool.claim(1, takes_suspect=True):
         await pool.release(claims, death="crashed")

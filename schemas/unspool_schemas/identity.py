@@ -9,8 +9,9 @@ from unspool_schemas.job import Job
 
 def request_digest(job: Job) -> str:
     """Equal for jobs that differ only in their id, or in a key order that no model sees."""
-    fields = msgspec.json.encode(msgspec.structs.replace(job, id=None), order="sorted")
-    return blake2b(fields, digest_size=16).hexdigest() + key_order_digest(job)
+    fields = msgspec.to_builtins(msgspec.structs.replace(job, id=None), str_keys=True)
+    data = msgspec.json.encode(fields, order="sorted")
+    return blake2b(data, digest_size=16).hexdigest() + key_order_digest(job)
 
 
 def key_order_digest(job: Job) -> str:

@@ -72,7 +72,7 @@ class Project:
     async def running(self):
         try:
             # One at a time, so that each finds the layers of those before it.
-            for service in ("parser", "gateway", "generator"):
+            for service in ("parser", "gateway", "generator", "redis-rewriter"):
                 await self.compose("build", "--force-rm", service)
             await self.compose("up", "--detach", "--wait", "--wait-timeout", 600)
             yield

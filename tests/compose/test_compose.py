@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from urllib.request import Request, urlopen
 
 import pytest
@@ -11,6 +11,7 @@ import pytest
 from tests.compose.project import Project, docker, inspect
 from tests.soak.load import Load
 from tests.support import SMALL_MODEL, free_port, wait_until
+from unspool import Unavailable
 from unspool.broker.deployment import Deployment
 from unspool.broker.monitoring import Monitor
 
@@ -43,7 +44,9 @@ async def test_only_the_gateway_is_published_and_each_gpu_generator_has_its_own_
     services = json.loads(config)["services"]
 
     assert [name for name, service in services.items() if "ports" in service] == ["gateway"]
-    assert all({"healthcheck", "restart"} <= service.keys() for service in services.values())
+    assert {name for name in services if "restart" not in services[name]} == {"redis-password"}
+    unchecked = {name for name in services if "healthcheck" not in services[name]}
+    assert unchecked == {"redis-password", "redis-rewriter"}
     reservations = (services[f"generator-gpu{n}"]["deploy"]["resources"] for n in (0, 1))
     assert [each["reservations"]["devices"][0]["device_ids"] for each in reservations] == [
         ["0"],
@@ -54,8 +57,16 @@ async def test_only_the_gateway_is_published_and_each_gpu_generator_has_its_own_
 async def test_every_promise_holds_while_containers_come_go_and_fail(tmp_path):
     project, port = Project(tmp_path, **ECHO, UNSPOOL_GATEWAY_API_KEY=KEY), free_port()
     project.override(redis={"ports": [f"127.0.0.1:{port}:6379"]})  # for the checker
-    url = f"redis://127.0.0.1:{port}"
-    async with project.running(), aclosing(await Deployment.connect(url, None)) as deployment:
+    async with project.running(), AsyncExitStack() as stack:
+        with pytest.raises(Unavailable, match="PASSWORD"):
+            await Deployment.connect(f"redis://127.0.0.1:{port}", None)
+        password = await project.compose("exec", "-T", "redis", "cat", "/run/unspool/password")
+        url = f"redis://:{password}@127.0.0.1:{port}"
+        deployment = await stack.enter_async_context(aclosing(await Deployment.connect(url, None)))
+        assert await deployment.link.call("", "CONFIG", "GET", "appendfsync") == [
+            b"appendfsync",
+            b"always",
+        ]
         for container in await project.containers():
             assert (await docker("exec", container, "id", "-u")).strip() != "0"
         assert await chat(project, "echo", "before") == "before"
@@ -71,6 +82,16 @@ async def test_every_promise_holds_while_containers_come_go_and_fail(tmp_path):
         assert all(totals["takeovers", role, "echo"] for role in ("generator", "parser"))
         assert await chat(project, "echo", "after") == "after"
         print(f"{400 * len(reports)} jobs, {sum(r.continued for r in reports)} of them continued.")
+
+
+async def test_without_a_key_the_gateway_starts_only_if_it_is_published_on_loopback(tmp_path):
+    project = Project(tmp_path, **ECHO)
+    async with project.running():
+        assert await chat(project, "echo", "mine") == "mine"
+        with (tmp_path / ".env").open("a") as settings:
+            settings.write(f"GATEWAY_ADDRESS=0.0.0.0:{free_port()}\n")
+        with pytest.raises(AssertionError, match="--allow-anonymous"):
+            await project.compose("run", "--rm", "--no-deps", "-T", "gateway")  # publishes no port
 
 
 class Faults:

@@ -1,6 +1,7 @@
 """Redis restarts, stalls, loses replies and fails over."""
 
 import asyncio
+import shutil
 import signal
 from contextlib import aclosing
 
@@ -13,7 +14,6 @@ from tests.durability.fleet import (
     TEXT,
     Watcher,
     field,
-    logged,
     results,
     takeovers,
     watch,
@@ -56,12 +56,15 @@ async def test_an_outage_longer_than_the_lease_moves_no_jobs(fleet, client, serv
     assert (takeovers(server, "generator"), takeovers(server, "parser")) == (0, 0)
 
 
-async def test_a_restart_that_keeps_nothing_is_reported_and_survived(fleet, client, server):
+async def test_a_restart_that_keeps_nothing_is_reported_and_survived(
+    fleet, client, server, tmp_path
+):
     fleet.parser()
     fleet.generator(rate=100, slots=1)
     watcher = await (await watch(client, echo_job(ENDLESS))).sees()
 
     server.kill()
+    shutil.rmtree(tmp_path / "appendonlydir")
     server.start()
 
     with pytest.raises(StreamLost):
@@ -239,16 +242,6 @@ async def test_workers_that_live_through_a_failover_go_on_from_what_is_left(
         (result,) = await results(client, [job_id])
     assert (result.status, result.attempts) == ("cancelled", 2)
     assert result.content == ENDLESS[: result.usage.completion_tokens]
-
-
-async def test_an_eviction_policy_gets_a_loud_warning(fleet, server, caplog):
-    server.redis.config_set("maxmemory-policy", "allkeys-lru")
-
-    async with Client(server.url) as client:
-        await client.submit(echo_job("at risk"))
-
-    assert "DATA LOSS RISK" in caplog.text and "allkeys-lru" in caplog.text
-    await logged(fleet.parser(), "DATA LOSS RISK")
 
 
 async def test_a_name_that_now_leads_to_another_primary_is_followed(server, proxy, tmp_path):

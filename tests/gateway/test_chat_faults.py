@@ -7,13 +7,14 @@ from openai import (
     APIError,
     APITimeoutError,
     AsyncOpenAI,
+    BadRequestError,
     ConflictError,
     InternalServerError,
     RateLimitError,
 )
 
 from tests.gateway.support import ask, job_ids, running_gateway, wait_for_state
-from tests.support import echo_generator, echo_pipeline, wait_until
+from tests.support import echo_generator, echo_job, echo_pipeline, wait_until
 from unspool_workers.gateway import chat, exchange
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.service import running
@@ -107,12 +108,12 @@ async def test_keep_alives_and_a_takeover_leave_the_stream_whole(
             seen = ""
             async for piece in raw.aiter_text():
                 seen += piece
-                if ": ping\n: ping\n" in seen:
+                if ": ping\n\n: ping\n\n" in seen:
                     break
         async with running(echo_generator(deployment)):
             message = (await stream.get_final_completion()).choices[0].message
 
-    assert ": ping\n\n" not in seen
+    assert {each for each in seen.split("\n\n") if "ping" in each} == {": ping"}
     assert (await client.result("j")).attempts == 2
     (call,) = message.tool_calls
     assert (message.role, call.function.name) == ("assistant", "tide")
@@ -154,8 +155,11 @@ async def test_another_replica_replays_a_request_with_a_key(echo, openai, server
 async def test_a_full_queue_is_a_429_that_leaves_no_choice_behind(
     scaled_to_zero, deployment, openai, server, client
 ):
-    await deployment.configure(max_queued_interactive=2)
-    with pytest.raises(RateLimitError, match="limit of 2 jobs") as caught:
+    await deployment.configure(max_queued_interactive=3)
+    earlier = await client.submit(echo_job("earlier"))
+    with pytest.raises(RateLimitError, match="limit of 3 jobs") as caught:
         await openai.with_options(max_retries=0).chat.completions.create(**ask("hi", n=3))
     assert caught.value.response.headers["retry-after"] == "1"
-    assert [await client.status(job_id) for job_id in job_ids(server)] == ["cancelled"] * 2
+    with pytest.raises(BadRequestError, match="never fit: `n` is 4"):
+        await openai.chat.completions.create(**ask("hi", n=4))
+    assert job_ids(server) == [earlier]

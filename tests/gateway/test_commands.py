@@ -91,18 +91,18 @@ async def test_a_port_that_is_taken_while_the_model_loads_is_named(deployment):
             await Gateway(deployment, ours, Access()).run()
 
 
-async def test_it_listens_on_loopback_and_warns_only_when_open_to_all(processes):
+async def test_it_listens_on_loopback_and_elsewhere_only_with_a_key_or_a_flag(processes):
     plain = processes.start("gateway", "--port", 0, "--allowed-origins", '["http://a.test/"]')
-    exposed = processes.start("gateway", "--port", 0, "--host", "0.0.0.0")
-    locked = processes.start(
-        "gateway", "--port", 0, "--host", "0.0.0.0", UNSPOOL_GATEWAY_API_KEY="k"
-    )
+    everywhere = ("--port", 0, "--host", "0.0.0.0")
+    exposed = processes.start("gateway", *everywhere, "--allow-anonymous")
+    locked = processes.start("gateway", *everywhere, UNSPOOL_GATEWAY_API_KEY="k")
     url, _, _ = [await url_of(process) for process in (plain, exposed, locked)]
 
+    for command in (["gateway"], ["serve", "never-loaded"]):
+        refused = processes.run(*command, *everywhere)
+        assert refused.returncode == 1 and "--allow-anonymous" in refused.stderr
     sockets = psutil.Process(plain.pid).net_connections()
     assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]
-    warned = ["--api-key" in process.log.read_text() for process in (plain, exposed, locked)]
-    assert warned == [False, True, False]
     response = httpx2.get(f"{url}/v1/models", headers={"Origin": "http://a.test"}, trust_env=False)
     assert response.headers["access-control-allow-origin"] == "http://a.test"
 

@@ -59,7 +59,7 @@ async def test_wrong_paths_and_ids_get_errors_in_the_same_shape(http):
 )
 async def test_a_huge_body_gets_a_413_before_it_ends(gateway, start):
     reader, writer = await asyncio.open_connection("127.0.0.1", httpx2.URL(gateway.url).port)
-    writer.write(b"POST /v1/jobs HTTP/1.1\r\nHost: test\r\n" + start)
+    writer.write(b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n" + start)
     assert b" 413 " in await reader.readline()
     writer.close()
 
@@ -79,10 +79,10 @@ async def test_pages_from_other_origins_can_start_nothing(server):
 
 
 async def test_a_gateway_that_was_itself_too_busy_does_not_blame_redis(http, monkeypatch):
-    async def ping_and_stall(monitor, patience):
+    async def ping_and_stall(monitor, patience, timeout):
         monkeypatch.setattr(Monitor, "ping", ping)
         asyncio.get_running_loop().call_soon(time.sleep, 1.1)
-        await ping(monitor, patience)
+        await ping(monitor, patience, timeout)
 
     ping = Monitor.ping
     monkeypatch.setattr(link, "REPLY_TIMEOUT", 1)

@@ -113,7 +113,9 @@ async def test_only_a_right_key_opens_the_api_but_probes_need_none(locked):
         response = await locked.get("/v1/models", headers={"Authorization": header})
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
     assert (await locked.get("/v1/models", headers=KEY)).status_code == 200
-    for path in ("/health", "/metrics", "/openapi.json"):
+    assert (await locked.get("/metrics")).status_code == 401
+    assert (await locked.get("/metrics", headers=KEY)).status_code == 200
+    for path in ("/health", "/openapi.json"):
         assert (await locked.get(path)).status_code == 200
 
 

@@ -15,7 +15,7 @@ from tests.parsing.writing import WRITERS
 from tests.small_model import config_for, tokenizer_with
 from unspool.parsing import Parser
 from unspool.parsing.formats import TOOL_FORMATS
-from unspool_workers.logits.grammars.lark import Unenforceable
+from unspool_workers.errors import Unenforceable
 from unspool_workers.logits.guidance import vocabulary_for
 from unspool_workers.logits.guide import Guide, allows
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams

@@ -14,9 +14,8 @@ from llguidance import LLParserLimits
 from tests.logits.test_call_grammars import TOOLS
 from tests.small_model import config_for, tokenizer_with
 from unspool_workers.engines import checks
-from unspool_workers.errors import JobFailure
+from unspool_workers.errors import JobFailure, Unenforceable
 from unspool_workers.logits import BatchUpdate, matcher
-from unspool_workers.logits.grammars.lark import Unenforceable
 from unspool_workers.logits.guidance import Guidance, vocabulary_for
 from unspool_workers.logits.guide import Guide, allows
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams

@@ -14,3 +14,11 @@ class JobFailure(Exception):
 
 class SetupError(UnspoolError):
     """A worker cannot start. The message names the cure."""
+
+
+class Unenforceable(ValueError):
+    """A constraint that no grammar can be made of."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The constraint cannot be enforced: {reason}.")
+        self.reason = reason

@@ -36,6 +36,7 @@ class Subscription:
             raise ValueError(f"A group's name must have 1 to {MAX_NAME_LENGTH} characters.")
         self._deployment = deployment
         self._shards: list[Shard] = []
+        self._is_closed = False
         self._group = group
         self._redeliver_after = int(redeliver_after * 1000)
         self._unacknowledged: dict[tuple[Shard, bytes], float] = {}  # since when; oldest first
@@ -45,7 +46,7 @@ class Subscription:
 
     async def next(self) -> Delivery:
         self._shards = self._shards or await self._wait_for_shards()
-        while True:
+        while not self._is_closed:
             self._shards.append(self._shards.pop(0))  # so that a busy shard starves no other
             quiet: dict[Shard, bytes] = {}
             late = 0
@@ -65,6 +66,7 @@ class Subscription:
                 await asyncio.wait(self._asking.values(), return_when=asyncio.FIRST_COMPLETED)
             elif len(quiet) + late == len(self._shards):
                 await self._wait_for_any(quiet)
+        raise Unavailable("This client has been closed.")
 
     async def _wait_for_shards(self) -> list[Shard]:
         """A deployment without a layout has no results yet, and a subscriber does not fix one."""
@@ -101,6 +103,7 @@ class Subscription:
 
     async def aclose(self) -> None:
         """Let the rest of the group have at once what was not acknowledged."""
+        self._is_closed = True
         tasks = [*self._asking.values(), *self._waiting.values()]
         for task in tasks:
             task.cancel()

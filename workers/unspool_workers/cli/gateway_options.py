@@ -36,10 +36,10 @@ def _read_keys(context: object, option: object, given: tuple[str, ...]) -> tuple
             )
     names = [name for name in _KEY_VARIABLES if name in os.environ]
     names = names or [name for name in [_VLLM_KEY_VARIABLE] if name in os.environ]
-    keys = [("--api-key", key) for key in given] or [(name, os.environ[name]) for name in names]
+    keys = [("It", key) for key in given] or [(name, os.environ[name]) for name in names]
     for source, key in keys:
         if not re.fullmatch(r"[!-~]{1,1024}", key):
-            raise click.UsageError(
+            raise click.BadParameter(
                 f"{source} is {'not a valid key' if key else 'empty'}. A key has 1 to 1,024 ASCII "
                 "characters, and no spaces. To have no key, leave it unset."
             )

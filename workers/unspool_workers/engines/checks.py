@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from unspool_workers.errors import JobFailure
+from unspool_workers.errors import JobFailure, Unenforceable
+from unspool_workers.grammars.trial import try_apart
 from unspool_workers.logits.chain import ProcessorClass, check_params
 from unspool_workers.logits.guidance import vocabulary_for
 from unspool_workers.logits.guide import Guide
@@ -28,11 +29,17 @@ class ParamsChecker:
             return
         try:
             async with asyncio.timeout(COMPILE_TIMEOUT):
-                await asyncio.get_running_loop().run_in_executor(
-                    self._threads, check_params, params, self._custom, self._config
-                )
+                await asyncio.get_running_loop().run_in_executor(self._threads, self._check, params)
         except TimeoutError:
             raise JobFailure(
                 "invalid_request",
                 f"The constraint took over {COMPILE_TIMEOUT:g} s to compile. Simplify its schema.",
             ) from None
+
+    def _check(self, params: SamplingParams) -> None:
+        if params.constraint:
+            try:
+                try_apart(params.constraint, params.reply_format)
+            except Unenforceable as error:
+                raise JobFailure("invalid_request", str(error)) from None
+        check_params(params, self._custom, self._config)

@@ -16,13 +16,13 @@ def temperature_of(params: SamplingParams) -> float:
     return params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
 
 
-def sampling_fields(request: Request) -> dict[str, Any]:
+def sampling_fields(request: Request, always_seeded: bool = False) -> dict[str, Any]:
     """For a prompt that ends with the published tokens: vLLM counts from zero after them."""
     params, done = request.params, len(request.output_ids)
     left = params.max_tokens - done
     temperature = temperature_of(params)
-    # A seed costs vLLM its fastest sampler. A constrained job may have to be replayed, though.
-    needs_seed = temperature and (params.is_seeded or params.constraint)
+    # One seeded request costs its whole batch vLLM's fastest sampler.
+    needs_seed = temperature and (params.is_seeded or always_seeded)
     return {
         "max_tokens": left,
         "min_tokens": min(max(params.min_tokens - done, 0), left),

@@ -7,9 +7,8 @@ from importlib.metadata import EntryPoint, entry_points
 import torch
 
 from unspool_schemas import Enforcement
-from unspool_workers.errors import JobFailure, SetupError
+from unspool_workers.errors import JobFailure, SetupError, Unenforceable
 from unspool_workers.logits.builtin import LogitBias, MinP, MinTokens, Penalties
-from unspool_workers.logits.grammars.lark import Unenforceable
 from unspool_workers.logits.guidance import Guidance, vocabulary_for
 from unspool_workers.logits.guide import Guide
 from unspool_workers.logits.interface import (

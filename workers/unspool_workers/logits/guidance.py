@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from unspool_schemas import Enforcement, TokenChoice
+from unspool_workers.grammars.matcher import Mask
 from unspool_workers.logits.guide import Guide, allows
 from unspool_workers.logits.interface import (
     BatchUpdate,
@@ -14,7 +15,6 @@ from unspool_workers.logits.interface import (
     ProcessorConfig,
     RowStates,
 )
-from unspool_workers.logits.matcher import Mask
 from unspool_workers.logits.vocabulary import Vocabulary, vocabulary_of
 from unspool_workers.params import SamplingParams
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import dropwhile
 
 from unspool.parsing.formats import find_formats
-from unspool_workers.logits.matcher import Mask, Matcher
+from unspool_workers.grammars.matcher import Mask, Matcher
 from unspool_workers.logits.vocabulary import Vocabulary
 from unspool_workers.params import SamplingParams
 
@@ -27,6 +27,7 @@ class Guide:
         self._watch = self._markers.watch()
         self._opener_ids = vocabulary.spell(reasoning.opener) if reasoning else []
         self._call_opener = calls.opener if calls and reasoning and reasoning.ended_by_call else ""
+        self._drafted_calls = calls if reasoning and reasoning.may_end_in_calls else None
         # Harmony's reasoning is one message among others, so its grammar covers the whole reply.
         self._has_channels = reply.reasoning_parser == "openai_gptoss"
         self._matcher: Matcher | None = None
@@ -103,7 +104,7 @@ class Guide:
 
     def _while_reasoning(self) -> Mask:
         """Anything but the end, or a token that ends reasoning and starts the answer unchecked."""
-        banned = list(self._vocabulary.stop_token_ids)
+        banned = [] if self._ends_in_valid_calls() else list(self._vocabulary.stop_token_ids)
         closer = self._markers.closer if self._markers.closer_id is None else ""
         for marker, forgiven in ((closer, b"\n"), (self._call_opener, b"")):
             for start, ids in (
@@ -112,6 +113,16 @@ class Guide:
                 if self._tail.endswith(start):
                     banned += ids
         return self._vocabulary.mask_without(banned)
+
+    def _ends_in_valid_calls(self) -> bool:
+        """MiniMax may forget its closer. The parser then reports the block that it stops after."""
+        calls, words = self._drafted_calls, self._vocabulary
+        if not calls or not self._tail.rstrip().endswith(calls.closer.strip().encode()):
+            return False
+        text = words.table.decode_str(self._output_ids).rstrip()
+        _, opener, block = text.rpartition(calls.opener)
+        ids = words.tokenizer.encode(opener + block, add_special_tokens=False)
+        return bool(opener and self._new_matcher(after_reasoning=True).followed_by(ids))
 
     def _next_of_closer(self) -> list[int]:
         """Once the budget is spent: the tokens that begin the closer, or go on with it."""

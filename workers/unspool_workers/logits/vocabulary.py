@@ -8,13 +8,12 @@ import msgspec
 import numpy as np
 from llguidance import LLTokenizer
 
-from unspool_workers.logits.grammars.lark import Unenforceable
-from unspool_workers.logits.grammars.replies import reply_grammar
-from unspool_workers.logits.matcher import CompiledGrammar, Mask, Matcher
+from unspool_workers.grammars.compiling import Compiler
+from unspool_workers.grammars.matcher import CompiledGrammar, Mask, Matcher
+from unspool_workers.grammars.trial import encode_constraint
 from unspool_workers.params import Constraint, ReplyFormat
 
 _CACHED_GRAMMARS = 256
-MAX_CONSTRAINT_BYTES = 1 << 20
 
 
 class Vocabulary:
@@ -36,9 +35,7 @@ class Vocabulary:
 
     def matcher(self, constraint: Constraint, reply: ReplyFormat, after_reasoning: bool) -> Matcher:
         """A fresh matcher for what follows the reasoning. Raises `Unenforceable`."""
-        key = msgspec.json.encode(constraint)
-        if len(key) > MAX_CONSTRAINT_BYTES:
-            raise Unenforceable(f"its schemas are over the limit of {MAX_CONSTRAINT_BYTES:,} bytes")
+        key = encode_constraint(constraint)
         formats = reply.reasoning_parser, reply.tool_call_parser
         return Matcher(self._compiled(key, *formats, after_reasoning))
 
@@ -62,14 +59,8 @@ class Vocabulary:
     def _compile(
         self, constraint: bytes, reasoning: str | None, calls: str | None, after_reasoning: bool
     ) -> CompiledGrammar:
-        wanted = msgspec.json.decode(constraint, type=Constraint)
-        try:
-            grammar = reply_grammar(wanted, reasoning, calls, after_reasoning, self._special)
-        except RecursionError:
-            raise Unenforceable("its schema refers to itself without end, or too deeply") from None
-        except (AttributeError, KeyError, TypeError) as error:
-            raise Unenforceable(f"its schema is malformed ({error!r})") from None
-        return CompiledGrammar(self.table, grammar)
+        compiler = Compiler(self.table, self._special, reasoning, calls, after_reasoning)
+        return compiler.compile(msgspec.json.decode(constraint, type=Constraint))
 
     def _overshooting(self, marker: str, forgiven: bytes) -> dict[bytes, list[int]]:
         """For each start of `marker`: the tokens that complete it, and go on with more text."""

@@ -32,8 +32,9 @@ class Variables:
             elif name not in self._words:
                 close = get_close_matches(shown(name), self._suggestions, n=1, cutoff=0.7)
                 raise _invalid(
-                    f"`chat_template_kwargs` sets `{shown(name)}`, which this model's chat template "
-                    "never reads. " + (f"Did you mean `{close[0]}`?" if close else "Drop it.")
+                    f"`chat_template_kwargs` sets `{shown(name)}`, which this model's chat "
+                    "template never reads. "
+                    + (f"Did you mean `{close[0]}`?" if close else "Drop it.")
                 )
         # Reasoning formats obey a switch under either name, so the template must do so too.
         unread = [given[name] for name in _SWITCHES if name in given and name not in self._words]

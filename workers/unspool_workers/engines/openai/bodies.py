@@ -8,7 +8,8 @@ from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas.chat import StructuredOutputs
 from unspool_workers.engines.base import Request
 from unspool_workers.engines.sampling_fields import MAX_BIASED_TOKENS, sampling_fields
-from unspool_workers.errors import JobFailure
+from unspool_workers.errors import JobFailure, Unenforceable
+from unspool_workers.grammars.keywords import check_depth
 from unspool_workers.params import SamplingParams
 
 _REGEX_SYNTAX = frozenset(r"\.+*?()|[]{}^$")
@@ -37,6 +38,11 @@ def refuse_what_cannot_cross(params: SamplingParams, tokenizer: Tokenizer) -> No
                 f"The openai engine cannot send {feature} over HTTP. Leave that out, or use the "
                 "vllm engine.",
             )
+    if constraint and constraint.answer and "json" in constraint.answer:
+        try:
+            check_depth(constraint.answer["json"])  # or it could crash the upstream
+        except Unenforceable as error:
+            raise JobFailure("invalid_request", str(error)) from None
 
 
 def completion_body(request: Request, server: str | None) -> dict[str, Any]:
@@ -47,7 +53,13 @@ def completion_body(request: Request, server: str | None) -> dict[str, Any]:
     constraint = request.params.constraint
     if constraint:
         request = msgspec.structs.replace(request, output_ids=[])
-    body = sampling_fields(request) | {"prompt": request.prompt_ids + request.output_ids}
+    # A constrained job needs a seed to be replayed. Deterministic SGLang gives every unseeded
+    # request the same one, which would make a request's choices equal.
+    needs_seed = bool(constraint) or server == "sglang"
+    body = sampling_fields(request, needs_seed)
+    body["prompt"] = [*request.prompt_ids, *request.output_ids]
+    if request.params.cache_salt:
+        body["cache_salt"] = request.params.cache_salt
     if constraint and constraint.answer:
         body |= form_fields(constraint.answer, server)
     return body

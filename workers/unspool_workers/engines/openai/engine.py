@@ -48,8 +48,10 @@ class OpenAiEngine(StreamedEngine):
         self._obeys_after: set[bool | None] = set()  # by the state in which the prompt ends
         self._watcher = asyncio.create_task(self._watch())
 
+    async def prepare(self, params: SamplingParams) -> None:
+        await asyncio.to_thread(refuse_what_cannot_cross, params, self._model.tokenizer)
+
     async def add(self, request: Request) -> None:
-        refuse_what_cannot_cross(request.params, self._model.tokenizer)
         if not self._tasks:
             self._heard_at = monotonic()
         self._follow(request.id, lambda: self._run(_Progress(request, list(request.output_ids))))
@@ -125,7 +127,7 @@ class OpenAiEngine(StreamedEngine):
     async def _check_constraints_apply(self, request: Request) -> None:
         state = request.params.reply_format.in_reasoning
         if state not in self._obeys_after:
-            if not await obeys_constraints(self._upstream, self._card, request.prompt_ids):
+            if not await obeys_constraints(self._upstream, self._card, [*request.prompt_ids]):
                 raise JobFailure(
                     "invalid_request",
                     "The upstream ignores constraints on this prompt. Start it without a reasoning "

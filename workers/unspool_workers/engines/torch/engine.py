@@ -42,7 +42,7 @@ class _Prefill:
     def __init__(self, model: Any, rows: list[_Row]) -> None:
         self.rows = rows
         self.batch = KvBatch(model, len(rows))
-        tokens = [(row.request.prompt_ids + row.output_ids)[:-1] for row in rows]
+        tokens = [[*row.request.prompt_ids, *row.output_ids][:-1] for row in rows]
         self._width = max(*map(len, tokens), 1)
         self._columns = [[*[None] * (self._width - len(ids)), *ids] for ids in tokens]
         self._done = 0

@@ -1,12 +1,15 @@
 """Requests to a running vLLM."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from vllm import SamplingParams as VllmParams
 from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import RequestOutputKind
@@ -25,6 +28,16 @@ from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.chain import ProcessorClass
 from unspool_workers.logits.guidance import vocabulary_for
 from unspool_workers.params import SamplingParams
+
+_TRIES = 3  # in a row without a new token
+_RETRY_DELAY = 0.5
+
+
+class _TryAgain(Exception):
+    """`is_busy` says that the job is not to blame, so another generator may do better."""
+
+    def __init__(self, new_ids: list[int], is_busy: bool) -> None:
+        self.new_ids, self.is_busy = new_ids, is_busy
 
 
 class Gauge(StatLoggerBase):  # type: ignore[misc]
@@ -104,6 +117,22 @@ class VllmEngine(StreamedEngine):
                 self._announce_room()
 
     async def _run(self, request: Request, is_bridged: bool) -> None:
+        """Carry the request on from its last token, whenever vLLM says to try again."""
+        failed_tries = 0
+        while True:
+            try:
+                return await self._try(request, is_bridged)
+            except _TryAgain as error:
+                request = replace(request, output_ids=request.output_ids + error.new_ids)
+                failed_tries = 1 if error.new_ids else failed_tries + 1
+                if failed_tries >= _TRIES and error.is_busy:
+                    return self._emit(Output(request.id, [], is_stalled=True))
+                if failed_tries >= _TRIES:
+                    why = f"vLLM failed on the job {_TRIES} times in a row."
+                    raise JobFailure("engine_error", why) from None
+                await asyncio.sleep(_RETRY_DELAY)
+
+    async def _try(self, request: Request, is_bridged: bool) -> None:
         if is_complete(request):
             self._emit(Output(request.id, [], "length"))
         elif is_bridged:
@@ -114,24 +143,33 @@ class VllmEngine(StreamedEngine):
             await self._stream(request, sampling_fields(request), None)
 
     async def _stream(self, request: Request, fields: dict[str, Any], box: str | None) -> None:
-        prompt = {"type": "token", "prompt_token_ids": request.prompt_ids + request.output_ids}
-        position, reason = len(request.output_ids), None
+        prompt = {"type": "token", "prompt_token_ids": [*request.prompt_ids, *request.output_ids]}
+        if request.params.cache_salt:
+            prompt["cache_salt"] = request.params.cache_salt
+        new_ids: list[int] = []
+        reason = None
         try:
             params = VllmParams(**fields, detokenize=False, output_kind=RequestOutputKind.DELTA)
             async with aclosing(self._llm.generate(prompt, params, request.id)) as results:
                 async for result in results:
                     ids, reason = list(result.outputs[0].token_ids), result.outputs[0].finish_reason
+                    if reason == "error":  # such as a failed load from a shared cache
+                        raise _TryAgain(new_ids, is_busy=False)
                     output = Output(request.id, ids, _finish_reason(reason))
                     output.cached_tokens = min(
                         result.num_cached_tokens or 0, len(request.prompt_ids)
                     )
                     if box:
-                        self._read_reports(request, box, position, output)
-                    position += len(ids)
+                        self._read_reports(
+                            request, box, len(request.output_ids) + len(new_ids), output
+                        )
+                    new_ids += ids
                     self._emit(output)
         except Exception as error:
-            if self._llm.errored or reason == "abort":
+            if self._llm.errored or reason == "abort" or isinstance(error, _TryAgain):
                 raise
+            if _is_busy(error) or _is_busy(error.__cause__):
+                raise _TryAgain(new_ids, is_busy=True) from None
             raise _failure_of(error) from None
         finally:
             if reason is None:  # vLLM misses a cancellation that comes while it adds the request
@@ -162,6 +200,11 @@ def _finish_reason(reason: str | None) -> Any:
     if reason not in (None, "stop", "length"):
         raise JobFailure("engine_error", f"vLLM ended the request with {reason!r}.")
     return reason
+
+
+def _is_busy(error: BaseException | None) -> bool:
+    """vLLM's own server would answer 503, as it does when --max-num-queued-reqs is reached."""
+    return getattr(error, "http_status", None) == HTTPStatus.SERVICE_UNAVAILABLE
 
 
 def _failure_of(error: Exception) -> JobFailure:

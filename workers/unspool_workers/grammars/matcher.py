@@ -1,12 +1,14 @@
 """One output's place in a compiled grammar."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from unspool_workers.logits.grammars.lark import Unenforceable
+from unspool_schemas.shapes import shown
+from unspool_workers.errors import Unenforceable
 
 Mask = NDArray[np.uint8]  # one bit for each token, the lowest first; 1 allows it
 
@@ -26,7 +28,7 @@ class CompiledGrammar:
         if not matcher.is_error():
             matcher.compute_bitmask()  # some limits show only at the first step
         if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
-            raise Unenforceable.reported_as(problem)
+            raise Unenforceable(_reason_in(problem))
         return matcher
 
 
@@ -56,5 +58,15 @@ class Matcher:
             self._state.consume_tokens(self.consumed)
             bits = self._state.compute_bitmask()
             if self._state.is_error():
-                raise Unenforceable.reported_as(self._state.get_error())
+                raise Unenforceable(_reason_in(self._state.get_error()))
         return np.frombuffer(bits, dtype=np.uint8)
+
+
+def _reason_in(report: str) -> str:
+    """llguidance's report, without the parts about a grammar that users never see."""
+    if "NoExtensionBias" in report:
+        return "it allows no way to go on, as when a schema is only a reference to itself"
+    reason = re.split(
+        r"\n\s*\d+ \||\n<state>|\s*<backtrace", re.sub(r"^at \d+\(\d+\): ", "", report)
+    )
+    return shown(" ".join(reason[0].split(". Enable 'coerce_one_of'")[0].split()), 600)

@@ -5,14 +5,10 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any
 
-from unspool_workers.logits.grammars.lark import (
-    Grammar,
-    Unenforceable,
-    one_of,
-    quoted,
-)
-from unspool_workers.logits.grammars.schemas import (
-    Schema,
+from unspool_workers.errors import Unenforceable
+from unspool_workers.grammars.keywords import Schema
+from unspool_workers.grammars.lark import Grammar, one_of, quoted
+from unspool_workers.grammars.schemas import (
     check_keywords,
     leaves,
     members,

@@ -9,10 +9,13 @@ from unspool.parsing.families.channels import Channels
 from unspool.parsing.families.json_calls import JsonSequence
 from unspool.parsing.families.named_calls import Gemma, Mistral, Pythonic
 from unspool_schemas.chat import Function
-from unspool_workers.logits.grammars.lark import Grammar, Unenforceable, one_of, quoted
-from unspool_workers.logits.grammars.literals import GemmaLiterals, PythonLiterals
-from unspool_workers.logits.grammars.schemas import Schema, leaves, prepared
-from unspool_workers.logits.grammars.tagged import TaggedArguments
+from unspool_workers.errors import Unenforceable
+from unspool_workers.grammars.keywords import Schema
+from unspool_workers.grammars.lark import Grammar, one_of, quoted
+from unspool_workers.grammars.literals import GemmaLiterals, PythonLiterals
+from unspool_workers.grammars.respelling import prepared
+from unspool_workers.grammars.schemas import leaves
+from unspool_workers.grammars.tagged import TaggedArguments
 from unspool_workers.params import Constraint
 
 

@@ -11,21 +11,13 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from unspool_workers.errors import Unenforceable
+
 NOTHING = '""'
+_MAX_SOURCE_LENGTH = 16 << 20
 
 # At most one space, and only after a comma or a colon: a weak model cannot spin on whitespace.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-
-
-class Unenforceable(ValueError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"The constraint cannot be enforced: {reason}.")
-
-    @classmethod
-    def reported_as(cls, report: str) -> "Unenforceable":
-        """From llguidance's report, without the parts about a grammar that users never see."""
-        reason = re.split(r"\n\s*\d+ \||\n<state>", re.sub(r"^at \d+\(\d+\): ", "", report))[0]
-        return cls(reason.split(". Enable 'coerce_one_of'")[0].strip()[:1000])
 
 
 class Grammar:
@@ -34,6 +26,7 @@ class Grammar:
         longest_first = sorted(special_tokens, key=len, reverse=True)
         self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
         self._definitions: dict[str, str] = {}
+        self._length = 0
 
     def source(self, start: str) -> str:
         lines = (f"{name}: {body}" for name, body in self._definitions.items())
@@ -44,6 +37,9 @@ class Grammar:
         return self.define(f"r{len(self._definitions)}", body)
 
     def define(self, name: str, body: str) -> str:
+        self._length += len(body)
+        if self._length > _MAX_SOURCE_LENGTH:
+            raise Unenforceable("its schemas expand to too large a grammar")
         self._definitions[name] = body
         return name
 

@@ -7,9 +7,9 @@ from unspool.parsing.families.json_calls import JsonSequence
 from unspool.parsing.families.named_calls import Pythonic
 from unspool.parsing.formats import find_formats
 from unspool_schemas.chat import StructuredOutputs
-from unspool_workers.logits.grammars.calls import Calls
-from unspool_workers.logits.grammars.lark import Grammar, one_of, quoted, regex, text_without
-from unspool_workers.logits.grammars.schemas import prepared
+from unspool_workers.grammars.calls import Calls
+from unspool_workers.grammars.lark import Grammar, one_of, quoted, regex, text_without
+from unspool_workers.grammars.respelling import prepared
 from unspool_workers.params import Constraint
 
 # How a reply begins if it is a call, in the formats that need no opener there.

@@ -1,0 +1,50 @@
+"""Patterns with look-ahead, said without it, since llguidance has none.
+
+A look-ahead is an intersection: `(?=A)B` matches what begins with A and is B, and `(?!A)B` what is
+B and does not begin with A.
+"""
+
+import re
+from functools import lru_cache
+
+from unspool_workers.errors import Unenforceable
+from unspool_workers.grammars.automata import plain_pattern
+
+_LOOK_AHEADS = ("(?=", "(?!")
+_PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?[=!]|.", re.DOTALL)
+_MAX_LENGTH = 2000
+
+
+@lru_cache(256)
+def without_look_ahead(pattern: str) -> tuple[str, ...]:
+    """Patterns that a string matches all of just if it matches `pattern`."""
+    if not any(opener in pattern for opener in _LOOK_AHEADS):
+        return (pattern,)
+    if len(pattern) > _MAX_LENGTH:
+        raise Unenforceable(f"a `pattern` with look-ahead is over {_MAX_LENGTH:,} characters")
+    return tuple(
+        plain_pattern(part) if set(_PIECE.findall(part)) & set(_LOOK_AHEADS) else part
+        for part in _split(pattern)
+    )
+
+
+def _split(pattern: str) -> list[str]:
+    """Take the leading look-aheads off, so that the rest need not be rewritten with them."""
+    items = _top_level_items(pattern)
+    if items[0] != "^" or "|" in items:
+        return [pattern]
+    parts, rest = [], items[1:]
+    while rest and rest[0].startswith(_LOOK_AHEADS):
+        item = rest.pop(0)
+        parts.append(f"^(?:{item[3:-1]})" if item.startswith("(?=") else "^" + item)
+    return [*parts, "^" + "".join(rest)]
+
+
+def _top_level_items(pattern: str) -> list[str]:
+    items: list[str] = []
+    depth = 0
+    for piece in _PIECE.findall(pattern):
+        items += [""] * (depth <= 0)
+        items[-1] += piece
+        depth += piece.startswith("(") - (piece == ")")
+    return items
