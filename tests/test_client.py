@@ -395,3 +395,21 @@ async def test_a_burst_of_submissions_does_not_hold_up_a_read(client, server):
     assert await client.status(job_id) == "queued"
     assert sum(task.done() for task in burst) < len(burst) / 2
     await asyncio.gather(*burst)
+
+
+async def test_a_closed_client_stays_closed(server):
+    client = Client(server.url)
+    await client.submit(echo_job("Hi"))
+    await client.close()
+    with pytest.raises(Unavailable, match="closed"):
+        await client.submit(echo_job("Hi"))
+    await wait_until(lambda: len(server.redis.client_list()) == 1)
+
+
+async def test_the_password_can_come_from_a_file(server, tmp_path):
+    server.redis.config_set("requirepass", "a/b@c")
+    (file := tmp_path / "password").write_text("\ufeffa/b@c\r\n")
+    async with Client(f"{server.url}?password_file={file}") as client:
+        assert await client.status(await client.submit(echo_job("Hi"))) == "queued"
+    with pytest.raises(Unavailable, match="password_file must name a readable"):
+        await Client(f"{server.url}?password_file={file}x").status("a")

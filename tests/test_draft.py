@@ -2,6 +2,7 @@
 
 from itertools import cycle
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -242,3 +243,55 @@ def test_reasoning_tokens_are_counted_alike_however_many_wait(reasoning, thought
     ids = ids_of(model, thought, "🌊 \n" * 10)
     result = parsed(generate(model, reasoning_plan(model, reasoning), ids, schedule))
     assert result.usage.reasoning_tokens == len(thought.encode())
+
+
+THOUGHT = "They wrote Q: and\n\nmore."
+
+
+@pytest.mark.parametrize("schedule", [EVERY_TOKEN, [(1, "flush")], [(3, "takeover")], ALL_AT_ONCE])
+@pytest.mark.parametrize(
+    ("reasoning", "before_answer"),
+    [
+        ("deepseek_r1", f"{THOUGHT}</think>\n\n"),
+        ("qwen3", f"<think>\n{THOUGHT}\n</think>\n\n"),
+        ("mistral", f"[THINK]{THOUGHT}[/THINK]"),
+        ("gemma4", f"<|channel>thought\n{THOUGHT}<channel|>"),
+        ("hunyuan_a13b", f"<think>\n{THOUGHT}\n</think>\n<answer>\n"),
+        (
+            "openai_gptoss",
+            f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant"
+            "<|channel|>final<|message|>",
+        ),
+    ],
+)
+def test_stop_strings_end_only_the_answer(model, reasoning, before_answer, schedule):
+    stops = ["Q:", "\n", "<", "[", "er>"]
+    plan = plan_for(model, stops, reply_format=ReplyFormat(reasoning_parser=reasoning))
+    result = parsed(generate(model, plan, ids_of(model, before_answer + "Four.Q: Five"), schedule))
+    assert (result.reasoning, result.content, result.finish_reason) == (THOUGHT, "Four.", "stop")
+
+
+@pytest.mark.parametrize("schedule", [EVERY_TOKEN, ALL_AT_ONCE])
+def test_a_stop_string_counts_in_an_answer_that_at_first_looked_like_reasoning(model, schedule):
+    plan = plan_for(model, ["TH"], reply_format=ReplyFormat(reasoning_parser="mistral"))
+    assert parsed(generate(model, plan, ids_of(model, "[THIS] is it"), schedule)).content == "["
+
+
+@pytest.mark.parametrize("schedule", [EVERY_TOKEN, ALL_AT_ONCE])
+@pytest.mark.parametrize(
+    ("shown", "text"), [([], "ab"), ([1], "a<|im_start|>b"), (None, "a<|im_start|>b")]
+)
+def test_control_tokens_have_text_only_if_the_plan_says_so(smol, shown, text, schedule):
+    plan = msgspec.structs.replace(plan_for(smol), shown_control_ids=shown)
+    result = parsed(generate(smol, plan, ids_of(smol, "a", "<|im_start|>", "b"), schedule))
+    assert (result.content, result.usage.completion_tokens) == (text, 3)
+
+
+@pytest.mark.parametrize(("first", "reason"), [('{"a": }', "stop"), ("{}", "tool_calls")])
+def test_with_one_call_allowed_the_finish_reason_goes_by_that_call(first, reason):
+    model = ByteModel()
+    plan = plan_for(model, reply_format=ReplyFormat(tool_call_parser="hermes"))
+    records = generate(model, plan, ids_of(model, CALL.replace("{}", first), CALL), ALL_AT_ONCE)
+    transcriber = Transcriber("job", JobFacts(tools=[{"function": {}}], parallel_tool_calls=False))
+    events = [event for record in records for event in transcriber.events_of(record)]
+    assert transcriber.result_of(events).finish_reason == reason

@@ -1,5 +1,6 @@
 """`unspool status`, `unspool health`, metrics and logs."""
 
+import asyncio
 import json
 import logging
 import socket
@@ -155,3 +156,30 @@ def test_a_look_leaves_the_number_of_shards_open(processes, server):
 
     assert server.redis.keys() == []
     assert json.loads(processes.run("config", "--shards", 6).stdout)["shards"] == 6
+
+
+async def test_unserved_names_leave_nothing_that_grows(server, client, deployment):
+    job_ids = [await client.submit(echo_job("x", model=f"typo{n}")) for n in range(50)]
+    assert (await scrape(server))["queued_jobs", "interactive", "(unserved)"] == 50
+    async with running(ParserWorker(deployment)):
+        for job_id in job_ids:
+            await client.cancel(job_id)
+            await client.result(job_id)
+    metrics = await scrape(server)
+    assert metrics["jobs_total", "interactive", "(unserved)", "cancelled"] == 50
+    assert "typo" not in str(metrics) + str(server.redis.hkeys("unspool:{0}:counters"))
+
+
+async def test_a_forgotten_model_gets_a_404(server, processes):
+    async with running_gateway(server.url) as gateway, httpx2.AsyncClient(trust_env=False) as http:
+
+        async def is_gone():
+            return (await http.get(gateway.url + "/v1/models/echo")).status_code == 404
+
+        async with echo_pipeline(server.url):
+            assert not await is_gone()
+            refused = await asyncio.to_thread(processes.run, "forget", "echo")
+            assert "still serves" in refused.stderr
+        assert processes.run("forget", "echo").returncode == 0
+        await wait_until(is_gone)
+    assert "not a known model" in processes.run("forget", "echo").stderr

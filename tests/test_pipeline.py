@@ -4,8 +4,15 @@ import asyncio
 import random
 
 from tests.corpus import CASES, fold, summary, typed
-from tests.support import echo_job, echo_pipeline, wait_until
+from tests.support import echo_generator, echo_job, echo_pipeline, wait_until
 from unspool.broker.streams import Reader
+from unspool.parsing.formats import REASONING_FORMATS
+from unspool.parsing.reasoning import ReasoningFormat
+from unspool_workers.engines.echo import EchoEngine
+from unspool_workers.generator.worker import Generator
+from unspool_workers.models.byte_model import ByteModel
+from unspool_workers.parser.worker import ParserWorker
+from unspool_workers.service import running
 
 
 def job_for(case):
@@ -71,3 +78,41 @@ async def test_one_flush_to_many_streams_is_read_at_once(server, deployment):
     server.redis.eval(flush, len(keys), *keys)
 
     assert sorted(await read) == sorted(keys)
+
+
+async def test_a_job_that_is_slow_to_prepare_holds_up_no_other(deployment, client):
+    class Compiling(EchoEngine):
+        async def prepare(self, params):
+            if params.cache_salt == "slow":
+                await is_compiled.wait()
+
+    is_compiled = asyncio.Event()
+    generator = Generator(
+        deployment, ByteModel(), Compiling(0), served_name="echo", slots=4, lease=1
+    )
+    async with running(generator, ParserWorker(deployment)):
+        slow = await client.submit(echo_job("slow", cache_salt="slow"))
+        await asyncio.sleep(1.5)  # which would count as a stall by now
+        assert (await client.result(await client.submit(echo_job("quick")))).content == "quick"
+        is_compiled.set()
+        assert (await client.result(slow)).attempts == 1
+
+
+async def test_a_parser_leaves_a_format_that_it_lacks_to_one_that_has_it(
+    deployment, client, processes, monkeypatch
+):
+    monkeypatch.setitem(REASONING_FORMATS, "newer", ReasoningFormat())
+    older = processes.start("parser")
+    async with running(echo_generator(deployment)):
+        job_id = await client.submit(echo_job("So.</think>Yes.", reasoning_parser="newer"))
+        await wait_until(lambda: "Left for a newer parser" in older.log.read_text())
+    older.kill()
+    async with running(ParserWorker(deployment)):
+        result = await client.result(job_id)
+    assert (result.status, result.reasoning, result.content) == ("finished", "So.", "Yes.")
+
+
+async def test_echo_lets_a_constraint_pass(server, client):
+    job = echo_job('{"a": 1}', response_format={"type": "json_object"})
+    async with echo_pipeline(server.url):
+        assert (await client.result(await client.submit(job))).content == '{"a": 1}'

@@ -1,5 +1,6 @@
 """The format version and the shards, and docs/protocol.md followed with plain Redis commands."""
 
+import asyncio
 import json
 import zlib
 from contextlib import aclosing
@@ -8,8 +9,8 @@ import msgspec
 import pytest
 
 from tests.durability.fleet import SHORT, TEXT, Fleet, results, watch
-from tests.support import echo_job
-from unspool import Client, Unavailable
+from tests.support import echo_job, echo_pipeline
+from unspool import Client, JobNotFound, Unavailable
 from unspool.broker.deployment import Deployment
 
 
@@ -108,3 +109,25 @@ async def test_a_consumer_needs_nothing_but_the_protocol_page(sharded, server, c
     assert feed == {
         each.job_id: msgspec.to_builtins(each) for each in await results(client, job_ids)
     }
+
+
+async def test_no_client_command_fixes_the_number_of_shards(server, processes, client, tmp_path):
+    (empty := tmp_path / "in.jsonl").touch()
+    subscriber = asyncio.create_task(anext(client.subscribe("early")))
+    for command in [
+        *((name, "nothing") for name in ("tail", "result", "cancel", "forget")),
+        ("parse", "--job", "nothing"),
+        ("batch", empty, "-o", tmp_path / "out"),
+        ("status",),
+        ("config", "--retention-batch", 77),
+    ]:
+        assert "Traceback" not in processes.run(*command).stderr
+    with pytest.raises(JobNotFound):
+        await client.status("nothing")
+
+    settings = json.loads(processes.run("config", "--shards", 4).stdout)
+    assert (settings["shards"], settings["retention_batch"]) == (4, 77)
+    async with echo_pipeline(server.url):
+        job_ids = [await client.submit(echo_job("Hi")) for _ in range(8)]
+        assert {(await client.result(each)).content for each in job_ids} == {"Hi"}
+        assert (await subscriber).result.job_id in job_ids

@@ -9,7 +9,7 @@ import pytest
 from tests.durability.fleet import ENDLESS, Watcher, logged, results, watch
 from tests.durability.proxy import runs
 from tests.support import echo_job, wait_until
-from unspool import Client, QueueFull
+from unspool import Client, InvalidJob, QueueFull
 from unspool.broker import scripts
 
 
@@ -132,3 +132,32 @@ async def test_one_call_carries_a_flush_however_many_jobs_there_are(fleet, clien
     assert {each[0] for each in commands} <= {b"EVALSHA", b"EVAL", b"XREAD", b"CLIENT"}
     await asyncio.gather(*map(client.cancel, job_ids))
     await asyncio.gather(*(watcher.end() for watcher in watchers))
+
+
+async def test_chat_reserves_room_for_its_answers(fleet, client, server):
+    leave_room(server, 12_000_000)
+    accepted = await fill(client, echo_job(ENDLESS[:4000], max_tokens=4000))
+    fleet.parser()
+    fleet.generator()
+    await results(client, accepted)
+
+    memory = server.redis.info("memory")
+    assert len(accepted) > 20 and memory["used_memory"] < memory["maxmemory"]
+
+
+async def test_what_can_never_fit_is_refused_by_name_and_the_rest_still_fits(client, server):
+    server.redis.config_set("maxmemory", "32mb")
+    with pytest.raises(
+        InvalidJob, match=r"never fit: it needs 16,7[\d,]+ bytes.* room for 1[\d,]+"
+    ):
+        await client.submit(echo_job("a" * (8 << 20), lane="batch"))
+    assert server.redis.keys("*:job:*") == []
+    await client.submit(echo_job("a" * (8 << 20)))
+
+
+async def test_status_shows_a_closed_lane(client, server, processes):
+    await client.submit(echo_job("a" * 3_000_000))
+    assert "is closed" not in processes.run("status").stdout
+    server.redis.config_set("maxmemory", "6mb")
+    shown = processes.run("status").stdout
+    assert "The batch lane is closed" in shown and "interactive lane" not in shown

@@ -7,8 +7,9 @@ from contextlib import aclosing
 import pytest
 
 from tests.durability.fleet import BASE, logged, results
-from tests.support import echo_job, wait_until
-from unspool import StreamLost
+from tests.support import echo_job, echo_pipeline, wait_until
+from unspool import Client, StreamLost
+from unspool.broker.deployment import Deployment
 
 TAKES_ONE_AND_STALLS = """
 import time, unspool
@@ -88,3 +89,37 @@ async def test_a_destroyed_groups_namesake_is_owed_nothing(client, finish, serve
     await finish("a")
 
     assert await take(client, "indexer", 1) == ["a"]
+
+
+async def test_a_subscriber_on_many_shards_keeps_its_connections(server):
+    async with (
+        aclosing(await Deployment.connect(server.url, None, shards=16)),
+        echo_pipeline(server.url),
+        Client(server.url) as client,
+        aclosing(client.subscribe("group")) as deliveries,
+    ):
+
+        async def one_result():
+            delivery = asyncio.ensure_future(anext(deliveries))
+            await client.submit(echo_job("Hi"))
+            await (await delivery).ack()
+
+        await one_result()
+        before = server.redis.info()["total_connections_received"]
+        for _ in range(15):
+            await one_result()
+        assert server.redis.info()["total_connections_received"] - before < 60
+
+
+async def test_a_subscriber_that_never_acknowledges_keeps_only_recent_receipts(server, client):
+    async with (
+        echo_pipeline(server.url),
+        aclosing(client.subscribe("group", redeliver_after=0.05)) as deliveries,
+    ):
+        for _ in range(4):
+            job_id = await client.submit(echo_job("Hi"))
+            await anext(deliveries)
+            await client.delete(job_id)
+            await asyncio.sleep(0.1)
+        (subscription,) = client._subscriptions
+        assert len(subscription._unacknowledged) == 1

@@ -15,7 +15,8 @@ from tests.logits.test_call_grammars import TOOLS
 from tests.small_model import config_for, tokenizer_with
 from unspool_workers.engines import checks
 from unspool_workers.errors import JobFailure, Unenforceable
-from unspool_workers.logits import BatchUpdate, matcher
+from unspool_workers.grammars import matcher
+from unspool_workers.logits import BatchUpdate
 from unspool_workers.logits.guidance import Guidance, vocabulary_for
 from unspool_workers.logits.guide import Guide, allows
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
@@ -205,3 +206,19 @@ def test_a_job_that_runs_a_shared_grammar_into_a_limit_fails_alone(monkeypatch):
     running += words.spell("1")
     for guide in (innocent, Guide(words, params, running)):
         assert allows(guide.mask(), words.spell("2")[0])
+
+
+@pytest.mark.parametrize(
+    "markers", [(), ("</think>", "<minimax:tool_call>", "</minimax:tool_call>")]
+)
+@pytest.mark.parametrize(("name", "may_end"), [("lock-up", True), ("unknown", False)])
+def test_minimax_may_end_after_valid_calls_although_it_forgot_its_closer(markers, name, may_end):
+    words = vocabulary(*markers)
+    params = SamplingParams(
+        constraint=Constraint(tools=TOOLS),
+        reply_format=ReplyFormat(reasoning_parser="minimax_m2", tool_call_parser="minimax_m2"),
+    )
+    text = f'So.\n<minimax:tool_call>\n<invoke name="{name}">\n</invoke>\n</minimax:tool_call>'
+    ids = words.tokenizer.encode(text, add_special_tokens=False)
+    assert ("<|im_end|>" in next_texts(words, params, ids)) == may_end
+    assert "<|im_end|>" not in next_texts(words, params, ids + words.spell(" Or not"))

@@ -49,7 +49,14 @@ def test_tools_calls_results_and_reasoning_all_reach_the_prompt():
     ]
     text = small_model().render(question("", messages=history, tools=TOOLS)).text
     assert text.startswith("<|im_start|>system\nBe brief.\n\nYou can call")
-    for part in ('{"name": "tide_table"}', "a\nb", "Look.", '{"at": "青石"}', ": {}}]", "noon"):
+    for part in (
+        '{"name": "tide_table"}',
+        "a\nb",
+        "Look.",
+        '{"at": "青石"}',
+        '"{broken"}}]',
+        "noon",
+    ):
         assert part in text
 
 
@@ -71,8 +78,8 @@ def test_a_developer_message_joins_the_system_one_unless_the_template_keeps_it(t
 def test_reasoning_before_a_call_is_also_thinking_unless_there_is_content(content, expected):
     call = {"function": {"name": "tide_table", "arguments": "{}"}}
     turn = {"role": "assistant", "content": content, "reasoning": "Look.", "tool_calls": [call]}
-    model = model_with("<{{ messages[0].thinking }}>")
-    assert model.render(question("", messages=[turn])).text == expected
+    model = model_with("<{{ messages[0].thinking }}>{{ messages | tojson }}")
+    assert model.render(question("", messages=[turn])).text.startswith(expected)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +87,7 @@ def test_reasoning_before_a_call_is_also_thinking_unless_there_is_content(conten
     [
         (TURNS, {"tools": TOOLS}, "drops `tools`"),
         ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
-        ("{{ '' }}", {}, "empty prompt"),
+        ("{{ '' }}", {}, "drops a message from the user"),
         (TURNS, {"chat_template_kwargs": {"chat_template": "x"}}, "cannot set `chat_template`"),
         (TURNS, {"reasoning_parser": "qwen4"}, "deepseek_r1"),
         (TURNS, {"thinking_token_budget": 5}, "reasoning format"),

@@ -125,7 +125,9 @@ def outline(turns: list[Turn]) -> tuple[list[Turn], list[str]]:
             key: "-" for key in ("reasoning", "reasoning_content", "thinking") if turn.get(key)
         }
         if turn["content"]:
-            meaning = _BESIDE_CALLS if "tool_calls" in turn else f"a `{turn['role']}` message"
+            meaning = (
+                _BESIDE_CALLS if "tool_calls" in turn else f"a message from the {turn['role']}"
+            )
             texts["content"] = tag(meaning)
         return reshapes.with_arguments(turn | texts, tagged_arguments)
 

@@ -1,0 +1,178 @@
+"""A batch touches only its own files, notices other hands in them, and never waits for ever."""
+
+import asyncio
+import json
+from contextlib import suppress
+from hashlib import blake2b
+
+import pytest
+
+from tests.batch.support import answers_in, request_line, rows_in, write_requests
+from tests.batch.test_resuming import TEXTS, generated, jobs_in
+from tests.support import echo_job, echo_pipeline, wait_until
+from unspool_workers.batch.ledger import Ledger
+from unspool_workers.batch.progress import time_left
+from unspool_workers.batch.requests import BatchError
+
+
+def files_beside(out):
+    return {path.name: path.read_bytes() for path in out.parent.glob(out.name + "*")}
+
+
+async def stopped_once_submitted(run, server, jobs=1):
+    task = asyncio.create_task(run())
+    await wait_until(lambda: len(jobs_in(server)) == jobs)
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content"),
+    [
+        (".run", b"q1 Q0 doc 1 0.9 bm25\n"),
+        (".run", b""),
+        (".run", b"0123456789abcdef" * 2),
+        ("", b"{'my': 'notes'}"),
+        ("", b"{"),
+        ("", b"\0\0\0"),
+        ("", b'{"id": "mine", "custom_id": "a", "response": null, "error": null}\n'),
+    ],
+)
+async def test_a_file_of_the_user_s_is_left_as_it_is(run, source, out, suffix, content):
+    write_requests(source, TEXTS)
+    out.with_name(out.name + suffix).write_bytes(content)
+    with pytest.raises(BatchError, match="that `unspool batch` wrote"):
+        await run()
+    assert files_beside(out) == {out.name + suffix: content}
+
+
+async def test_resuming_appends_in_place_and_leaves_no_other_file(echo, run, source, out):
+    out.with_name(out.name + ".run.new").write_text("mine")
+    source.write_text(request_line("a", "first") + "broken\n")
+    await run()
+    inode = out.stat().st_ino
+    source.write_text(request_line("a", "first") + "broken\n" + request_line("b", "second"))
+    await run()
+    assert out.stat().st_ino == inode
+    await run(retry_failed=True)
+    assert files_beside(out).keys() == {out.name, out.name + ".run.new"}
+    assert (files_beside(out)[out.name + ".run.new"], len(rows_in(out))) == (b"mine", 3)
+
+
+@pytest.mark.parametrize("meddle", ["cut", "replace", "rename", "overwrite"])
+async def test_rows_lost_to_another_program_are_noticed(
+    echo, run, source, out, monkeypatch, meddle
+):
+    def append_and_meddle(ledger, rows):
+        append(ledger, rows)
+        if ledger.done == 2:
+            first, second = out.read_bytes().splitlines(keepends=True)
+            if meddle in ("replace", "rename"):
+                out.rename(out.with_name("moved"))
+            if meddle != "rename":
+                out.write_bytes(
+                    first + b" " * (len(second) - 1) + b"\n" if meddle == "overwrite" else first
+                )
+
+    append = Ledger.append
+    write_requests(source, TEXTS)
+    with monkeypatch.context() as patch, pytest.raises(BatchError, match="Another program"):
+        patch.setattr(Ledger, "append", append_and_meddle)
+        await run(max_jobs=1)
+    assert await run() == 0 and answers_in(out) == TEXTS
+
+
+async def test_the_output_itself_is_locked(run, source, out, server):
+    write_requests(source, {"a": "first"})
+    first = asyncio.create_task(run())
+    await wait_until(lambda: jobs_in(server))
+    out.with_name(out.name + ".run").unlink()
+    with pytest.raises(BatchError, match="Another `unspool batch`"):
+        await run()
+    async with echo_pipeline(server.url):
+        assert await first == 0
+
+
+def shaped(*keys):
+    return request_line("a", "text", guided_json={"properties": {key: {} for key in keys}})
+
+
+@pytest.mark.parametrize("edited", [request_line("a", "other"), "", shaped("answer", "reason")])
+async def test_an_edited_line_s_old_job_is_cancelled_and_deleted(
+    run, source, out, server, deployment, edited
+):
+    source.write_text(shaped("reason", "answer"))
+    await stopped_once_submitted(run, server)
+    (old,) = jobs_in(server)
+    source.write_text(edited)
+    second = asyncio.create_task(run())
+    await wait_until(lambda: server.redis.hget(old, "state") == b"cancelled")
+    async with echo_pipeline(server.url):
+        assert await second == 0
+    assert (jobs_in(server), await generated(deployment)) == ([], len(rows_in(out)))
+
+
+async def test_an_answer_does_not_pass_for_a_schema_in_another_order(echo, run, source):
+    source.write_text(shaped("answer", "reason"))
+    await run()
+    source.write_text(shaped("reason", "answer"))
+    with pytest.raises(BatchError, match="words differently"):
+        await run()
+
+
+async def test_files_and_jobs_of_format_1_resume(run, source, out, server, client, deployment):
+    def row_id(line):
+        identity = json.dumps([line["custom_id"], line["body"]], sort_keys=True).encode()
+        return "batch_req_" + blake2b(identity, digest_size=16).hexdigest()
+
+    name = b"0123456789abcdef" * 2
+    source.write_text(shaped("reason", "answer") + request_line("b", "running"))
+    done, running = map(row_id, rows_in(source))
+    row = {"id": done, "custom_id": "a", "error": None}
+    row["response"] = {"status_code": 200, "request_id": "x", "body": {}}
+    out.write_text(json.dumps(row) + "\n")
+    out.with_name(out.name + ".run").write_bytes(name)
+    job_id = "batch_" + blake2b(running.encode(), key=name, digest_size=16).hexdigest()
+    await client.submit(echo_job("running", id=job_id, lane="batch"))
+
+    async with echo_pipeline(server.url):
+        assert await run() == 0
+    assert rows_in(out)[0] == row and rows_in(out)[1]["response"]["request_id"] == job_id
+    assert (await generated(deployment), jobs_in(server)) == (1, [])
+
+
+async def test_under_maxmemory_every_line_ends(echo, run, source, out, server):
+    server.redis.config_set("maxmemory", "16mb")
+    lines = [request_line(f"q{n}", "a" * 20_000, n=64, max_tokens=4) for n in range(12)]
+    source.write_text("".join(lines) + request_line("huge", "a" * 4_000_000))
+    assert await run() == 1
+    (error,) = [row["error"] for row in rows_in(out) if row["error"]]
+    assert error["message"].startswith("Line 13: This request can never fit")
+    assert len(answers_in(out)) == 12
+
+
+@pytest.mark.parametrize(
+    ("url", "failures"),
+    [
+        ("/chat/completions", 0),
+        ("/openai/deployments/d/chat/completions?api-version=1", 0),
+        ("https://llm.test/api/v4/chat/completions/", 0),
+        ("/v1/completions", 1),
+        ("/v1/embeddings", 1),
+        (5, 1),
+    ],
+)
+async def test_any_provider_s_path_to_the_chat_route_is_taken(echo, run, source, url, failures):
+    source.write_text(json.dumps(json.loads(request_line("a", "hi")) | {"url": url}))
+    assert await run() == failures
+
+
+def test_vllm_s_options_are_taken(processes, source, out):
+    source.touch()
+    assert processes.run("batch", "-i", source, "--output-file", out).returncode == 0
+
+
+def test_the_time_left_is_shown_only_once_it_is_known():
+    assert time_left(4, 296, 60) == time_left(50, 250, 1) == ""
+    assert time_left(50, 250, 61) == ", 0:05:05 left"
