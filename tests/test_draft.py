@@ -207,13 +207,11 @@ def test_without_such_a_token_the_letters_end_reasoning(schedule):
     assert (result.reasoning, result.content, result.usage.reasoning_tokens) == ("é", "b", 10)
 
 
-@pytest.mark.parametrize(
-    ("stop", "thought"), [(CLOSER, "a"), ("think>", "a</"), (">b", "a</think")]
-)
-def test_a_stop_string_may_cut_into_the_closer(smol, stop, thought):
+@pytest.mark.parametrize("stop", [CLOSER, "think>", ">b"])
+def test_the_closer_is_no_part_of_the_answer_so_no_stop_string_matches_in_it(smol, stop):
     plan = reasoning_plan(smol, "deepseek_r1", [stop])
     result = parsed(generate(smol, plan, ids_of(smol, "a", CLOSER, "b"), EVERY_TOKEN))
-    assert (result.reasoning, result.content, result.finish_reason) == (thought, "", "stop")
+    assert (result.reasoning, result.content, result.finish_reason) == ("a", "b", "stop")
 
 
 @seeded

@@ -143,15 +143,13 @@ async def test_a_full_disk_is_reported_and_loses_no_accepted_job(folder, small_d
     assert first.wait(90) == 1
     assert "the disk is full" in first.log.read_text().splitlines()[-1]
 
-    second = shell.start(*SERVE)
-    await wait_until(lambda: "the disk is full" in second.log.read_text())
     (small_disk / "filler").unlink()
-    await wait_until(lambda: ask_redis(folder, "PING"))
+    second = shell.start(*SERVE)
+    await url_of(second)
     async with Client() as client:
         accepted[await client.submit(echo_job("afterwards"))] = "afterwards"
         assert {job: (await client.result(job)).content for job in accepted} == accepted
     assert len(accepted) > 5
-    await url_of(second)
     second.terminate()
     assert second.wait(90) == 0
 

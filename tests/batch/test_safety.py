@@ -71,9 +71,7 @@ async def test_rows_lost_to_another_program_are_noticed(
             if meddle in ("replace", "rename"):
                 out.rename(out.with_name("moved"))
             if meddle != "rename":
-                out.write_bytes(
-                    first + b" " * (len(second) - 1) + b"\n" if meddle == "overwrite" else first
-                )
+                out.write_bytes(first + first if meddle == "overwrite" else first)
 
     append = Ledger.append
     write_requests(source, TEXTS)

@@ -57,8 +57,8 @@ async def test_too_many_values_are_refused(scaled_to_zero, http):
 async def test_a_refused_request_leaves_no_choice(
     scaled_to_zero, http, server, client, text, fields, status, said
 ):
+    server.redis.setrange("other", 30_000_000, "a")
     server.redis.config_set("maxmemory", "64mb")
-    server.redis.set("other", b"a" * 30_000_000)
     await client.submit(echo_job("mine", id="taken.2"))
     response = await http.post(CHAT, json=ask(text, **fields))
     assert response.status_code == status and said in response.json()["error"]["message"]

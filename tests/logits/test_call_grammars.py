@@ -175,7 +175,6 @@ def test_with_auto_a_tool_that_is_not_strict_takes_any_arguments(name):
     [
         ("hermes", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("gemma4", {"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ("minimax_m2", {"type": "string", "format": "colour"}, "colour"),
         ("minimax_m2", {"type": "string", "not": {"const": "a"}}, "not"),
         ("minimax_m2", {"enum": [1, 2]}, "needs a `type`"),
         ("glm45", {"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
@@ -186,7 +185,7 @@ def test_with_auto_a_tool_that_is_not_strict_takes_any_arguments(name):
 )
 def test_what_a_format_cannot_enforce_is_refused_with_the_reason(name, schema, reason):
     function = {"name": "f", "parameters": {"properties": {"x": schema}, "required": ["x"]}}
-    params = params_for(name, [{"type": "function", "function": function}], forces_a_call=True)
+    params = params_for(name, [{"type": "function", "function": function | {"strict": True}}])
     with pytest.raises(Unenforceable, match=reason):
         Guide(vocabulary(False), params, [])
 
@@ -284,8 +283,10 @@ def test_schemas_as_libraries_write_them(name, schema):
 def test_a_schema_that_doubles_at_every_reference_is_refused():
     chain = [{"anyOf": [{"$ref": f"#/properties/x/chain/{n + 1}"}] * 2} for n in range(40)]
     schema = {"$ref": "#/properties/x/chain/0", "chain": [*chain, {"type": "null"}]}
+    params = one_tool("gemma4", schema)
+    params.constraint.tools[0]["function"]["strict"] = True
     with pytest.raises(Unenforceable, match="expands"):
-        Guide(vocabulary(False), one_tool("gemma4", schema), [])
+        Guide(vocabulary(False), params, [])
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,10 @@
 import json
 import re
 import uuid
-from decimal import Decimal
 from enum import StrEnum
 from ipaddress import IPv4Address
 from itertools import product
 from pathlib import Path
-from typing import Annotated
 
 import jsonschema
 import pydantic
@@ -66,6 +64,12 @@ EMAIL = string(r"^(?!\.)(?!.*\.\.)[\w.+-]*[\w+-]@([a-z0-9]+\.)+[a-z]{2,}$", form
         (EMAIL, ["a.b@c.ie"], [".a@c.ie", "a..b@c.ie", "a@c"]),
         (string(r"^(?=.*[A-Z])(?=.*\d).{4,9}$"), ["ab1C"], ["abc1", "abCd", "1C"]),
         (string(r"^P(?:\d+W|(?=\d|T\d)(\d+D)?(T(?=\d)(\d+H)?)?)$"), ["P1D", "PT2H"], ["P", "P1DT"]),
+        (string(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), ["-1.50", ".5"], ["-.", ""]),
+        (
+            string(r"^(?!^[-+.]*$)0*(?:\d{0,2}|(?=[\d.]{1,5}0*$)\d{0,2}\.\d{0,2}0*)$"),
+            ["12.34"],
+            ["123"],
+        ),
         ({"type": "string", "format": "path", "maxLength": 5}, ["a/b c"], ["a/b/c/d"]),
         ({"type": "string", "format": "base64"}, ["aGk="], ["a"]),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**64}, [-5, 10**15], [2**65]),
@@ -90,8 +94,6 @@ class Side(StrEnum):
 @pytest.mark.parametrize(
     ("kind", "good", "bad"),
     [
-        (Decimal, "-1.50", "-."),
-        (Annotated[Decimal, pydantic.Field(max_digits=5, decimal_places=2)], "123.45", "x"),
         (Path, "a/b", 1),
         (pydantic.SecretStr, "a", 1),
         (pydantic.UUID4, str(uuid.UUID(int=7, version=4)), str(uuid.UUID(int=7, version=1))),

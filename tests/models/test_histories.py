@@ -1,5 +1,6 @@
-"""Whatever a template cannot take is reshaped, so that all of a history's text reaches the model."""
+"""Whatever a template cannot take is reshaped, so that all of a history reaches the model."""
 
+import json
 import re
 
 import pytest
@@ -93,7 +94,8 @@ def test_every_text_arrives_once(name, parts):
 
 
 def shape(text):
-    return re.sub(r'\(?\{"name".*?"said(call\w+)x"\}\}\)?', r"<\1>", text).partition("}}]")[2]
+    turns = text.removeprefix(json.dumps(TOOLS))
+    return re.sub(r'\(?\{"name".*?"said(call\w+)x"\}\}\)?', r"<\1>", turns)
 
 
 @pytest.mark.parametrize(

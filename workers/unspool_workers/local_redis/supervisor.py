@@ -5,6 +5,7 @@ needs to report.
 """
 
 import asyncio
+import errno
 import os
 import shutil
 import signal
@@ -50,7 +51,9 @@ class Supervisor:
             if status is None:
                 return
             if not self._has_been_ready or is_last_run:
-                self._tell(Message("failure", f"Redis in {self._folder} did not start: {output}"))
+                why = f"Redis in {self._folder} did not start: {output}"
+                is_full = _WRITE_FAILURE in output or os.strerror(errno.ENOSPC) in output
+                self._tell(Message("failure", self._disk_is_full() if is_full else why))
                 return
             self._report_exit(status, output)
             await asyncio.sleep(_RESTART_DELAY)
