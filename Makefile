@@ -8,9 +8,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 UV_VERSION := 0.13.15
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
-BENCHMARKS := pipeline parsing torch_engine masking durability gateway batch scaling
+BENCHMARKS := pipeline parsing torch_engine masking durability gateway batch scaling hold_up fsync
 
-.PHONY: demo demo-failover test lint soak test-vllm test-servers test-compose benchmarks \
+.PHONY: demo demo-failover test lint soak fuzz test-vllm test-servers test-compose benchmarks \
 	constraints redis
 
 demo: .venv/.runtime redis
@@ -32,6 +32,13 @@ lint: .venv/.dev
 
 soak: .venv/.dev redis
 	$(BIN)/python -m tests.soak
+
+FUZZ_SECONDS ?= 60
+fuzz: .venv/.dev redis
+	$(INSTALL) --group fuzz
+	@for reader in jobs schemas outputs batch_lines; do \
+		$(BIN)/python -m tests.fuzz.readers $$reader -max_total_time=$(FUZZ_SECONDS) || exit 1; done
+	$(BIN)/python -m tests.fuzz.gateway
 
 test-vllm test-servers test-compose: .venv/.dev redis
 	bash scripts/$@.sh

@@ -67,7 +67,7 @@ async def test_rows_lost_to_another_program_are_noticed(
     def append_and_meddle(ledger, rows):
         append(ledger, rows)
         if ledger.done == 2:
-            first, second = out.read_bytes().splitlines(keepends=True)
+            first, _ = out.read_bytes().splitlines(keepends=True)
             if meddle in ("replace", "rename"):
                 out.rename(out.with_name("moved"))
             if meddle != "rename":

@@ -3,6 +3,8 @@
 import json
 import re
 from contextlib import aclosing
+from http import HTTPStatus
+from types import SimpleNamespace
 
 import pytest
 import pytest_asyncio
@@ -259,3 +261,46 @@ async def test_with_a_gpu_vllm_is_the_default_and_runs_on_it(driver):
         pytest.skip("there is no GPU")
     assert default_engine() == "vllm"
     assert not current_platform.is_cpu()
+
+
+async def test_jobs_with_different_salts_share_no_cached_prefix(driver):
+    only_on(driver, "vllm")
+    text = "Tell me about salt. " * 12
+    cached = [(await driver.reply(text, cache_salt=salt)).cached_tokens for salt in "aab"]
+    assert cached[0] == cached[2] == 0 < cached[1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "times", "outcome"),
+    [
+        ("error", 2, "length"),
+        ("error", 9, "engine_error"),
+        ("busy", 2, "length"),
+        ("busy", 9, None),
+    ],
+)
+async def test_a_job_goes_on_when_vllm_says_to_try_again(
+    driver, monkeypatch, fault, times, outcome
+):
+    only_on(driver, "vllm")
+    from vllm.exceptions import GracefulHTTPError
+
+    async def generate_or_fail(*arguments):
+        if not next(faults, False):
+            async with aclosing(generate(*arguments)) as results:
+                async for result in results:
+                    yield result
+        elif fault == "busy":
+            raise GracefulHTTPError("Too many wait.", HTTPStatus.SERVICE_UNAVAILABLE)
+        else:
+            yield SimpleNamespace(outputs=[SimpleNamespace(token_ids=[], finish_reason="error")])
+
+    generate, faults = driver.engine._llm.generate, iter([True] * times)
+    monkeypatch.setattr(driver.engine._llm, "generate", generate_or_fail)
+    if outcome:
+        reply = await driver.reply(max_tokens=2)
+        assert (reply.reason or reply.failure.code) == outcome
+    else:
+        await driver.engine.add(request := driver.request())
+        assert [output.is_stalled for output in await driver.engine.step()] == [True]
+        driver.engine.abort(request.id)

@@ -176,3 +176,18 @@ async def test_only_a_job_that_needs_its_seed_sends_one():
         for fields in ({}, {"seed": 5}, {"structured_outputs": {"regex": ".*"}}):
             await driver.reply(temperature=1, **fields)
     assert [body.get("seed") is not None for body in server.bodies] == [False, True, True]
+
+
+async def test_the_cache_salt_reaches_the_upstream():
+    async with driving(server := Scripted([5, "stop"], [5, "stop"])) as driver:
+        await driver.reply(cache_salt="tenant")
+        await driver.reply()
+    assert [body.get("cache_salt") for body in server.bodies] == ["tenant", None]
+
+
+async def test_sglang_always_gets_a_seed_so_that_choices_differ():
+    cards = [{"id": "alias", "max_model_len": 300, "owned_by": "sglang"}]
+    async with driving(server := Scripted([5, "stop"], [5, "stop"], cards=cards)) as driver:
+        for _ in range(2):
+            await driver.reply(temperature=1, seed=-1)
+    assert len({body["seed"] for body in server.bodies} - {None}) == 2
