@@ -21,7 +21,7 @@ TEXT_BYTES = MAX_JOB_BYTES - 1000
 
 
 def tool(number):
-    properties = {f"p{n}": {"type": "string", "description": "d"} for n in range(300)}
+    properties = {f"p{n}": {"type": "string", "description": "d"} for n in range(125)}
     return {"name": f"t{number}", "parameters": {"type": "object", "properties": properties}}
 
 
@@ -34,7 +34,8 @@ LOADS = {
     "the most keys": lambda: ask("a", extra_args={str(n): 0.5 for n in range(ROOM)}),
     "the most messages": lambda: ask("a", messages=ask("a")["messages"] * (ROOM // 3)),
     "the most tools": lambda: ask("a", tools=[*map(tool, range(512))], tool_call_parser="hermes"),
-    "32 choices of the most lists": lambda: ask("a", extra_args={"a": [[]] * ROOM}, n=32),
+    "2 choices of the most lists": lambda: ask("a", extra_args={"a": [[]] * ROOM}, n=2),
+    "128 choices of 500 kB": lambda: ask("a" * 500_000, n=128),
     "too many values": lambda: ask("a", extra_args={"a": [[]] * (MAX_JOB_BYTES // 5)}),
 }
 

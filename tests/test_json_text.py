@@ -18,7 +18,7 @@ TRICKY = st.text(alphabet='\\",[{a', max_size=12)
 @pytest.mark.parametrize("item", [b"0", b"[]", b'""', b"[" * 50 + b"]" * 50])
 def test_too_many_values_are_refused_undecoded(item):
     count = MAX_VALUES // max(item.count(b"["), 1) + 2
-    with pytest.raises(InvalidJob, match="500,000 JSON values"):
+    with pytest.raises(InvalidJob, match="200,000 JSON values"):
         json_text.read_json(b"[" + b",".join([item] * count) + b" and then no JSON")
 
 
@@ -28,10 +28,8 @@ def test_commas_count_only_outside_strings_wherever_a_chunk_ends(texts, chunk_le
     data = json.dumps(texts)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_text, "_CHUNK_LENGTH", chunk_length)
-        patch.setattr(json_text, "MAX_VALUES", len(texts) - 1)
-        assert not json_text._has_too_many_values(data)
-        patch.setattr(json_text, "MAX_VALUES", len(texts) - 2)
-        assert json_text._has_too_many_values(data)
+        assert not json_text.has_more_values_than(len(texts) - 1, data)
+        assert json_text.has_more_values_than(len(texts) - 2, data)
 
 
 def test_a_long_text_full_of_punctuation_is_one_value():
@@ -41,7 +39,7 @@ def test_a_long_text_full_of_punctuation_is_one_value():
 
 def test_a_job_from_python_has_the_same_limit():
     assert encode_job(echo_job("Hi", extra_args={"a": [0] * (MAX_VALUES - 20)}))
-    with pytest.raises(InvalidJob, match="500,000 JSON values"):
+    with pytest.raises(InvalidJob, match="200,000 JSON values"):
         encode_job(echo_job("Hi", extra_args={"a": [[0]] * (MAX_VALUES // 2)}))
 
 

@@ -12,7 +12,7 @@ _CHUNK_LENGTH = 256 << 10
 def read_json(data: bytes | bytearray | str) -> Any:
     """Raises `InvalidJob` for too many values, and another `ValueError` for what is not JSON."""
     text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
-    if len(text) > MAX_VALUES and _has_too_many_values(text):
+    if len(text) > MAX_VALUES and has_more_values_than(MAX_VALUES, text):
         raise too_many_values()
     try:
         return _DECODER.decode(text)
@@ -26,10 +26,11 @@ def _read_integer(digits: str) -> int:
     return int(digits)
 
 
-_DECODER = json.JSONDecoder(parse_int=_read_integer)
+# Each call back into Python lets other threads run.
+_DECODER = json.JSONDecoder(parse_int=_read_integer, parse_float=lambda digits: float(digits))
 
 
-def _has_too_many_values(text: str) -> bool:
+def has_more_values_than(limit: int, text: str) -> bool:
     """Outside strings, each comma stands for one value, and so does each opening bracket.
 
     The two kinds overlap, so they are counted apart. Validation makes the exact count later.
@@ -43,7 +44,7 @@ def _has_too_many_values(text: str) -> bool:
         syntax = "".join(pieces[is_in_string::2])
         commas += syntax.count(",")
         brackets += syntax.count("[") + syntax.count("{")
-        if max(commas, brackets) > MAX_VALUES:
+        if max(commas, brackets) > limit:
             return True
         is_in_string ^= len(pieces) % 2 == 0
         is_escaped = chunk.endswith("\\")

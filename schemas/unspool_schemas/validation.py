@@ -38,18 +38,20 @@ def decode_job(data: bytes) -> Job:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidJob(f"The job is not a JSON object: {error}") from None
-    return _typed(fields, data)
+    return _typed(fields)
 
 
 def job_from_fields(fields: dict[str, Any]) -> Job:
-    check_values({name: value for name, value in fields.items() if value is not None})
+    check_values(fields)
     try:
-        data = msgspec.json.encode(fields)
-        plain = msgspec.json.decode(data)
+        texts = {name: msgspec.json.encode(value) for name, value in fields.items()}
+        plain = {name: msgspec.json.decode(text) for name, text in texts.items()}
     except (TypeError, ValueError) as error:
         raise InvalidJob(f"The job cannot be written as JSON: {error}") from None
-    job = _typed(plain, data)
-    _check_sizes(job)
+    job = _typed(plain)
+    # What counts is the job as it is stored. Its messages, the bulk of it, are not encoded again.
+    rest = msgspec.json.encode(msgspec.structs.replace(job, messages=[]))
+    _check_sizes(job, len(rest) - len("[]") + len(texts["messages"]))
     _check_names_in(job)
     _check_schemas(job)
     return job
@@ -59,12 +61,12 @@ def is_job_id(text: str) -> bool:
     return _JOB_ID.fullmatch(text) is not None
 
 
-def _typed(fields: dict[str, Any], data: bytes) -> Job:
-    """`fields` is `data`, decoded without types."""
+def _typed(fields: dict[str, Any]) -> Job:
+    """`fields` must be decoded JSON."""
     _refuse_media(fields.get("messages"))
     check_names(fields, Job)
     try:
-        job = msgspec.json.decode(data, type=Job)
+        job = msgspec.convert(fields, Job, str_keys=True)
     except msgspec.ValidationError as error:
         raise InvalidJob(str(error)) from None
     _check_fields_agree(job)
@@ -82,8 +84,8 @@ def _refuse_media(messages: Any) -> None:
                 )
 
 
-def _check_sizes(job: Job) -> None:
-    if (size := len(msgspec.json.encode(job))) > limits.MAX_JOB_BYTES:
+def _check_sizes(job: Job, size: int) -> None:
+    if size > limits.MAX_JOB_BYTES:
         raise InvalidJob(f"The job is {size:,} bytes; the limit is {limits.MAX_JOB_BYTES:,}.")
     if len(msgspec.json.encode(job.metadata)) > limits.MAX_METADATA_BYTES:
         raise InvalidJob(f"`metadata` is over its limit of {limits.MAX_METADATA_BYTES:,} bytes.")

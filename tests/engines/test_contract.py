@@ -166,7 +166,7 @@ async def test_a_grammar_holds_beside_other_jobs_and_across_a_takeover(driver):
     fields = {"text": "Name a city.", "structured_outputs": {"json": CITY}, "max_tokens": 20}
     whole, plain = await driver.run(driver.request(**fields), driver.request(max_tokens=2))
     assert len(plain.ids) == 2
-    if not is_refused(driver, whole, "constraint", by=["echo"]):
+    if driver.name != "echo":  # which lets a constraint pass
         continued = await driver.reply(published=whole.ids[:4], **fields)
         assert (whole.reason, continued.reason) == ("stop", "stop")
         assert json.loads(whole.text) in CITIES

@@ -38,7 +38,10 @@ TYPES = ["string", "integer", "number", "boolean", "null", "array", "object"]
 REQUEST_WORDS = [
     *Job.__struct_fields__, *openai._HARMLESS_VALUES, *openai._OTHER_NAMES, *openai._NEWER_NAMES,
     *openai._Thinking.__struct_fields__, *openai_parts._REASONING_COPIES,
-    *["role", "content", "type", "text", "function", "name", "parameters", "inputSchema", "arguments", "tool_calls", "user", "assistant", "tool", "json_schema", "json_object", "schema", "json", "choice", "allowed_tools", "mode", "auto", "required", "refusal", "strict", "enabled", "effort", "budget_tokens", "guided_json", "properties"],
+    "role", "content", "type", "text", "function", "name", "parameters", "inputSchema", "arguments",
+    "tool_calls", "user", "assistant", "tool", "json_schema", "json_object", "schema", "json",
+    "choice", "allowed_tools", "mode", "auto", "required", "refusal", "strict", "enabled", "effort",
+    "budget_tokens", "guided_json", "properties",
 ]  # fmt: skip
 PATTERN_PIECES = [*"ab.|*+?^$()", "(?=", "(?!", "(?:", "[^a]", r"\d", r"\.", "{1,2}", ".*"]
 SCALARS = [None, True, False, 0, 1, -1, 2, 0.5, 1e308, 2**64, "", "a", "\ud800", "\n"]

@@ -41,7 +41,7 @@ async def test_a_405_lists_every_method_and_a_404_names_the_chat_route(http):
 
 async def test_too_many_values_are_refused(scaled_to_zero, http):
     response = await http.post(CHAT, json=ask("hi", extra_args={"a": [[]] * MAX_VALUES}))
-    assert response.status_code == 400 and "500,000 JSON values" in response.text
+    assert response.status_code == 400 and "200,000 JSON values" in response.text
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from unspool_schemas.validation import decode_job
 
 # A body that is on its way counts as used memory, so room for a larger one is asked for first.
 _SMALL_BODY_BYTES = 64 << 10
+_LARGE_BODY_BYTES = 256 << 10  # see stage.lua
 
 
 class Admission:
@@ -51,16 +52,21 @@ class Admission:
         return any(refusal and refusal[0] == b"memory" for refusal in refusals)
 
     async def _store(self, submission: Submission, room: Sequence[Argument]) -> None:
-        job = submission.job
+        job, shard = submission.job, self._deployment.shard_of(submission.id)
         while True:
-            reply = await self._deployment.shard_of(submission.id).run(
+            seed, body = secrets.randbits(32), submission.body
+            if len(body) > _LARGE_BODY_BYTES:
+                staged, body = f"{shard.base}staged:{seed}:{submission.id}", b""
+                await shard.run(scripts.STAGE, staged)
+                await shard.call("HSET", staged, "body", submission.body)
+            reply = await shard.run(
                 scripts.SUBMIT,
-                *(submission.id, submission.body, submission.digest, submission.choice),
-                *(secrets.randbits(32), job.model, pool_for(job.model), job.lane),
+                *(submission.id, body, submission.digest, submission.choice, seed),
+                *(job.model, pool_for(job.model), job.lane),
                 *(submission.timeout_ms, submission.bytes_to_reserve, *room),
                 gives_way=True,
             )
-            if reply[0] not in (b"accepted", b"taken"):
+            if reply[0] not in (b"accepted", b"taken", b"unstaged"):
                 raise _error_for(reply, [submission])
             if reply[0] == b"accepted" or await self._is_stored(submission):
                 return

@@ -10,7 +10,7 @@ from unspool_schemas.job import Lane
 class Claim:
     job_id: str
     fence: str
-    body: bytes
+    body: bytes | None  # None if it, or the note, is too large to come with the claim
     seed: int
     is_batch: bool
     is_suspect: bool  # its last holder died without progress on it, and this one has made none

@@ -104,6 +104,16 @@ class Pool:
             for job_id, has_turn, is_on_last_try, written, body, seed, lane, suspect, note in jobs
         ]
 
+    async def read_body_and_note(self, claim: Claim) -> tuple[bytes, bytes]:
+        """A claim brings these along unless they are large: a script is slow to pass megabytes."""
+        if claim.body is not None:
+            return claim.body, claim.note or b""
+        note_field = "plan" if self._role == "generator" else "parser_verdict"
+        body, note = await self.shard.call(
+            "HMGET", self.shard.job_key(claim.job_id), "body", note_field
+        )
+        return body or b"", note or b""
+
     async def stop_claiming(self) -> None:
         """Hand back whatever a claim took whose reply never came."""
         if self._is_claim_unanswered:

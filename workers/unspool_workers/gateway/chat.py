@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -21,6 +20,7 @@ from unspool_schemas import (
     UnspoolError,
     Usage,
 )
+from unspool_workers import large_json
 from unspool_workers.gateway import wire
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.chunks import DONE, Chunks
@@ -53,7 +53,7 @@ class _ChatRequest(NamedTuple):
 
 async def create_chat_completion(backend: Backend, request: Request) -> Response | Exchange:
     """Answer a chat request, whole or as a stream."""
-    asked = await wire.read_body(request, partial(_read_chat_request, request))
+    asked = await _read_chat_request(request)
     first = asked.choices[0]
     await backend.models.check(first.job.model)
     chat = _Chat(backend, asked)
@@ -66,14 +66,18 @@ async def create_chat_completion(backend: Backend, request: Request) -> Response
     return chat
 
 
-def _read_chat_request(request: Request, body: Any) -> _ChatRequest:
-    job, count = choices.read_request(body)
+async def _read_chat_request(request: Request) -> _ChatRequest:
+    body, size = await wire.read_body(request)
+    job, count = await large_json.step(size, lambda: choices.read_request(body))
     try:
         streaming = msgspec.convert(body, Streaming)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidJob(str(error)) from None
     chosen_id = job.id or wire.id_from_key(request, _ID_PREFIX)
-    submissions = choices.submissions_for(job, chosen_id or wire.new_id(_ID_PREFIX), count)
+    first_id = chosen_id or wire.new_id(_ID_PREFIX)
+    submissions = await large_json.step(
+        size * count, lambda: choices.submissions_for(job, first_id, count)
+    )
     return _ChatRequest(submissions, streaming, chosen_id is not None)
 
 

@@ -2,7 +2,6 @@
 
 import hmac
 from contextlib import aclosing
-from typing import Any
 
 import msgspec
 from starlette.requests import Request
@@ -12,6 +11,7 @@ from unspool.broker.jobs import not_found
 from unspool.broker.submission import Submission
 from unspool_schemas import Job, Result, Unavailable
 from unspool_schemas.results import JobState
+from unspool_workers import large_json
 from unspool_workers.gateway import wire
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.exchange import Exchange
@@ -37,16 +37,13 @@ class CancelReport(msgspec.Struct):
 
 async def submit_job(backend: Backend, request: Request) -> Response:
     """Queue a job. It goes on whether or not anyone reads it."""
-
-    def submission_of(body: Any) -> Submission:
-        job = Job.from_openai(body)
-        job.id = job.id or wire.id_from_key(request, "job_")
-        return Submission.of(job)
-
-    submission = await wire.read_body(request, submission_of)
+    body, size = await wire.read_body(request)
+    job = await large_json.step(size, lambda: Job.from_openai(body))
+    job.id = job.id or wire.id_from_key(request, "job_")
+    submission = await large_json.step(size, lambda: Submission.of(job))
     await backend.jobs.submit_all([submission])
     job_id = submission.id
-    job_log(job_id).info("Accepted for %r.", submission.job.model)
+    job_log(job_id).info("Accepted for %r.", job.model)
     headers = {"location": f"/v1/jobs/{job_id}", "x-request-id": job_id}
     return wire.json_response(await _report(backend, job_id), 202, headers)
 

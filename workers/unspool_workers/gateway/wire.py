@@ -2,10 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -21,18 +20,12 @@ from unspool_schemas import (
 )
 from unspool_schemas.json_text import read_json
 from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_workers import large_json
 from unspool_workers.escaping import json_line
 from unspool_workers.openai_api.errors import ApiError
 
-_T = TypeVar("_T")
-
 MAX_KEY_LENGTH = 256
 BODY_TIMEOUT = 30.0  # without a byte
-
-# Reading a large request takes long enough to hold up open streams, so a thread does it. More
-# threads would only compete with the event loop for the interpreter.
-_SMALL_BODY_BYTES = 32 << 10
-_LARGE_BODY_READER = ThreadPoolExecutor(1, "requests")
 
 _REFUSALS = {
     InvalidJob: (400, "invalid_request"),
@@ -50,12 +43,10 @@ _HEADERS_OF_STATUS = {
 }
 
 
-async def read_body(request: Request, interpret: Callable[[Any], _T]) -> _T:
-    """What `interpret` makes of the request's JSON. It may be called in another thread."""
+async def read_body(request: Request) -> tuple[Any, int]:
+    """The request's JSON, and its size in bytes."""
     body = await _receive(request)
-    if len(body) <= _SMALL_BODY_BYTES:
-        return interpret(_decode(body))
-    return await asyncio.wrap_future(_LARGE_BODY_READER.submit(lambda: interpret(_decode(body))))
+    return await large_json.step(len(body), lambda: _decode(body)), len(body)
 
 
 async def _receive(request: Request) -> bytearray:

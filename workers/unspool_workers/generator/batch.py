@@ -7,16 +7,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-import msgspec
-
 from unspool_schemas import InvalidJob, StreamLost, Unavailable
 from unspool_schemas.errors import UnknownField
 from unspool_schemas.tokens import Delta, decode_record
 from unspool_schemas.validation import decode_job
+from unspool_workers import large_json
 from unspool_workers.engines.base import Engine, EngineDied, Output, Request
 from unspool_workers.errors import JobFailure
 from unspool_workers.generator.draft import Draft
-from unspool_workers.generator.plan import make_plan, stored_plan
+from unspool_workers.generator.plan import encode_plan, make_plan, stored_plan
 from unspool_workers.generator.publisher import Run
 from unspool_workers.logs import job_log
 from unspool_workers.models.base import Model
@@ -151,17 +150,22 @@ class Batch:
 
     async def _start(self, run: Run) -> Draft:
         claim, pool, model = run.claim, run.publisher.pool, self._model
+        body, note = await pool.read_body_and_note(claim)
+        # Even a job that is begun is decoded, since a newer generator may have begun it.
+        job = await large_json.step(len(body), lambda: decode_job(body))
         if claim.written:
             records = map(decode_record, await pool.read_written(claim))
             published = [record for record in records if isinstance(record, Delta)]
             output_ids = [token_id for delta in published for token_id in delta.ids]
-            await asyncio.to_thread(decode_job, claim.body)  # a newer generator may have begun it
-            plan = stored_plan(claim.note or b"", model, len(output_ids))
+            plan = await large_json.step(
+                len(note), lambda: stored_plan(note, job, model, len(output_ids))
+            )
             draft = await asyncio.to_thread(Draft, plan, model, published)
             job_log(claim.job_id).info("Continuing after %d tokens.", len(output_ids))
         else:
             output_ids = []
-            plan = await asyncio.to_thread(lambda: make_plan(decode_job(claim.body), model))
+            plan = await asyncio.to_thread(make_plan, job, model)
+            note = await large_json.step(len(body), lambda: encode_plan(plan))
             draft = Draft(plan, model)
         run.can_resume = self._engine.can_resume(plan.params)
         await self._engine.prepare(plan.params)
@@ -171,6 +175,6 @@ class Batch:
         finally:
             del self._adding_since[run]
         if not claim.written:
-            pool.outbox.put_record(claim, draft.opening, msgspec.json.encode(plan))
+            pool.outbox.put_record(claim, draft.opening, note)
             run.publisher.publish_now(run)
         return draft

@@ -89,8 +89,17 @@ def _shown_ids(job: Job, model: Model) -> list[int]:
     return [token_id for token_id, text in model.control_tokens.items() if text.strip() in needed]
 
 
-def stored_plan(data: bytes, model: Model, tokens_so_far: int) -> Plan:
+def encode_plan(plan: Plan) -> bytes:
+    """A prompt of bytes is only the job's own text, so it is not stored a second time."""
+    if isinstance(plan.prompt_ids, bytes):
+        plan = msgspec.structs.replace(plan, prompt_ids=b"")
+    return msgspec.json.encode(plan)
+
+
+def stored_plan(data: bytes, job: Job, model: Model, tokens_so_far: int) -> Plan:
     plan = msgspec.json.decode(data, type=Plan)
+    if isinstance(plan.prompt_ids, bytes) and plan.fingerprint == model.fingerprint:
+        plan = msgspec.structs.replace(plan, prompt_ids=model.render(job).ids)
     room = model.context_length - len(plan.prompt_ids)
     if plan.fingerprint != model.fingerprint or room <= tokens_so_far:
         raise JobFailure(

@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from unspool.broker.submission import Submission, choice_id
 from unspool_schemas import InvalidJob, Job
-from unspool_schemas.limits import MAX_ID_LENGTH, MAX_JOB_BYTES
+from unspool_schemas.json_text import has_more_values_than
+from unspool_schemas.limits import MAX_ID_LENGTH, MAX_JOB_BYTES, MAX_VALUES
 
 MAX_CHOICES = 128
 _MAX_BYTES_OF_ALL_CHOICES = 4 * MAX_JOB_BYTES
+_MAX_VALUES_OF_ALL_CHOICES = 2 * MAX_VALUES
 
 
 def read_request(body: Any) -> tuple[Job, int]:
@@ -22,11 +24,19 @@ def read_request(body: Any) -> tuple[Job, int]:
         return job, 1
     if type(count) is not int or not 1 <= count <= MAX_CHOICES:
         raise InvalidJob(f"`n` must be a whole number from 1 to {MAX_CHOICES}.")
-    if count * len(msgspec.json.encode(job)) > _MAX_BYTES_OF_ALL_CHOICES:
-        raise InvalidJob(
-            f"`n` copies of this request are over {_MAX_BYTES_OF_ALL_CHOICES:,} bytes. Lower `n`."
-        )
+    if count > 1:
+        _check_size_of_all(msgspec.json.encode(job), count)
     return job, count
+
+
+def _check_size_of_all(data: bytes, count: int) -> None:
+    if count * len(data) > _MAX_BYTES_OF_ALL_CHOICES:
+        limit = f"{_MAX_BYTES_OF_ALL_CHOICES:,} bytes"
+    elif has_more_values_than(_MAX_VALUES_OF_ALL_CHOICES // count, data.decode()):
+        limit = f"{_MAX_VALUES_OF_ALL_CHOICES:,} JSON values"
+    else:
+        return
+    raise InvalidJob(f"`n` copies of this request are over {limit}. Lower `n`.")
 
 
 def submissions_for(job: Job, first_id: str, count: int) -> list[Submission]:

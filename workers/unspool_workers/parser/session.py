@@ -1,9 +1,6 @@
 """One job in one parser worker. All of it is a cache: the next holder rebuilds it by replay."""
 
 from collections import deque
-from contextlib import suppress
-
-import msgspec
 
 from unspool.broker.claim import Claim
 from unspool.broker.outbox import Outbox
@@ -19,10 +16,18 @@ from unspool_workers.parser.transcriber import JobFacts, Transcriber
 class Session:
     """Writes exactly one events entry for each token record, so that their positions agree.
 
+    A `verdict` says why the job must fail unparsed.
     `published` is what earlier holders wrote, or None if that is damaged.
     """
 
-    def __init__(self, outbox: Outbox, claim: Claim, published: list[bytes] | None) -> None:
+    def __init__(
+        self,
+        outbox: Outbox,
+        claim: Claim,
+        facts: JobFacts,
+        verdict: str,
+        published: list[bytes] | None,
+    ) -> None:
         self.claim = claim
         self.tokens_read = Chain(claim.seed)
         self.is_over = False
@@ -35,12 +40,9 @@ class Session:
         except ValueError:
             published = None
         self._events = [event for entry in self._to_reproduce for event in entry]
-        facts = JobFacts()
-        with suppress(ValueError, RecursionError):  # the generator fails such a job, with the cause
-            facts = msgspec.json.decode(claim.body, type=JobFacts)
         self._transcriber = Transcriber(claim.job_id, facts)
-        if claim.note:
-            self._fail(claim.note.decode(), "too_many_attempts")
+        if verdict:
+            self._fail(verdict, "too_many_attempts")
         elif published is None:
             self._fail("The job's events in Redis are damaged.", "parser_error")
 

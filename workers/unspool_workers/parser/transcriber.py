@@ -32,6 +32,13 @@ class JobFacts(msgspec.Struct):
     metadata: dict[str, Any] | None = None
 
 
+def facts_in(body: bytes) -> JobFacts:
+    try:
+        return msgspec.json.decode(body, type=JobFacts)
+    except (ValueError, RecursionError):  # the generator fails such a job, with the cause
+        return JobFacts()
+
+
 class Transcriber:
     def __init__(self, job_id: str, job: JobFacts) -> None:
         self.tool_format = ""

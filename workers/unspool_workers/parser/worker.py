@@ -9,7 +9,9 @@ from unspool.broker.claim import Claim
 from unspool.broker.deployment import Announcement, Deployment
 from unspool.broker.leases import Pool
 from unspool_schemas import StreamLost, Unavailable
+from unspool_workers import large_json
 from unspool_workers.parser.session import Session
+from unspool_workers.parser.transcriber import facts_in
 from unspool_workers.service import DEFAULT_LEASE, Worker
 
 DEFAULT_MAX_JOBS = 4096
@@ -106,7 +108,10 @@ class ParserWorker(Worker):
             published = await pool.read_written(claim) if claim.written else []
         except StreamLost:
             published = None
-        session, key = Session(pool.outbox, claim, published), pool.shard.tokens_key(claim.job_id)
+        body, verdict = await pool.read_body_and_note(claim)
+        facts = await large_json.step(len(body), lambda: facts_in(body))
+        session = Session(pool.outbox, claim, facts, verdict.decode(), published)
+        key = pool.shard.tokens_key(claim.job_id)
         if session.is_over:
             self._sessions[pool].pop(key, None)  # an earlier stay, which the claim has fenced off
         else:

@@ -9,7 +9,8 @@ local BATCH_TURN = 10 -- while both lanes wait, every tenth start is a batch job
 local DEFER_FOR = 100 -- ms that a job waits for a less loaded worker, before any may take it
 local LOAD_SLACK = 1.05
 local ROLL_TTL = 2000 -- ms; workers call at least five times as often
-local MAX_BYTES = 16 * 2 ^ 20
+local MAX_BYTES = 16 * 2 ^ 20 -- of all the jobs in one claim
+local MAX_PASSED_BYTES = 2 ^ 18 -- of one job
 local MEMO_GRACE = 120000 -- ms; longer than a worker waits for Redis
 
 local leases, loads = pool .. ':leases', pool .. ':roll:loads'
@@ -60,8 +61,12 @@ local function describe(taken)
   for _, item in ipairs(taken) do
     local id, has_turn = item[1], item[2]
     if holds(role, id, fence) then
-      local fields = redis.call('HMGET', job_key(id), 'body', 'seed', 'lane', role .. '_suspect',
-        role == 'parser' and 'parser_verdict' or 'plan')
+      local job, note = job_key(id), role == 'parser' and 'parser_verdict' or 'plan'
+      -- A script is slow to pass megabytes, so the worker fetches those itself. No field is ''.
+      local size = redis.call('HSTRLEN', job, 'body') + redis.call('HSTRLEN', job, note)
+      local is_small = size <= MAX_PASSED_BYTES
+      local fields = redis.call('HMGET', job, is_small and 'body' or '', 'seed', 'lane',
+        role .. '_suspect', is_small and note or '')
       local written = redis.call('XLEN', stream_of(role, id))
       jobs[#jobs + 1] = { id, has_turn, is_on_last_try(id) and 1 or 0, written, unpack(fields) }
       redis.call('ZADD', leases, now + lease, id)

@@ -1,13 +1,24 @@
 -- Accept a job. Returns {outcome, detail...}. Without the arguments for `refusal`, the job has been
--- admitted already.
+-- admitted already. Without a body, that has been staged under `seed`.
 local id, body, digest, choice, seed, model, pool, lane, timeout, reserve = unpack(ARGV, 1, 10)
+local staged = base .. 'staged:' .. seed .. ':' .. id
 
 local known_digest, known_choice = unpack(redis.call('HMGET', job_key(id), 'digest', 'choice'))
 if known_digest then
+  redis.call('DEL', staged)
   return { known_digest == digest and known_choice == choice and 'accepted' or 'taken' }
 end
 local refused = ARGV[11] and refusal(unpack(ARGV, 11))
 if refused then return refused end
+
+if body ~= '' then
+  redis.call('HSET', job_key(id), 'body', body)
+elseif redis.call('HEXISTS', staged, 'body') == 1 then
+  redis.call('RENAME', staged, job_key(id))
+  redis.call('PERSIST', job_key(id))
+else
+  return { 'unstaged' } -- Redis has lost it
+end
 
 -- Nothing of an earlier job with this id may show through, however that job went.
 redis.call('DEL', tokens_key(id), events_key(id))
@@ -16,7 +27,7 @@ redis.call('ZREM', base .. 'expired', id)
 
 redis.call('INCRBY', base .. 'reserved', reserve)
 redis.call('HSET', job_key(id),
-  'body', body, 'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool,
+  'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool,
   'lane', lane, 'order', clock[1] * 1000000 + clock[2], 'state', 'queued', 'attempts', 0,
   'submitted', now, 'reserve', reserve)
 redis.call('ZADD', base .. 'timeouts', now + timeout, id)
