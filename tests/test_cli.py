@@ -154,13 +154,21 @@ def test_run_takes_a_whole_request_and_options_from_the_environment(shell, file)
 
 
 def test_run_exits_with_1_and_the_cause_when_its_job_fails(shell, file):
-    job = file(request("Hi", response_format={"type": "json_object"}))  # which the option replaces
-    done = invoke(shell, "run", "--job", job, *ECHO, "--json-schema", file({"type": "string"}))
+    done = invoke(shell, "run", "--job", file(request("Hi", logit_bias={"1": 5})), *ECHO)
     assert "Failed (invalid_request): The echo engine has no logits" in error_of(done)
 
 
-@pytest.mark.parametrize("wrappers", [(), ("schema",), ("schema", "json_schema")])
-def test_a_schema_file_may_be_in_openais_wrappers(file, wrappers):
+def test_echo_takes_what_agents_send_and_says_its_script(shell, file):
+    job = request("Hm.</think>Hi", response_format={"type": "json_object"}, thinking_token_budget=1)
+    options = "--json-schema", file({"type": "string"}), "--enable-auto-tool-choice"
+    assert invoke(shell, "run", "--job", file(job), *ECHO, *FORMATS, *options).stdout == "Hi\n"
+
+
+@pytest.mark.parametrize(
+    "wrappers",
+    [(), ("schema",), ("schema", "json_schema"), ("parameters", "function"), ("inputSchema",)],
+)
+def test_a_schema_file_may_be_wrapped_as_a_response_format_or_a_tool(file, wrappers):
     value = schema = {"type": "object", "properties": {"schema": {"type": "string"}}}
     for wrapper in wrappers:
         value = {"name": "answer", wrapper: value}
@@ -303,6 +311,18 @@ def test_parse_needs_no_redis_and_joins_a_character_split_across_reads(shell):
         rest, _ = process.communicate("🌊".encode()[-2:], timeout=30)
     events = [json.loads(line) for line in (first + rest.decode()).splitlines()]
     assert (text_in(events, "content"), events[-1]["finish_reason"]) == ("Hi 🌊", "length")
+
+
+def test_parse_reads_output_that_was_saved_on_windows(shell):
+    text = "<tool_call>\n<function=tide>\n<parameter=port>\nCork\n</parameter>\n</function>\n"
+    saved = (text + "</tool_call>").replace("\n", "\r\n").encode("utf-8-sig")
+    events = lines(invoke(shell, "parse", "--tool-call-parser", "qwen3_coder", stdin=saved))
+    assert (text_in(events, "content"), events[-2]["arguments"]) == ("", '{"port": "Cork"}')
+
+
+def test_a_command_before_any_serve_says_to_run_it(shell, tmp_path):
+    done = invoke(shell, "status", UNSPOOL_REDIS_URL=None, XDG_DATA_HOME=str(tmp_path))
+    assert "Run `unspool serve`" in error_of(done)
 
 
 def test_parse_types_values_by_the_tools_and_heeds_template_switches(shell, file):

@@ -38,7 +38,7 @@ def test_a_long_text_full_of_punctuation_is_one_value():
 
 
 def test_a_job_from_python_has_the_same_limit():
-    assert encode_job(echo_job("Hi", extra_args={"a": [0] * (MAX_VALUES - 20)}))
+    assert encode_job(echo_job("Hi", extra_args={"a": [0] * (MAX_VALUES - 100)}))
     with pytest.raises(InvalidJob, match="200,000 JSON values"):
         encode_job(echo_job("Hi", extra_args={"a": [[0]] * (MAX_VALUES // 2)}))
 

@@ -111,6 +111,16 @@ async def test_an_edited_line_s_old_job_is_cancelled_and_deleted(
     assert (jobs_in(server), await generated(deployment)) == ([], len(rows_in(out)))
 
 
+async def test_a_choice_that_ends_early_stops_the_others(run, source, server, client):
+    source.write_text(request_line("a", "x" * 100_000, n=3))
+    async with echo_pipeline(server.url, rate=10):
+        running = asyncio.create_task(run())
+        await wait_until(lambda: len(jobs_in(server)) == 3)
+        await client.cancel(max(jobs_in(server)).decode().rpartition(":job:")[2])
+        assert await asyncio.wait_for(running, 30) == 1
+    assert jobs_in(server) == []
+
+
 async def test_an_answer_does_not_pass_for_a_schema_in_another_order(echo, run, source):
     source.write_text(shaped("answer", "reason"))
     await run()

@@ -105,7 +105,7 @@ async def test_an_aborted_request_falls_silent_and_frees_its_slot(driver):
 async def test_a_seed_repeats_a_sample_and_another_changes_it(driver):
     has_a_model(driver)
     first, again, other = await driver.run(
-        *(driver.request(temperature=1.9, seed=seed, max_tokens=3) for seed in (-1, -1, 2))
+        *(driver.request(temperature=1.9, seed=seed, max_tokens=3) for seed in (-2, -2, 2))
     )
     assert first.ids == again.ids != other.ids
 
@@ -192,6 +192,7 @@ async def test_min_tokens_yields_to_a_grammar_that_has_ended(driver):
 
 
 async def test_a_schema_that_cannot_be_enforced_fails_only_its_job(driver):
+    has_a_model(driver)
     bad, good = await driver.run(
         driver.request(structured_outputs={"regex": "(a"}), driver.request(max_tokens=1)
     )
@@ -200,6 +201,7 @@ async def test_a_schema_that_cannot_be_enforced_fails_only_its_job(driver):
 
 
 async def test_a_thinking_budget_counts_the_tokens_from_before_a_takeover(driver):
+    has_a_model(driver)
     fields = {"reasoning_parser": "deepseek_r1", "thinking_token_budget": 3, "max_tokens": 6}
     reply = await driver.reply(published=[104, 105], **fields)
     if not is_refused(driver, reply, "`thinking_token_budget`"):

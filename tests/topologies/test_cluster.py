@@ -19,7 +19,7 @@ from tests.topologies.rigs import (
     promoted,
     running_cluster,
 )
-from unspool import Client
+from unspool import Client, Unavailable
 from unspool.broker.deployment import Deployment
 
 
@@ -132,3 +132,15 @@ async def test_a_gateway_serves_the_other_shards_and_logs_a_lost_one_once(
         gateway.stop()
         codes = {reply.json()["error"]["code"] for reply in await asyncio.gather(*stuck)}
         assert codes == {"shutting_down"}
+
+
+async def test_one_primary_that_can_lose_jobs_is_named(tmp_path):
+    async with (
+        running_cluster(tmp_path) as cluster,
+        aclosing(await Deployment.connect(cluster.url, None)) as deployment,
+    ):
+        await deployment.loss_check.before_start()
+        lossy = cluster.primaries[2]
+        lossy.redis.config_set("maxmemory-policy", "allkeys-lru")
+        with pytest.raises(Unavailable, match=f"primary on port {lossy.port}"):
+            await deployment.loss_check.before_start()

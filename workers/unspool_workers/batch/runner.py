@@ -161,14 +161,18 @@ class _Run:
         self._hand_in(row, count)
 
     async def _results_of(self, first_id: str, count: int) -> list[Result]:
-        results: list[Result] = []
-        is_wanted = True
-        for index in range(count):
-            results.append(await self._events.result(choice_id(first_id, index)))
-            if is_wanted and results[-1].status != "finished" and count > 1:
-                is_wanted = False  # the row will be an error, whatever the other choices say
-                await self._jobs.cancel(first_id)
-        return results
+        ids = [choice_id(first_id, index) for index in range(count)]
+        waits = [asyncio.create_task(self._events.result(each)) for each in ids]
+        try:
+            for wait in asyncio.as_completed(waits):
+                if (await wait).status != "finished" and count > 1:
+                    # The row will be an error, whatever the other choices say.
+                    await self._jobs.cancel(first_id)
+                    break
+            return await asyncio.gather(*waits)
+        finally:
+            for task in waits:
+                task.cancel()
 
     async def _remove(self, cancelled_jobs: list[str]) -> None:
         """A job can be deleted only once a parser has written its result."""

@@ -28,19 +28,13 @@ class EchoEngine(Engine):
         self._tick = 0
 
     async def add(self, request: Request) -> None:
-        """A constraint passes unenforced, so that agents can be rehearsed with scripted replies."""
-        params = request.params
-        needs_logits = {
-            "`thinking_token_budget`": params.thinking_token_budget is not None,
-            "`logit_bias`": params.logit_bias,
-        }
-        for feature, is_asked_for in needs_logits.items():
-            if is_asked_for:
-                raise JobFailure(
-                    "invalid_request",
-                    f"The echo engine has no logits, so it cannot apply {feature}. "
-                    "Leave that out, or use a real engine.",
-                )
+        """Schemas and thinking budgets pass unapplied, so that any agent can be rehearsed."""
+        if request.params.logit_bias:
+            raise JobFailure(
+                "invalid_request",
+                "The echo engine has no logits, so it cannot apply `logit_bias`. "
+                "Leave that out, or use a real engine.",
+            )
         next_tick = int(monotonic() * self._rate) + 1
         self._echoes[request.id] = _Echo(request.prompt_ids, len(request.output_ids), next_tick)
 
