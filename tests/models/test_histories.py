@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from tests.models.test_prompts import model_with
 from tests.small_model import question
 from unspool_workers.errors import JobFailure
+from unspool_workers.generator.plan import make_plan
+from unspool_workers.models.chat_template import ChatTemplate
 
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 CALLS = "{% for c in m.tool_calls or [] %}({{ c.function | tojson }}){% endfor %}"
@@ -151,12 +153,14 @@ def test_broken_arguments_reach_the_model(arguments):
     ("variables", "said"),
     [
         ({"verbos": True}, "never reads. Did you mean `verbose`"),
+        ({"content": True}, "never reads"),  # which is only an attribute there
+        ({"think": False}, "never reads"),  # which is only text there
         ({"reasoning_effort": "high"}, "this model has none"),
         ({"enable_thinking": True}, "this model has none"),
     ],
 )
 def test_a_variable_that_would_be_ignored_is_refused(variables, said):
-    source = template() + "{{ verbose }}"
+    source = template() + "<think>{{ '<think>' }}{{ verbose }}"
     with pytest.raises(JobFailure, match=said):
         rendered(source, history("u"), chat_template_kwargs=variables)
     harmless = {"verbose": "yes", "enable_thinking": False, "reasoning_effort": "none"}
@@ -167,3 +171,52 @@ def test_a_thinking_switch_reaches_the_template_under_either_name():
     variables = {"enable_thinking": True, "reasoning_effort": "low"}
     text = rendered(template() + "{{ thinking }}", history("u"), chat_template_kwargs=variables)
     assert text.endswith("True")
+
+
+def test_results_stand_in_the_order_of_their_calls():
+    text = shape(rendered(template(), history("u2tt")))
+    assert text.endswith("<call_1_0><call_1_1>[tool]said3x[tool]said2x")
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        ({"content": "Cut at </think> here."}, "Cut at </think> here."),
+        ({"content": "<think>Hm.</think>Cut at </think> here."}, "Cut at </think> here."),
+        ({"content": "Hm.\n</think>Noon."}, "Noon."),
+        ({"content": "Use\n</think>", "reasoning": "Hm."}, "Use\n</think>"),
+    ],
+)
+def test_a_past_reply_can_mention_the_end_of_reasoning(reply, shown):
+    source = template(body="{{ m.content.split('</think>')[-1] }}")
+    messages = [{"role": "assistant", **reply}, *history("u")]
+    assert f"[assistant]{shown}[user]" in rendered(source, messages)
+
+
+def test_a_default_that_a_template_takes_for_text_is_given_as_text():
+    source = template(
+        tools="{% for t in tools or [] %}"
+        "{{ 'default: ' + t.function.parameters.properties.n.default }}{% endfor %}"
+    )
+    parameters = {"properties": {"n": {"enum": [1, 2], "default": 1}}}
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": parameters}}]
+    assert "default: 1" in model_with(source).render(question("Hi", tools=tools)).text
+
+
+@pytest.mark.parametrize("name", PICKY)
+def test_a_long_history_is_rendered_whole_only_twice(name, monkeypatch):
+    def counting(template, turns, *arguments, **options):
+        lengths.append(len(turns))
+        return apply(template, turns, *arguments, **options)
+
+    apply, lengths = ChatTemplate._apply, []
+    monkeypatch.setattr(ChatTemplate, "_apply", counting)
+    messages = history("su" + "2tt1t" * 50 + "aus" + "2ttau" * 50)
+    text = rendered(PICKY[name], messages)
+    assert len(re.findall(r"said\w+?x", text)) == len(re.findall(r"said\w+x", str(messages)))
+    assert sum(length > 100 for length in lengths) == 2
+
+
+def test_a_budget_of_0_suits_a_model_without_reasoning():
+    plan = make_plan(question("Hi", thinking_token_budget=0), model_with(template()))
+    assert plan.params.thinking_token_budget is None

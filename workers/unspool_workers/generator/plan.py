@@ -48,7 +48,9 @@ def make_plan(job: Job, model: Model) -> Plan:
         )
     constraint = _constraint(job)
     reply_format = _reply_format(job, model, prompt.text, constraint)
-    budget = None if job.thinking_token_budget == -1 else job.thinking_token_budget
+    budget = job.thinking_token_budget
+    if budget == -1 or (budget == 0 and not reply_format.reasoning_parser):
+        budget = None
     if budget is not None and not reply_format.reasoning_parser:
         raise JobFailure(
             "invalid_request",

@@ -9,9 +9,9 @@ from typing import Any
 
 from unspool_schemas.chat import Tool
 from unspool_workers.errors import JobFailure, SetupError
-from unspool_workers.models.fitting import Fitting, outline
+from unspool_workers.models.fitting import Fitting, outline, without_repeats
 from unspool_workers.models.history import Turn, with_optional_keys
-from unspool_workers.models.reshapes import instructions_first
+from unspool_workers.models.reshapes import instructions_first, results_in_call_order
 from unspool_workers.models.variables import Variables
 
 _QUESTION = "When is high tide?"
@@ -34,8 +34,9 @@ class ChatTemplate:
             turns = instructions_first(turns)
         fitted_tools = self._fit_tools(tools, switches)
         render = partial(self._apply, switches=switches, tools=fitted_tools, continues=continues)
-        turns = Fitting(render, continues).fit(turns)
-        if tools and render(tagged := outline(turns)[0]) == render(tagged, tools=None):
+        turns = Fitting(render, continues).fit(results_in_call_order(turns))
+        tagged, _ = outline(without_repeats(turns))
+        if tools and render(tagged) == render(tagged, tools=None):
             raise JobFailure(
                 "invalid_request",
                 "This model's chat template drops `tools`, so the model would never see them. "

@@ -4,19 +4,23 @@ Before a template sees a text, a mark is put inside each such spelling. The rend
 cut at the marks and tokenized piece by piece, so that no piece holds the spelling whole.
 """
 
+import re
 import secrets
 from collections.abc import Iterable
+from functools import cache
+from itertools import groupby
 from typing import Any
 
 # Digits pass unchanged through any filter of a template, and no caller can guess these.
 MARK = f"{secrets.randbits(128):039}"
+_CHUNK_LENGTH = 128 << 10  # other threads can run only between two searches
 
 
 class ControlTokens:
     def __init__(self, tokens: Iterable[str]) -> None:
         self._tokens = {token for token in tokens if len(token) > 1}
-        self._beginnings = {token[:2] for token in self._tokens}
-        self._lengths = {len(token) for token in self._tokens}
+        self._longest = max(map(len, self._tokens), default=0)
+        self._pattern = cache(self._compile)
 
     def marked(self, value: Any, markup: str = "") -> Any:
         """A copy of JSON data with its spellings marked, except those that `markup` holds."""
@@ -27,16 +31,35 @@ class ControlTokens:
         return [self.marked(item, markup) for item in value] if isinstance(value, list) else value
 
     def _marked_text(self, text: str, markup: str) -> str:
-        cuts = []
-        for beginning in self._beginnings:
-            start = text.find(beginning)
-            while start >= 0:
-                spelled = self._tokens.intersection(text[start : start + n] for n in self._lengths)
-                if any(token not in markup for token in spelled):
-                    cuts.append(start + 1)
-                start = text.find(beginning, start + 1)
-        cuts.sort()
+        cuts: list[int] = []
+        for start in range(0, len(text), _CHUNK_LENGTH):
+            end = start + _CHUNK_LENGTH
+            found = self._pattern(markup).finditer(text, start, end + self._longest)
+            cuts += [match.end() for match in found if match.start() < end]
         return MARK.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True))
+
+    def _compile(self, markup: str) -> re.Pattern[str]:
+        """It matches only a spelling's first character, since spellings can overlap."""
+        tokens = sorted(token for token in self._tokens if token not in markup)
+        choices = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _branches(tokens)]
+        return re.compile("|".join(choices) or "(?!)")
+
+
+def _any_of(words: list[str]) -> str:
+    """A pattern for sorted words. It is a tree, so its cost does not grow with their number."""
+    if len(words) == 1 or not words[0]:
+        return re.escape(words[0])
+    return f"(?:{'|'.join(re.escape(first) + _any_of(rests) for first, rests in _branches(words))})"
+
+
+def _branches(words: list[str]) -> list[tuple[str, list[str]]]:
+    groups = groupby(words, lambda word: word[0])
+    return [(first, [word[1:] for word in group]) for first, group in groups]
+
+
+def as_text(text: str, marker: str) -> str:
+    """The text with each `marker` marked, whether or not that is a token."""
+    return text.replace(marker, marker[0] + MARK + marker[1:])
 
 
 def encode(backend: Any, marked_text: str) -> list[int]:

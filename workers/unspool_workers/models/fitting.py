@@ -6,7 +6,8 @@ outline of the history, in which each text is a short tag, and every tag must co
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import product
+from contextlib import suppress
+from itertools import chain, product
 from typing import Any
 
 from unspool_workers.errors import JobFailure
@@ -46,6 +47,7 @@ _OPTIONS: tuple[tuple[set[Reshape], ...], ...] = (
 )
 _HARMLESS = set(_RESHAPES).difference(*(option for row in _OPTIONS for option in row))
 
+_FEW_TURNS = 40
 _BESIDE_CALLS = "the text beside a tool call"
 _TAG = re.compile(r"text(\d+)end")
 
@@ -59,8 +61,17 @@ class Fitting:
 
     def fit(self, turns: list[Turn]) -> list[Turn]:
         """The history as it is if the template takes that, and otherwise changed the least."""
+        # Some templates take seconds for a long history, so its repeats are left out of the search.
+        if len(shorter := without_repeats(turns)) < len(turns):
+            with suppress(JobFailure):
+                fitted, _ = _apply(self._reshapes_for(shorter), turns)
+                if self._problem_with(fitted) is None:
+                    return fitted
+        return _apply(self._reshapes_for(turns), turns)[0]
+
+    def _reshapes_for(self, turns: list[Turn]) -> set[Reshape]:
         if (problem := self._problem_with(turns)) is None:
-            return turns
+            return set()
         for chosen, fitted in self._candidates(turns):
             if self._problem_with(fitted) is None:
                 return self._without_needless(chosen, turns, fitted)
@@ -79,14 +90,14 @@ class Fitting:
 
     def _without_needless(
         self, chosen: set[Reshape], turns: list[Turn], fitted: list[Turn]
-    ) -> list[Turn]:
+    ) -> set[Reshape]:
         # Where either of two reshapes will do, the later one stays. This one changes the most.
         for reshape in dict.fromkeys((reshapes.instructions_from_user, *_RESHAPES)):
             if reshape in chosen:
                 simpler, _ = _apply(chosen - {reshape}, turns)
                 if simpler == fitted or self._problem_with(simpler) is None:
                     chosen, fitted = chosen - {reshape}, simpler
-        return fitted
+        return chosen
 
     def _problem_with(self, turns: list[Turn]) -> str | None:
         tagged, meanings = outline(turns)
@@ -106,6 +117,29 @@ class Fitting:
                     "it. Start the generator with a --chat-template that renders it."
                 )
         return None
+
+
+def without_repeats(turns: list[Turn]) -> list[Turn]:
+    """A shorter history, in which the same kinds of turn follow one another."""
+    if len(turns) <= _FEW_TURNS:
+        return turns
+    kept: list[Turn] = []
+    recent: dict[object, list[Turn]] = {}  # by kind, since the last new pair of kinds
+    pairs: set[tuple[object, object]] = set()
+    previous = None
+    for turn, results in reshapes.with_results(turns):
+        kind = turn["role"], bool(turn["content"]), len(turn.get("tool_calls", ())), len(results)
+        if (previous, kind) not in pairs:
+            pairs.add((previous, kind))
+            kept += chain.from_iterable(recent.values())
+            kept += [turn, *results]
+            recent.clear()
+        else:
+            while kind in recent:  # the turns since the last of this kind showed nothing new
+                recent.popitem()
+            recent[kind] = [turn, *results]
+        previous = kind
+    return [*kept, *chain.from_iterable(recent.values())]
 
 
 def outline(turns: list[Turn]) -> tuple[list[Turn], list[str]]:

@@ -10,13 +10,14 @@ import msgspec
 from tokenizers.decoders import DecodeStream
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from unspool.parsing.formats import HARMONY, markup_of
+from unspool.parsing.formats import HARMONY, find_formats, markup_of
+from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
 from unspool_schemas.limits import MAX_TOKENS
 from unspool_workers.errors import SetupError
 from unspool_workers.models.base import Detokenizer, Model, Prompt, prompt_too_long
 from unspool_workers.models.chat_template import ChatTemplate
-from unspool_workers.models.control_tokens import MARK, ControlTokens, encode
+from unspool_workers.models.control_tokens import MARK, ControlTokens, as_text, encode
 from unspool_workers.models.detection import detect_formats
 from unspool_workers.models.history import Turn, turns_of
 
@@ -85,16 +86,24 @@ class HfModel(Model):
         self.reasoning_parser, self.tool_call_parser = detect_formats(
             f"{name} {self.config.model_type}", self.template.source, self.template.sample
         )
-        # DeepSeek's role markers are added tokens too, but are not flagged as special.
+        # Not all markers are flagged as special: DeepSeek's for roles, or Qwen's for results.
         plain, markup = self.template.plain_conversation(), self._markup()
-        roles = [t.content for t in added.values() if t.content.strip() and t.content in plain]
-        self._spellings = ControlTokens(
-            [*self.control_tokens.values(), *(role for role in roles if role not in markup)]
-        )
+        texts = [token.content for token in added.values() if not token.special]
+        markers = [text for text in texts if text.strip() and not text[0].isalnum()]
+        roles = [marker for marker in markers if marker in plain and marker not in markup]
+        others = [
+            m for m in markers if m not in roles and (m in self.template.source or m in markup)
+        ]
+        self._spellings = ControlTokens([*self.control_tokens.values(), *roles, *others])
+        self._other_markup = " ".join(others)
 
     def render(self, job: Job) -> Prompt:
         marked = self._spellings.marked
         turns = turns_of(job.messages)
+        reasoning = find_formats(self.reasoning_parser, None)[0] or ReasoningFormat()
+        for turn in turns[:-1] if job.continue_final_message else turns:
+            if turn["role"] == "assistant" and reasoning.closer in self.template.source:
+                turn["content"] = _with_mentions_kept(turn, reasoning)
         reasons = (job.reasoning_parser or self.reasoning_parser) not in (None, "none")
         variables = self.template.variables.for_template(job.chat_template_kwargs or {}, reasons)
         text = self.template.render(
@@ -108,7 +117,10 @@ class HfModel(Model):
 
     def _markup(self, job: Job | None = None) -> str:
         names = (self.reasoning_parser, self.tool_call_parser)
-        return markup_of(*names, *((job.reasoning_parser, job.tool_call_parser) if job else ()))
+        if job is None:
+            return markup_of(*names)
+        markup = markup_of(*names, job.reasoning_parser, job.tool_call_parser)
+        return f"{markup} {self._other_markup}"
 
     def _markup_allowed(self, job: Job, turn: Turn, is_last: bool) -> str:
         """Instructions, past replies and prefills may use the markers of reasoning and calls."""
@@ -132,6 +144,16 @@ class HfModel(Model):
 
     def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
         return _Detokenizer(self.tokenizer.backend_tokenizer, prompt_ids[-_PRIMING_TOKENS:])
+
+
+def _with_mentions_kept(turn: Turn, reasoning: ReasoningFormat) -> str:
+    """Templates drop a past reply's text up to `</think>`, also where it only mentions that."""
+    content: str = turn["content"]
+    before, closer, after = content.partition(reasoning.closer)
+    opens = before.lstrip().startswith(reasoning.opener.strip())
+    if "reasoning" not in turn and (opens or before[-1:] in ("", "\n")):  # it does end reasoning
+        return before + closer + as_text(after, reasoning.closer)
+    return as_text(content, reasoning.closer)
 
 
 def _load_config(name: str, trust_remote_code: bool) -> Any:

@@ -1,5 +1,6 @@
 """From messages in OpenAI's shapes to the shapes that chat templates expect."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -66,6 +67,9 @@ def with_optional_keys(tool: Tool) -> dict[str, Any]:
 
 
 def _described(schema: dict[str, Any]) -> dict[str, Any]:
+    default = schema.get("default", "")
+    if schema.keys() & {"enum", "oneOf"} and not isinstance(default, str):
+        schema = schema | {"default": json.dumps(default)}  # gpt-oss's template joins it to text
     return schema | {
         "type": schema.get("type", "any"),
         "description": schema.get("description", ""),

@@ -30,15 +30,24 @@ def calls_as_text(turns: list[Turn]) -> list[Turn]:
 def stray_results_from_user(turns: list[Turn]) -> list[Turn]:
     """A history that was cut short can begin with results whose call is gone."""
     reshaped: list[Turn] = []
-    for turn, results in _with_results(turns):
+    for turn, results in with_results(turns):
         reshaped += [_result_from_user(turn) if turn["role"] == "tool" else turn, *results]
+    return reshaped
+
+
+def results_in_call_order(turns: list[Turn]) -> list[Turn]:
+    """Most templates write no ids, so only its place shows which call a result answers."""
+    reshaped: list[Turn] = []
+    for turn, results in with_results(turns):
+        matched = sorted(_matched(turn.get("tool_calls", []), results), key=lambda pair: pair[0])
+        reshaped += [turn, *(result for _, result in matched)]
     return reshaped
 
 
 def short_ids(turns: list[Turn]) -> list[Turn]:
     """Mistral's templates want nine letters or digits, on every call and every result."""
     reshaped: list[Turn] = []
-    for turn, results in _with_results(turns):
+    for turn, results in with_results(turns):
         calls = turn.get("tool_calls", [])
         ids = [
             call["id"] if _SHORT_ID.fullmatch(call.get("id", "")) else f"c{len(reshaped):05}{i:03}"
@@ -52,7 +61,7 @@ def short_ids(turns: list[Turn]) -> list[Turn]:
 
 def named_results(turns: list[Turn]) -> list[Turn]:
     reshaped: list[Turn] = []
-    for turn, results in _with_results(turns):
+    for turn, results in with_results(turns):
         calls = turn.get("tool_calls", [])
         reshaped.append(turn)
         reshaped += [
@@ -64,7 +73,7 @@ def named_results(turns: list[Turn]) -> list[Turn]:
 def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
     """Each call is followed by its own result."""
     reshaped: list[Turn] = []
-    for turn, results in _with_results(turns):
+    for turn, results in with_results(turns):
         calls = turn.get("tool_calls", [])
         if len(calls) < 2:
             reshaped += [turn, *results]
@@ -117,7 +126,7 @@ def text_before_calls(turns: list[Turn]) -> list[Turn]:
 def text_with_results(turns: list[Turn]) -> list[Turn]:
     """For those among them that take no two assistant turns in a row either."""
     reshaped: list[Turn] = []
-    for turn, results in _with_results(turns):
+    for turn, results in with_results(turns):
         if turn["content"] and results:
             note = f"Said with this call: {turn['content']}"
             results[0] = results[0] | {"content": _joined([note, results[0]["content"]])}
@@ -163,7 +172,7 @@ def with_arguments(turn: Turn, change: Callable[[Any], Any]) -> Turn:
     return turn | {"tool_calls": calls} if calls else turn
 
 
-def _with_results(turns: list[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
+def with_results(turns: list[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
     """Each turn, with the results that follow it if it has calls."""
     start = 0
     while start < len(turns):

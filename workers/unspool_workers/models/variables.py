@@ -1,8 +1,11 @@
 """A job's `chat_template_kwargs`. Jinja ignores a variable that no template reads, so we do not."""
 
-import re
+from contextlib import suppress
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any
+
+import jinja2
 
 from unspool_schemas.shapes import shown
 from unspool_workers.errors import JobFailure
@@ -13,32 +16,44 @@ _ABOUT_REASONING = (*_SWITCHES, "reasoning_effort")
 
 class Variables:
     def __init__(self, template: str, reserved: set[str]) -> None:
-        code = " ".join(re.findall(r"\{[{%].*?[}%]\}", template, re.DOTALL))
-        self._words = set(re.findall(r"\w+", template))
-        self._suggestions = set(re.findall(r"(?<![.\w])\w+", code)) - reserved
+        self._names = _names_in(template)
         self._reserved = reserved
 
     def for_template(self, given: dict[str, Any], model_reasons: bool) -> dict[str, Any]:
         """Raises `JobFailure` for a variable that would be lost without a word."""
         if reserved := self._reserved.intersection(given):
             raise _invalid(f"`chat_template_kwargs` cannot set `{min(reserved)}`.")
-        can_reason = model_reasons or not self._words.isdisjoint(_ABOUT_REASONING)
+        can_reason = model_reasons or not self._names.isdisjoint(_ABOUT_REASONING)
         for name, value in given.items():
             if name in _ABOUT_REASONING:
                 if value and value != "none" and not can_reason:
                     raise _invalid(
                         f"`{name}` asks for reasoning, and this model has none. Drop it."
                     )
-            elif name not in self._words:
-                close = get_close_matches(shown(name), self._suggestions, n=1, cutoff=0.7)
+            elif name not in self._names:
+                close = get_close_matches(
+                    shown(name), self._names - self._reserved, n=1, cutoff=0.7
+                )
                 raise _invalid(
                     f"`chat_template_kwargs` sets `{shown(name)}`, which this model's chat "
                     "template never reads. "
                     + (f"Did you mean `{close[0]}`?" if close else "Drop it.")
                 )
         # Reasoning formats obey a switch under either name, so the template must do so too.
-        unread = [given[name] for name in _SWITCHES if name in given and name not in self._words]
+        unread = [given[name] for name in _SWITCHES if name in given and name not in self._names]
         return dict.fromkeys(_SWITCHES, unread[0]) | given if unread else given
+
+
+def _names_in(template: str) -> set[str]:
+    """The names in a template's code, except those of attributes and filters."""
+    with suppress(jinja2.TemplateSyntaxError):  # the template's first use reports it
+        tokens = (token[1:] for token in jinja2.Environment().lex(template) if token[2].strip())
+        return {
+            text
+            for (_, before), (kind, text) in pairwise(tokens)
+            if kind == "name" and before not in (".", "|")
+        }
+    return set()
 
 
 def _invalid(message: str) -> JobFailure:
