@@ -222,3 +222,12 @@ def test_minimax_may_end_after_valid_calls_although_it_forgot_its_closer(markers
     ids = words.tokenizer.encode(text, add_special_tokens=False)
     assert ("<|im_end|>" in next_texts(words, params, ids)) == may_end
     assert "<|im_end|>" not in next_texts(words, params, ids + words.spell(" Or not"))
+
+
+@pytest.mark.parametrize("text", ["<|im_end|>", "a<|im_end|>b", "<|im_start|></think>x"])
+def test_fixed_text_that_spells_a_control_token_is_written_in_letters(text):
+    words, ids = vocabulary("</think>"), []
+    params = params_for({"choice": [text]}, reasoning=None)
+    while not allows(mask := Guide(words, params, ids).mask(), words.stop_token_ids[0]):
+        ids.append(int(np.unpackbits(mask, bitorder="little").argmax()))
+    assert words.tokenizer.decode(ids, skip_special_tokens=True) == text

@@ -4,9 +4,10 @@ import json
 import re
 import uuid
 from enum import StrEnum
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from itertools import product
 from pathlib import Path
+from typing import Literal
 
 import jsonschema
 import pydantic
@@ -101,6 +102,11 @@ class Side(StrEnum):
         (IPv4Address, "10.0.0.1", "10.0.0.256"),
         (dict[Side, int], {"port": 1}, {"bow": 1}),
         (dict[uuid.UUID, int], {str(uuid.UUID(int=7)): 1}, {"a": 1}),
+        (set[Literal[1, 2, 3]], [1, 3], [1, 1]),
+        (set[Literal["x"]], ["x"], ["x", "x"]),
+        (set[bool], [False, True], [True, True]),
+        (IPv4Network, "10.8.0.0/13", "10.9.0.0/13"),
+        (IPv6Network, "2001:db8::/48", "2001:db8::1/48"),
         (set[Side], ["port", "starboard"], ["port", "port"]),
     ],
 )

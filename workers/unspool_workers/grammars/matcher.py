@@ -14,17 +14,18 @@ Mask = NDArray[np.uint8]  # one bit for each token, the lowest first; 1 allows i
 
 # Five times llguidance's default, which long enums exceed. It bounds one mask at some 50 ms.
 _LIMITS = LLParserLimits(step_lexer_fuel=1_000_000)
+_CONTROL_TOKEN_PREFIX = b"\xff"  # in llguidance's bytes
 
 
 class CompiledGrammar:
     """Raises `Unenforceable`."""
 
     def __init__(self, table: LLTokenizer, source: str) -> None:
-        self._table, self._source = table, source
+        self.table, self._source = table, source
         self.start = self.compile_anew()
 
     def compile_anew(self) -> LLMatcher:
-        matcher = LLMatcher(self._table, self._source, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self.table, self._source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # some limits show only at the first step
         if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
@@ -59,7 +60,20 @@ class Matcher:
             bits = self._state.compute_bitmask()
             if self._state.is_error():
                 raise Unenforceable(_reason_in(self._state.get_error()))
-        return np.frombuffer(bits, dtype=np.uint8)
+        mask = np.frombuffer(bits, dtype=np.uint8)
+        return self._with_text_kept_as_text(mask) if np.count_nonzero(mask) == 1 else mask
+
+    def _with_text_kept_as_text(self, mask: Mask) -> Mask:
+        """If fixed text spells a control token, llguidance forces that token. Force its letters."""
+        table, place = self._grammar.table, int(mask.argmax())
+        if not table.is_special_token(8 * place + int(mask[place]).bit_length() - 1):
+            return mask
+        first_byte = self._state.compute_ff_bytes()[:1]
+        if first_byte in (b"", _CONTROL_TOKEN_PREFIX):  # the grammar does want the token
+            return mask
+        token_id, mask = table.tokenize_bytes(first_byte)[-1], np.zeros_like(mask)
+        mask[token_id // 8] = 1 << token_id % 8
+        return mask
 
 
 def _reason_in(report: str) -> str:

@@ -5,6 +5,7 @@ A respelled schema may allow less than the original, but never anything that the
 
 from copy import deepcopy
 from itertools import combinations
+from types import NoneType
 from typing import Any
 
 from unspool.parsing.typed_values import resolve_reference
@@ -22,6 +23,12 @@ from unspool_workers.grammars.string_formats import FORMATS, STANDARD_FORMATS
 _LARGEST_BOUND = 10**18  # llguidance cannot write the limits of 64-bit numbers
 _MAX_SET_MEMBERS = 8  # each subset is spelled out
 _MAX_COPIED_LENGTH = 100_000
+_PLAIN_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+}
 
 
 def prepared(original: Schema) -> Schema:
@@ -111,14 +118,25 @@ def _respell_set(part: Schema, root: Schema) -> None:
     if part.get("uniqueItems") is False or part.get("maxItems") in (0, 1):
         part.pop("uniqueItems", None)
     items = _followed(part.get("items"), root) if part.get("uniqueItems") else None
-    if not items or items.pop("type", "string") != "string" or items.keys() != {"enum"}:
+    if not items or (members := _values_of(items)) is None:
         return
-    members = list(dict.fromkeys(each for each in items["enum"] if isinstance(each, str)))
     others = part.keys() & ASSERTIONS - {"type", "items", "uniqueItems", "minItems", "maxItems"}
     if len(members) <= _MAX_SET_MEMBERS and not others and part.get("type") == "array":
         sizes = range(part.pop("minItems", 0), min(part.pop("maxItems", 99), len(members)) + 1)
         part["enum"] = [list(subset) for size in sizes for subset in combinations(members, size)]
         del part["items"], part["uniqueItems"]
+
+
+def _values_of(schema: Schema) -> list[Any] | None:
+    """The distinct values that a schema allows, if it lists them and they are plain."""
+    kind = schema.pop("type", None)
+    if not schema and kind == "boolean":
+        return [False, True]
+    if schema.keys() not in ({"enum"}, {"const"}) or not isinstance(kind, str | None):
+        return None
+    types = _PLAIN_TYPES.get(kind, ()) if kind else (str, int, float, bool, NoneType)
+    listed = schema.get("enum", [schema.get("const")])
+    return list(dict.fromkeys(each for each in listed if type(each) in types)) or None
 
 
 def _respell_string(part: Schema) -> None:

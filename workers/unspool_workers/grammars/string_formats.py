@@ -3,6 +3,8 @@
 JSON Schema takes any other format for a note, and so do we.
 """
 
+from itertools import product
+
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"  # noqa: E501
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _LEAP_DAY = r"[0-9]{2}(0[48]|[2468][048]|[13579][26])-02-29"
@@ -19,6 +21,25 @@ _VERSIONED_UUID = r"[0-9a-f]{8}-[0-9a-f]{4}-V[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a
 _BASE64 = r"([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
 _CLOCK_PERIOD = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
 _DAY_PERIOD = r"([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+
+
+def _ipv4_networks() -> str:
+    """A network's address has only zeros after its prefix."""
+    choices = [r"0\.0\.0\.0/0"]
+    for whole, bits in product(range(4), range(1, 9)):
+        last = _BYTE if bits == 8 else f"({'|'.join(map(str, range(0, 256, 256 >> bits)))})"
+        choices.append(rf"({_BYTE}\.){{{whole}}}{last}(\.0){{{3 - whole}}}/{8 * whole + bits}")
+    return "|".join(choices)
+
+
+def _ipv6_networks() -> str:
+    """Only those whose prefix covers every group that is written."""
+    choices = ["::/0", f"({_IPV6})/128"]
+    for groups in range(1, 8):
+        prefixes = "|".join(map(str, range(16 * groups, 128)))
+        choices.append(f"([0-9a-f]{{1,4}}:){{{groups}}}:/({prefixes})")
+    return "|".join(choices)
+
 
 # llguidance has patterns of its own for these, which it uses in JSON.
 STANDARD_FORMATS = {
@@ -44,8 +65,8 @@ FORMATS = {
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
     "ipv4interface": f"{_IPV4}({_IPV4_PREFIX})?",
     "ipv6interface": f"({_IPV6})({_IPV6_PREFIX})?",
-    "ipv4network": _IPV4 + _IPV4_PREFIX,
-    "ipv6network": f"({_IPV6}){_IPV6_PREFIX}",
+    "ipv4network": _ipv4_networks(),
+    "ipv6network": _ipv6_networks(),
     "json-pointer": r"(/([^~/]|~[01])*)*",
     "base64": _BASE64,
     "byte": _BASE64,

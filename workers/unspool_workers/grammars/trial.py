@@ -20,7 +20,7 @@ from unspool_workers.params import Constraint, ReplyFormat
 MAX_CONSTRAINT_BYTES = 1 << 20
 TIMEOUT = 10.0
 _MAX_MEMORY = 4 << 30
-_SMALL_BYTES, _FEW_OBJECTS = 16 << 10, 256
+_SMALL_BYTES, _FEW_OBJECTS, _FEW_LOOK_AHEADS = 16 << 10, 256, 8
 
 
 def encode_constraint(constraint: Constraint) -> bytes:
@@ -33,7 +33,12 @@ def encode_constraint(constraint: Constraint) -> bytes:
 def try_apart(constraint: Constraint, reply: ReplyFormat) -> None:
     """Raises `Unenforceable` only for a crash or a hang. Other faults show in the real compile."""
     data = encode_constraint(constraint)
-    if len(data) > _SMALL_BYTES or data.count(b"{") > _FEW_OBJECTS:
+    look_aheads = data.count(b"(?=") + data.count(b"(?!")
+    if (
+        len(data) > _SMALL_BYTES
+        or data.count(b"{") > _FEW_OBJECTS
+        or look_aheads > _FEW_LOOK_AHEADS
+    ):
         _run_trial(data, reply.reasoning_parser or "", reply.tool_call_parser or "")
 
 
