@@ -6,6 +6,7 @@ import re
 import pytest
 
 from unspool import InvalidJob, Job
+from unspool_schemas.chat import text_of
 
 QUESTION = {"role": "user", "content": "High tide?"}
 BASE = {"model": "m", "messages": [QUESTION]}
@@ -13,6 +14,7 @@ SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "default":
 TIDE = {"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}
 SHAPED = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
 THOUGHT = {"role": "assistant", "content": "Noon.", "reasoning": "Look."}
+LOW_EFFORT = {"chat_template_kwargs": {"reasoning_effort": "low", "enable_thinking": True}}
 
 
 def thinking(is_on, **more):
@@ -36,6 +38,13 @@ def thinking(is_on, **more):
         ({"enable_thinking": False} | thinking(True), thinking(True)),
         ({"enable_thinking": True, "thinking_budget": 9}, thinking(True, thinking_token_budget=9)),
         ({"think": False}, thinking(False)),
+        ({"think": "low"}, LOW_EFFORT),
+        ({"reasoning": {"effort": "low", "exclude": False, "summary": "auto"}}, LOW_EFFORT),
+        (
+            {"enable_thinking": True, "chat_template_kwargs": {"thinking": False}},
+            {"chat_template_kwargs": {"thinking": False}},
+        ),
+        ({"structured_outputs": {"disable_any_whitespace": False}}, {}),
         ({"thinking": {"type": "disabled"}}, thinking(False)),
         (
             {"thinking": {"type": "enabled", "budget_tokens": 9}},
@@ -98,6 +107,10 @@ def test_reasoning_among_the_parts_of_a_past_reply_is_taken_out():
         ({"truncate_prompt_tokens": 9}, "`truncate_prompt_tokens` is not supported"),
         ({"enable_thinking": "no"}, "$.enable_thinking"),
         ({"reasoning": {"exclude": True}}, "exclude"),
+        (
+            {"messages": [{"role": "assistant", "content": [{"type": "thinking"}, "Noon."]}]},
+            "$.messages[0].content[0]",
+        ),
         ({"n": 4}, "Submit a job for each choice"),
         ({"tools": [{"name": "tide", "paramters": {}}]}, "did you mean `parameters`"),
     ],
@@ -114,6 +127,10 @@ def test_what_has_no_clear_meaning_is_still_refused(sent, said):
         {"name": "tide", "inputSchema": SCHEMA},
         {"port": "Cork", "format": "short"},
         {"port": {"type": "string"}},
+        {"port": {"type": "string"}, "items": {"type": "array"}},
+        {"port": {"type": "string"}, "required": ["port"]},
+        {"type": "object", "port": {"type": "string"}},
+        {"name": "shirt", "pattern": "striped"},
         {"title": {"type": "string"}, "description": {"type": "string"}},
         {"type": {"type": "string"}, "required": {"type": "boolean"}},
     ],
@@ -142,3 +159,9 @@ def test_other_json_does_not_pass_for_a_schema(other, place, request_with):
 )
 def test_a_loose_schema_is_still_a_schema(schema):
     assert Job.from_openai(BASE | {"guided_json": schema}).answer_form == {"json": schema}
+
+
+@pytest.mark.parametrize(("content", "text"), [(None, "No."), ("", "No."), ("Hm.", "Hm.\nNo.")])
+def test_a_past_refusal_is_kept(content, text):
+    sent = {"role": "assistant", "content": content, "refusal": "No."}
+    assert text_of(Job.from_openai(BASE | {"messages": [sent]}).messages[0]) == text

@@ -31,12 +31,28 @@ _ANNOTATIONS: dict[str, type | tuple[type, ...]] = {
     "deprecated": bool, "readOnly": bool, "writeOnly": bool, "nullable": bool,
 }  # fmt: skip
 
+# Beside one of these, an unknown key is taken for a note. Others, such as `items`, are too often
+# the name of a property.
+_DECISIVE = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "if", "properties"}
+_TYPES = ("string", "number", "integer", "boolean", "array", "object")
+
 
 def stray_key(schema: dict[str, Any]) -> str | None:
     """A key that shows `schema` to be something else, or None if it is a schema."""
-    if any(isinstance(schema[key], kind) for key, kind in _ASSERTIONS.items() if key in schema):
-        return None
-    for key, value in schema.items():
-        if not (isinstance(value, _ANNOTATIONS.get(key, ())) or str(key).startswith("x-")):
-            return key
+    asserted = {key for key in schema if isinstance(schema[key], _ASSERTIONS.get(key, ()))}
+    strays = (
+        key
+        for key, value in schema.items()
+        if not (key in asserted or isinstance(value, _ANNOTATIONS.get(key, ())))
+        and not str(key).startswith("x-")
+    )
+    if asserted.isdisjoint(_DECISIVE):
+        return next(strays, None)
+    if asserted & _DECISIVE == {"type"} and schema["type"] == "object":
+        # The properties may stand beside `type`, with `properties` forgotten.
+        return next((key for key in strays if _describes_a_value(schema[key])), None)
     return None
+
+
+def _describes_a_value(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in _TYPES

@@ -146,6 +146,8 @@ class _OpenRouterReasoning(msgspec.Struct, forbid_unknown_fields=True):
     enabled: bool | None = None
     effort: str | None = None
     max_tokens: int | None = None
+    exclude: bool | None = None
+    summary: str | None = None  # the whole reasoning is sent, so no summary is needed
 
 
 class _Thinking(msgspec.Struct):
@@ -153,7 +155,7 @@ class _Thinking(msgspec.Struct):
 
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
-    think: bool | None = None
+    think: bool | Literal["low", "medium", "high"] | None = None
     thinking: bool | _AnthropicThinking | None = None
     reasoning: _OpenRouterReasoning | None = None
 
@@ -166,6 +168,10 @@ def _translate_thinking(fields: dict[str, Any]) -> None:
     except msgspec.ValidationError as error:
         raise InvalidJob(shown(error, 200)) from None
     reasoning, thinking = asked.reasoning or _OpenRouterReasoning(), asked.thinking
+    if reasoning.exclude:
+        raise InvalidJob("`reasoning.exclude` is not supported. Leave it out, or set it to false.")
+    if isinstance(asked.think, str):
+        asked.reasoning_effort, asked.think = asked.reasoning_effort or asked.think, None
     budget = reasoning.max_tokens
     if isinstance(thinking, _AnthropicThinking):
         budget, thinking = thinking.budget_tokens, thinking.type != "disabled"
@@ -179,6 +185,8 @@ def _translate_thinking(fields: dict[str, Any]) -> None:
         if switch is not None:
             implied["enable_thinking"] = switch
     if implied and isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
+        if "thinking" in variables:  # which is the same switch
+            implied.pop("enable_thinking", None)
         fields["chat_template_kwargs"] = implied | variables
 
 
@@ -187,6 +195,9 @@ def _translate_constraint(fields: dict[str, Any]) -> None:
     if not isinstance(given, Mapping):
         raise InvalidJob("Expected `object` - at `$.structured_outputs`")
     form = {kind: value for kind, value in given.items() if value is not None}
+    for switch in ("disable_any_whitespace", "disable_additional_properties", "disable_fallback"):
+        if form.get(switch) is False:
+            del form[switch]
     for kind in ("json", "regex", "choice"):
         if f"guided_{kind}" in fields:
             if form:

@@ -38,8 +38,8 @@ def translate_messages(messages: Any) -> Any:
             _gather_reasoning(message)
         elif (reasoning := message.pop("reasoning_content", None)) is not None:
             message.setdefault("reasoning", reasoning)
-        if (refusal := message.pop("refusal", None)) is not None:
-            message.setdefault("content", refusal)
+        if (refusal := message.pop("refusal", None)) not in (None, ""):
+            message["content"] = _with_refusal(message.get("content"), refusal)
         for name in ("tool_calls", "images"):
             if message.get(name) == []:
                 del message[name]
@@ -95,12 +95,23 @@ def _is_bare_schema(value: Any) -> bool:
     return "schema" not in value and stray_key(value) is None
 
 
+def _with_refusal(content: Any, refusal: Any) -> Any:
+    if not content or content == refusal:
+        return refusal
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return [*parts, {"type": "text", "text": refusal}]
+
+
 def _gather_reasoning(message: dict[str, Any]) -> None:
     copies = [message.pop(name) for name in _REASONING_COPIES if name in message]
     parts = _objects_in(message.get("content"))
     if thoughts := [part for part in parts if part.get("type") in _REASONING_PARTS]:
         copies.append(thoughts)
-        message["content"] = [part for part in parts if part.get("type") not in _REASONING_PARTS]
+        message["content"] = [
+            part
+            for part in message["content"]
+            if not (isinstance(part, dict) and part.get("type") in _REASONING_PARTS)
+        ]
     texts = [_text_in(copy) for copy in copies]
     if any(texts) or "" in copies:
         message["reasoning"] = next(filter(None, texts), "")
