@@ -293,3 +293,15 @@ def test_with_one_call_allowed_the_finish_reason_goes_by_that_call(first, reason
     transcriber = Transcriber("job", JobFacts(tools=[{"function": {}}], parallel_tool_calls=False))
     events = [event for record in records for event in transcriber.events_of(record)]
     assert transcriber.result_of(events).finish_reason == reason
+
+
+@pytest.mark.parametrize("schedule", [EVERY_TOKEN, [(3, "takeover")], ALL_AT_ONCE])
+def test_stop_strings_skip_reasoning_and_headers_that_follow_content(schedule):
+    model = ByteModel()
+    messages = {"commentary": "Let me see", "analysis": "a. b", "final": "Four. Five"}
+    text = "<|end|><|start|>assistant".join(
+        f"<|channel|>{channel}<|message|>{body}" for channel, body in messages.items()
+    )
+    plan = reasoning_plan(model, "openai_gptoss", [".", "assistant"])
+    result = parsed(generate(model, plan, ids_of(model, text), schedule))
+    assert (result.reasoning, result.content) == ("a. b", "Let me see\nFour")

@@ -11,6 +11,8 @@ from tests.durability.proxy import runs
 from tests.support import echo_job, wait_until
 from unspool import Client, InvalidJob, QueueFull
 from unspool.broker import scripts
+from unspool.broker.jobs import Jobs
+from unspool_workers.openai_api.choices import submissions_for
 
 
 async def fill(client, job):
@@ -153,6 +155,13 @@ async def test_what_can_never_fit_is_refused_by_name_and_the_rest_still_fits(cli
         await client.submit(echo_job("a" * (8 << 20), lane="batch"))
     assert server.redis.keys("*:job:*") == []
     await client.submit(echo_job("a" * (8 << 20)))
+
+
+async def test_the_answers_of_all_choices_must_fit_too(deployment, server):
+    server.redis.config_set("maxmemory", "32mb")
+    choices = submissions_for(echo_job("a", max_tokens=4000), "many", 128)
+    with pytest.raises(InvalidJob, match=r"never fit.*lower `n`"):
+        await Jobs(deployment).submit_all(choices)
 
 
 async def test_status_shows_a_closed_lane(client, server, processes):

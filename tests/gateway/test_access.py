@@ -39,7 +39,14 @@ def test_an_empty_key_or_one_with_spaces_stops_the_start(keys_with, name, value)
 
 
 @pytest.mark.parametrize(
-    "name", ["UNSPOOL_API_KEY", "UNSPOOL_KEY", "UNSPOOL_GATEWAY_API_KEYS", "UNSPOOL_SERVE_APIKEY"]
+    "name",
+    [
+        "UNSPOOL_API_KEY",
+        "UNSPOOL_KEY",
+        "UNSPOOL_GATEWAY_API_KEYS",
+        "UNSPOOL_SERVE_APIKEY",
+        "UNSPOOL_API_TOKEN",
+    ],
 )
 def test_a_key_under_an_unknown_name_stops_the_start(keys_with, name):
     with pytest.raises(click.UsageError, match=f"{name} is set"):

@@ -107,7 +107,9 @@ def _is_same_request(body: bytes, submission: Submission) -> bool:
 
 
 def _bytes_of(submissions: Sequence[Submission]) -> int:
-    return sum(each.bytes_at_start for each in submissions)
+    """As if they came one by one, each after the others had reserved room for their answers."""
+    reserved = sum(each.bytes_to_reserve for each in submissions[:-1])
+    return reserved + sum(each.bytes_at_start for each in submissions)
 
 
 def _error_for(refusal: list[Any], submissions: Sequence[Submission]) -> UnspoolError:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 from collections.abc import Callable, Coroutine
 from functools import wraps
 from types import FrameType
@@ -19,6 +20,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Decorator = Callable[[_Function], _Function]
 
 _INTERRUPTED = 128 + signal.SIGINT
+# A model's step gives up the interpreter thousands of times. At Python's usual 5 ms, a thread that
+# prepares a large request would keep it waiting for seconds.
+_SWITCH_INTERVAL = 50e-6
 
 
 def options(*decorators: Decorator[Any]) -> Decorator[Any]:
@@ -59,6 +63,7 @@ def async_command(function: Callable[..., Coroutine[Any, Any, int | None]]) -> C
         for name, value in context.find_root().params.items():
             given[name] = given.get(name) or value
         set_up_logging(given.pop("log_level") or "info", given.pop("log_format") or "text")
+        sys.setswitchinterval(_SWITCH_INTERVAL)
         try:
             context.exit(uvloop.run(_interruptible(function(**given))) or 0)
         except UnspoolError as error:

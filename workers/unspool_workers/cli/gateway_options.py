@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 _KEY_VARIABLES = ("UNSPOOL_GATEWAY_API_KEY", "UNSPOOL_SERVE_API_KEY")
 _VLLM_KEY_VARIABLE = "VLLM_API_KEY"
-_LOOKS_LIKE_A_KEY = re.compile(r"UNSPOOL_(?!\w+_UPSTREAM_API_KEY$).*(API_?KEY|(?<=_)KEYS?$)", re.I)
+_LOOKS_LIKE_A_KEY = re.compile(
+    r"UNSPOOL_(?!\w+_UPSTREAM_API_KEY$).*(API_?KEY|(?<=_)KEYS?$|(API|AUTH|ACCESS)_?TOKEN)", re.I
+)
 
 
 class _Port(click.Option):
