@@ -13,7 +13,7 @@ from typing import Any
 
 # Digits pass unchanged through any filter of a template, and no caller can guess these.
 MARK = f"{secrets.randbits(128):039}"
-_CHUNK_LENGTH = 128 << 10  # other threads can run only between two searches
+_CHUNK_LENGTH = 2 << 10  # other threads can run only between two searches
 
 
 class ControlTokens:
