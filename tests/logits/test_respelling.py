@@ -117,6 +117,17 @@ def test_pydantic_s_everyday_types_are_enforced(kind, good, bad):
     assert not allows_value(model.model_json_schema(), bad)
 
 
+@pytest.mark.parametrize("calls", ["hermes", "glm47", "pythonic", "gemma4"])
+def test_a_const_must_be_in_the_enum_beside_it(calls):
+    def strict(enum):
+        tools = [tool("f", holding({"const": "a", "enum": enum}), strict=True)]
+        return compiled(Constraint(tools=tools, forces_a_call=True), calls)
+
+    assert strict(["a", "b"])
+    with pytest.raises(Unenforceable):
+        strict(["b"])
+
+
 def test_a_tagged_format_enforces_look_ahead_too():
     constraint = Constraint(tools=[tool("f", holding(EMAIL), strict=True)], forces_a_call=True)
     grammar = compiled(constraint, "glm47")

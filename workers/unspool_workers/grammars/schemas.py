@@ -37,6 +37,8 @@ def leaves(schema: Any, root: Schema, fuel: Iterator[int] | None = None) -> list
         raise Unenforceable("`pattern` is not supported there, in this tool format")
     check_keywords({**schema, "type": "any"}, "enum", "const")
     values = [schema["const"]] if "const" in schema else schema["enum"]
+    if "const" in schema and "enum" in schema:  # compared as text, since True equals 1 in Python
+        values = values if repr(schema["const"]) in map(repr, schema["enum"]) else []
     found = [{"type": _type_of(value), "const": value} for value in values]
     types = [*types, *(["integer"] if "number" in types else [])]
     return [leaf for leaf in found if leaf["type"] in types]
