@@ -22,6 +22,7 @@ from tests.durability.proxy import runs
 from tests.support import RedisServer, echo_job, wait_until
 from unspool import Client, JobNotFound, StreamLost, Unavailable
 from unspool.broker import link, scripts
+from unspool.broker.monitoring import Monitor
 from unspool.broker.outages import Outages
 
 LEASE = 2.0
@@ -265,3 +266,27 @@ async def test_a_job_that_is_being_written_to_is_renewed_before_its_lease_ends(f
     await client.cancel(watcher.job_id)
 
     assert (await client.result(watcher.job_id)).attempts == 1
+
+
+async def test_status_just_after_a_stall_shows_the_fleet_at_work(fleet, client, deployment, server):
+    generator = fleet.generator(rate=100, lease=LEASE)
+    await fleet.up(generator, fleet.parser(LEASE))
+    await (await watch(client, echo_job(ENDLESS))).sees()
+    monitor = Monitor(deployment)
+
+    server.process.send_signal(signal.SIGSTOP)
+    generator.send_signal(signal.SIGSTOP)  # so that the monitor is certain to reach Redis first
+    await asyncio.sleep(2 * LEASE)
+    server.process.send_signal(signal.SIGCONT)
+    asyncio.get_running_loop().call_later(0.2, generator.send_signal, signal.SIGCONT)
+    status = await monitor.status()
+
+    assert [worker.role for worker in status.workers] == ["generator", "parser"]
+    assert [(queue.queued, queue.running) for queue in status.queues] == [(0, 1), (0, 0)]
+
+    generator.kill()
+    await asyncio.sleep(2 * LEASE)
+    status = await monitor.status()
+
+    assert [worker.role for worker in status.workers] == ["parser"]
+    assert [(queue.queued, queue.running) for queue in status.queues] == [(1, 0), (0, 0)]

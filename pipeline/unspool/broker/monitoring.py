@@ -18,6 +18,7 @@ UNSERVED = "(unserved)"  # stands for the names that no generator has announced,
 
 _KEYS_PER_SCAN = 2000
 _MAX_STRAYS = 20
+_TIME_TO_REPORT = 1.5  # seconds in which a live worker announces itself and renews its leases
 
 
 class Queue(msgspec.Struct):
@@ -62,7 +63,15 @@ class Monitor:
             raise Unavailable(f"Redis at {link.address} does not answer.") from None
 
     async def status(self) -> Status:
+        """Just after Redis has stalled, live workers look dead. They get time to report first."""
         await self._deployment.look_for_layout()
+        status = await self._snapshot()
+        if await self._deployment.shards[0].run(scripts.SILENCE):
+            await asyncio.sleep(_TIME_TO_REPORT)
+            status = await self._snapshot()
+        return status
+
+    async def _snapshot(self) -> Status:
         known = set(await self._deployment.known_models())
         workers = sorted(await self._deployment.workers(), key=lambda w: (w.role, w.model, w.name))
         queues: dict[tuple[str, str], Queue] = {}

@@ -1,13 +1,23 @@
 -- Say that a worker lives for `ttl` more milliseconds; 0 says that it has left.
 local name, announcement, ttl, model = unpack(ARGV)
-local workers = base .. 'workers'
+local workers, due = base .. 'workers', base .. 'workers:due'
 
+local DUE_AFTER = 2000 -- ms; workers announce themselves every second
+local LONGEST_STALL = 3600000 -- ms
+
+-- After Redis has stalled, the first worker back leaves word that the others may be about to follow.
+if redis.call('ZREMRANGEBYSCORE', due, 0, now) > 0 then
+  redis.call('SET', base .. 'workers:silence', '', 'PX', DUE_AFTER)
+end
 redis.call('ZREMRANGEBYSCORE', workers, 0, now)
 if ttl == '0' then
   redis.call('ZREM', workers, name)
+  redis.call('ZREM', due, name)
   return redis.call('DEL', base .. 'worker:' .. name)
 end
 redis.call('SET', base .. 'worker:' .. name, announcement, 'PX', ttl)
 redis.call('ZADD', workers, now + ttl, name)
 if redis.call('PTTL', workers) < tonumber(ttl) then redis.call('PEXPIRE', workers, ttl) end
+redis.call('ZADD', due, now + DUE_AFTER, name)
+redis.call('PEXPIRE', due, LONGEST_STALL)
 if model ~= '' then redis.call('SADD', base .. 'models', model) end
