@@ -17,6 +17,11 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     chat_template_kwargs: dict[str, Any] | None = None
     in_reasoning: bool | None = None
 
+    @property
+    def has_channels(self) -> bool:
+        """Whether the reply is a series of Harmony's messages."""
+        return self.reasoning_parser == "openai_gptoss"
+
     def reasoning_tokens(self, tokenizer: Tokenizer) -> ReasoningTokens:
         return ReasoningTokens(
             self.reasoning_parser,

@@ -39,9 +39,11 @@ class Draft:
         self._is_watching = not self._watch.has_ended
         self._stop_strings = None
         if plan.stop_strings:
-            has_channels = params.reply_format.reasoning_parser == "openai_gptoss"
             self._stop_strings = StopStrings(
-                plan.stop_strings, self._watch, reasoning.answer_opener, has_channels
+                plan.stop_strings,
+                self._watch,
+                reasoning.answer_opener,
+                params.reply_format.has_channels,
             )
         self._cached_tokens = 0
         self._stop_ids = _shared_set(*params.stop_token_ids)

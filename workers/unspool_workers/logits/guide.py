@@ -29,7 +29,7 @@ class Guide:
         self._call_opener = calls.opener if calls and reasoning and reasoning.ended_by_call else ""
         self._drafted_calls = calls if reasoning and reasoning.may_end_in_calls else None
         # Harmony's reasoning is one message among others, so its grammar covers the whole reply.
-        self._has_channels = reply.reasoning_parser == "openai_gptoss"
+        self._has_channels = reply.has_channels
         self._matcher: Matcher | None = None
         if params.constraint:
             if self._watch.has_ended or self._has_channels:

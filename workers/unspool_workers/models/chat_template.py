@@ -35,13 +35,14 @@ class ChatTemplate:
         fitted_tools = self._fit_tools(tools, switches)
         render = partial(self._apply, switches=switches, tools=fitted_tools, continues=continues)
         turns = Fitting(render, continues).fit(results_in_call_order(turns))
-        tagged, _ = outline(without_repeats(turns))
-        if tools and render(tagged) == render(tagged, tools=None):
-            raise JobFailure(
-                "invalid_request",
-                "This model's chat template drops `tools`, so the model would never see them. "
-                "Start the generator with a --chat-template that renders them.",
-            )
+        if tools:
+            tagged, _ = outline(without_repeats(turns))
+            if render(tagged) == render(tagged, tools=None):
+                raise JobFailure(
+                    "invalid_request",
+                    "This model's chat template drops `tools`, so the model would never see them. "
+                    "Start the generator with a --chat-template that renders them.",
+                )
         if not (text := render(turns)):
             raise JobFailure("invalid_request", "The chat template rendered an empty prompt.")
         return text

@@ -87,7 +87,8 @@ class HfModel(Model):
             f"{name} {self.config.model_type}", self.template.source, self.template.sample
         )
         # Not all markers are flagged as special: DeepSeek's for roles, or Qwen's for results.
-        plain, markup = self.template.plain_conversation(), self._markup()
+        plain = self.template.plain_conversation()
+        markup = markup_of(self.reasoning_parser, self.tool_call_parser)
         texts = [token.content for token in added.values() if not token.special]
         markers = [text for text in texts if text.strip() and not text[0].isalnum()]
         roles = [marker for marker in markers if marker in plain and marker not in markup]
@@ -101,9 +102,10 @@ class HfModel(Model):
         marked = self._spellings.marked
         turns = turns_of(job.messages)
         reasoning = find_formats(self.reasoning_parser, None)[0] or ReasoningFormat()
-        for turn in turns[:-1] if job.continue_final_message else turns:
-            if turn["role"] == "assistant" and reasoning.closer in self.template.source:
-                turn["content"] = _with_mentions_kept(turn, reasoning)
+        if reasoning.closer in self.template.source:
+            for turn in turns[:-1] if job.continue_final_message else turns:
+                if turn["role"] == "assistant":
+                    turn["content"] = _with_mentions_kept(turn, reasoning)
         reasons = (job.reasoning_parser or self.reasoning_parser) not in (None, "none")
         variables = self.template.variables.for_template(job.chat_template_kwargs or {}, reasons)
         text = self.template.render(
@@ -115,10 +117,8 @@ class HfModel(Model):
         self._refuse_if_far_too_long(text)
         return Prompt(encode(self.tokenizer.backend_tokenizer, text), text.replace(MARK, ""))
 
-    def _markup(self, job: Job | None = None) -> str:
+    def _markup(self, job: Job) -> str:
         names = (self.reasoning_parser, self.tool_call_parser)
-        if job is None:
-            return markup_of(*names)
         markup = markup_of(*names, job.reasoning_parser, job.tool_call_parser)
         return f"{markup} {self._other_markup}"
 
