@@ -7,8 +7,8 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.report import print_ceiling, print_machine
-from tests.batch.support import answers_in, write_requests
-from tests.support import fresh_redis
+from tests.support.batch_files import answers_in, write_requests
+from tests.support.servers import fresh_redis
 
 GROWTH_TARGET = 1.2  # peak memory on the longer file, over that on the shorter
 

@@ -14,10 +14,10 @@ import psutil
 import uvloop
 
 from benchmarks.report import print_ceiling, print_machine
-from tests.support import Processes, RedisServer, echo_job, fresh_redis, wait_until
+from tests.support.servers import Processes, RedisServer, echo_job, fresh_redis, wait_until
 from unspool import Client, Content
-from unspool.broker.deployment import Deployment
-from unspool_workers.service import DEFAULT_LEASE
+from unspool.broker.store.deployment import Deployment
+from unspool_workers.runtime.worker import DEFAULT_LEASE
 
 TRIALS = 3
 ENDLESS = "x" * 100_000

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from time import monotonic
 
 from benchmarks.report import print_machine, print_table
-from tests.support import Processes, RedisServer, echo_job
+from tests.support.servers import Processes, RedisServer, echo_job
 from unspool import Client, Content
 
 STREAMS, TOKENS, RATE = 256, 500, 100

@@ -13,8 +13,8 @@ import psutil
 import uvloop
 
 from benchmarks.report import print_machine
-from tests.gateway.support import ask, url_of
-from tests.support import Processes, RedisServer, fresh_redis, wait_until
+from tests.support.gateway import ask, url_of
+from tests.support.servers import Processes, RedisServer, fresh_redis, wait_until
 
 STREAMS_TARGET = 2000
 CONNECTIONS_TARGET = 10

@@ -11,8 +11,8 @@ from time import monotonic
 import httpx2
 
 from benchmarks.report import print_ceiling, print_machine
-from tests.gateway.support import ask, url_of
-from tests.support import fresh_redis
+from tests.support.gateway import ask, url_of
+from tests.support.servers import fresh_redis
 from unspool_schemas.limits import MAX_JOB_BYTES, MAX_VALUES
 
 TARGET = 0.25  # seconds

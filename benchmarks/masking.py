@@ -13,11 +13,11 @@ import torch
 from lmformatenforcer import JsonSchemaParser, TokenEnforcer, TokenEnforcerTokenizerData
 
 from benchmarks.report import print_machine, print_table, print_verdict
-from tests.logits.schemas import array, record
-from tests.small_model import config_for, small_model
+from tests.support.json_schemas import array, record
+from tests.support.small_model import config_for, small_model
 from unspool_workers.logits import BatchUpdate, SamplingParams
-from unspool_workers.logits.guidance import Guidance, vocabulary_for
-from unspool_workers.logits.guide import Guide, allows
+from unspool_workers.logits.constraint_processor import ConstraintProcessor, vocabulary_for
+from unspool_workers.logits.constraint_state import ConstraintState, allows
 from unspool_workers.params import Constraint
 
 ROUNDS = 9
@@ -38,7 +38,7 @@ DOCUMENT = {
 
 def mask_pass(ids, config):
     output, seconds = [], 0
-    guide = Guide(vocabulary_for(config), PARAMS, output)
+    guide = ConstraintState(vocabulary_for(config), PARAMS, output)
     for token_id in ids:
         began = time.thread_time()
         mask = guide.mask()
@@ -49,7 +49,7 @@ def mask_pass(ids, config):
 
 
 def applied_pass(ids, config):
-    guidance, output = Guidance(config, torch.device("cpu"), False), []
+    guidance, output = ConstraintProcessor(config, torch.device("cpu"), False), []
     logits, seconds = torch.zeros(1, config.vocab_size), 0
     guidance.update_state(BatchUpdate(1, [], [(0, PARAMS, [], output)], []))
     for token_id in ids:

@@ -21,7 +21,7 @@ from redis.utils import HIREDIS_AVAILABLE
 from benchmarks import pipeline_naive
 from benchmarks.pipeline_stamps import Stamps
 from benchmarks.report import percentile, print_machine, print_table, print_verdict
-from tests.support import echo_job, fresh_redis
+from tests.support.servers import echo_job, fresh_redis
 from unspool import Client, Content, Event, Job, Usage
 from unspool_schemas.results import build_result
 from unspool_workers.generator.publisher import ENTRIES_PER_SECOND, INTERACTIVE_INTERVAL

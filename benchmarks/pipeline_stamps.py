@@ -8,12 +8,12 @@ from time import monotonic
 import msgspec
 import uvloop
 
-from unspool.broker.deployment import Deployment
+from unspool.broker.store.deployment import Deployment
 from unspool_workers.engines.base import Output, Request
 from unspool_workers.engines.echo import EchoEngine
 from unspool_workers.generator.worker import Generator
 from unspool_workers.models.byte_model import ByteModel
-from unspool_workers.service import run_until_signalled
+from unspool_workers.runtime.worker import run_until_signalled
 
 
 class Stamps(msgspec.Struct):

@@ -18,10 +18,10 @@ from time import monotonic
 import uvloop
 
 from benchmarks.report import print_machine, print_table, print_verdict
-from tests.support import echo_job, fresh_redis, wait_until
+from tests.support.servers import echo_job, fresh_redis, wait_until
 from unspool import Client, Content
-from unspool.broker.deployment import Deployment
-from unspool.broker.layout import MAX_SHARDS
+from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.layout import MAX_SHARDS
 
 LINEAR_TARGET = 0.9
 EVEN_TARGET = 0.8  # the least loaded worker's jobs, against the mean

@@ -13,8 +13,8 @@ import torch
 import uvloop
 
 from benchmarks.report import print_machine, print_table, print_verdict
-from tests.small_model import question, small_model, weights
-from tests.support import SMALL_MODEL, fresh_redis
+from tests.support.servers import SMALL_MODEL, fresh_redis
+from tests.support.small_model import question, small_model, weights
 from unspool import Client
 
 JOBS, TOKENS, ROUNDS = 16, 48, 4

@@ -24,8 +24,8 @@ import torch
 import uvloop
 
 from benchmarks.report import percentile, print_machine, print_table, print_verdict
-from tests.engines.real_vllm import START_TIMEOUT, VllmServe
-from tests.support import SMALL_MODEL, free_port, fresh_redis, wait_until
+from tests.support.real_vllm import START_TIMEOUT, VllmServe
+from tests.support.servers import SMALL_MODEL, free_port, fresh_redis, wait_until
 
 TARGET = 0.95
 _WORDS = "the tide turns at noon and the boats leave before it falls again".split()  # noqa: SIM905

@@ -16,9 +16,9 @@ from time import monotonic
 from rich.console import Console
 
 from unspool import Client, Content, Job, UnspoolError
-from unspool.broker.deployment import Deployment
-from unspool_workers.escaping import printable
+from unspool.broker.store.deployment import Deployment
 from unspool_workers.local_redis import throwaway_redis
+from unspool_workers.runtime.escaping import printable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = {

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Build the images and run tests/compose on them. No image is pulled: the base is made here, from
+# Build the images and run tests/system/test_compose.py on them. No image is pulled: the base is made here, from
 # Debian's packages and a folder of wheels. That needs Linux, Docker, and root for debootstrap.
 # TEST_COMPOSE_TORCH=1 also builds the torch image, which takes about 15 GB, and runs a model in it.
 set -euo pipefail
@@ -53,4 +53,4 @@ trap 'docker rmi "$base" >/dev/null' EXIT
 $sudo nice tar -c --exclude './var/cache/apt' -C "$root" . -C "$wheels" wheels |
     docker import --change 'ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels' \
         --change 'ENV PATH=/usr/sbin:/usr/bin' - "$base"
-TEST_BASE_IMAGE=$base nice "$python" -m pytest -q -m compose tests/compose "$@"
+TEST_BASE_IMAGE=$base nice "$python" -m pytest -q -m compose tests/system/test_compose.py "$@"

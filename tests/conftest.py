@@ -3,9 +3,11 @@ from contextlib import aclosing
 
 import pytest
 
-from tests.support import Processes, RedisServer
+from tests.support.fleet import Fleet
+from tests.support.proxy import Proxy
+from tests.support.servers import Processes, RedisServer
 from unspool import Client
-from unspool.broker.deployment import Deployment
+from unspool.broker.store.deployment import Deployment
 
 for name in [name for name in os.environ if name.startswith("UNSPOOL_")]:
     del os.environ[name]  # so that no test can reach a developer's own deployment
@@ -33,3 +35,14 @@ async def client(server):
 async def deployment(server):
     async with aclosing(await Deployment.connect(server.url, None)) as deployment:
         yield deployment
+
+
+@pytest.fixture
+def fleet(processes, deployment):
+    return Fleet(processes, deployment)
+
+
+@pytest.fixture
+async def proxy(server):
+    async with Proxy(server.port) as proxy:
+        yield proxy

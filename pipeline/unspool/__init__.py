@@ -1,6 +1,6 @@
 """Durable, resumable LLM streams: what producers and consumers import."""
 
-from unspool.broker.feed import Delivery
+from unspool.broker.client.subscription import Delivery
 from unspool.client import Client
 from unspool.sync_client import SyncClient
 from unspool_schemas import (

@@ -6,11 +6,11 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Self
 
-from unspool.broker.deployment import Deployment
-from unspool.broker.events import Events
-from unspool.broker.feed import Delivery, Subscription
-from unspool.broker.jobs import Jobs
-from unspool.broker.vacancies import Vacancies
+from unspool.broker.client.connection import Vacancies
+from unspool.broker.client.events import Events
+from unspool.broker.client.jobs import Jobs
+from unspool.broker.client.subscription import Delivery, Subscription
+from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Event, Job, Result, Unavailable
 from unspool_schemas.results import JobState
 
@@ -122,7 +122,7 @@ class Client:
                 raise Unavailable("This client has been closed.")
             if self._connection is None:
                 deployment = await Deployment.connect(
-                    self._url, self._prefix, patience=self._reconnect_for, shards=None
+                    self._url, self._prefix, retry_for=self._reconnect_for, shards=None
                 )
                 events = Events(deployment, on_wait=Vacancies(deployment).warn)
                 self._connection = _Connection(deployment, Jobs(deployment), events)

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import uvloop
 
-from unspool.broker.feed import Delivery
+from unspool.broker.client.subscription import Delivery
 from unspool.client import Client
 from unspool_schemas import Event, Job, Result, Unavailable
 from unspool_schemas.results import JobState
@@ -41,7 +41,7 @@ class SyncClient:
         self._is_closed = False
         self._closing = threading.Lock()  # so that no call reaches a loop that has stopped
         self._calls: set[asyncio.Task[Any]] = set()
-        self._farewells: set[asyncio.Task[None]] = set()
+        self._closing_tasks: set[asyncio.Task[None]] = set()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="unspool", daemon=True)
         self._thread.start()
@@ -136,15 +136,15 @@ class SyncClient:
                 await items.aclose()
 
         task = self._loop.create_task(close())
-        self._farewells.add(task)
-        task.add_done_callback(self._farewells.discard)
+        self._closing_tasks.add(task)
+        task.add_done_callback(self._closing_tasks.discard)
 
     async def _wind_down(self) -> None:
         for call in self._calls:
             if not call.cancelling():
                 call.cancel()
         # Subscribers that are leaving still need the connection, to hand their results back.
-        await asyncio.gather(*self._calls, *self._farewells, return_exceptions=True)
+        await asyncio.gather(*self._calls, *self._closing_tasks, return_exceptions=True)
         await self._client.close()
         await self._loop.shutdown_asyncgens()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from unspool_schemas.json_checks import too_many_values
 from unspool_schemas.limits import MAX_DIGITS, MAX_VALUES
-from unspool_schemas.shapes import too_many_values
 
 _CHUNK_LENGTH = 256 << 10
 

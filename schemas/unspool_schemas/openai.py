@@ -9,8 +9,8 @@ from unspool_schemas import openai_parts
 from unspool_schemas.chat import NamedToolChoice
 from unspool_schemas.errors import InvalidJob
 from unspool_schemas.job import Job
+from unspool_schemas.json_checks import check_values, shown
 from unspool_schemas.json_text import read_json
-from unspool_schemas.shapes import check_values, shown
 from unspool_schemas.validation import job_from_fields
 
 # These cannot change the answer.

@@ -9,8 +9,8 @@ import msgspec
 from unspool_schemas import limits
 from unspool_schemas.errors import InvalidJob, UnknownField
 from unspool_schemas.job import Job
+from unspool_schemas.json_checks import check_names, check_values, shown
 from unspool_schemas.json_schema import stray_key
-from unspool_schemas.shapes import check_names, check_values, shown
 
 _JOB_ID = re.compile(rf"\w[\w.:-]{{0,{limits.MAX_ID_LENGTH - 1}}}", re.ASCII)
 _TOOL_NAME = re.compile(r"[\w.-]+")

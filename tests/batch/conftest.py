@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import echo_pipeline
+from tests.support.servers import echo_pipeline
 from unspool_workers.batch.runner import run_batch
 
 

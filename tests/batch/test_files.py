@@ -5,10 +5,10 @@ import json
 import pytest
 from openai.types.chat import ChatCompletion
 
-from tests.batch.support import answers_in, request_line, rows_in, write_requests
-from tests.support import ROOT, SMALL_MODEL
-from unspool_workers.batch import requests
-from unspool_workers.batch.requests import BatchError
+from tests.support.batch_files import answers_in, request_line, rows_in, write_requests
+from tests.support.servers import ROOT, SMALL_MODEL
+from unspool_workers.batch import input_file
+from unspool_workers.batch.input_file import BatchError
 
 TEXTS = {"a": "plain", "潮": "日本語 🌊 עברית", "c": "one\u2028line\x85still"}
 FILE = "".join(request_line(*item) for item in TEXTS.items())
@@ -50,7 +50,7 @@ async def test_a_row_holds_a_chat_completion_and_nothing_is_left(echo, run, sour
 
 
 async def test_bad_lines_become_error_rows_and_the_rest_run(echo, run, source, out, monkeypatch):
-    monkeypatch.setattr(requests, "MAX_LINE_LENGTH", 5000)
+    monkeypatch.setattr(input_file, "MAX_LINE_LENGTH", 5000)
     bad = [
         (b'{"custom_id": "cut', None, "one whole JSON object"),
         (b"[1]", None, "one whole JSON object"),

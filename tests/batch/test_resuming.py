@@ -8,13 +8,13 @@ from contextlib import suppress
 
 import pytest
 
-from tests.batch.support import answer_in, answers_in, request_line, rows_in, write_requests
-from tests.support import echo_generator, echo_pipeline, wait_until
-from unspool.broker.monitoring import Monitor
-from unspool_workers.batch.ledger import Ledger
-from unspool_workers.batch.requests import BatchError
+from tests.support.batch_files import answer_in, answers_in, request_line, rows_in, write_requests
+from tests.support.servers import echo_generator, echo_pipeline, wait_until
+from unspool.broker.client.monitoring import Monitor
+from unspool_workers.batch.input_file import BatchError
+from unspool_workers.batch.output_file import OutputFile
 from unspool_workers.parser.worker import ParserWorker
-from unspool_workers.service import running
+from unspool_workers.runtime.worker import running
 
 TEXTS = {f"q{number}": f"answer {number}" for number in range(30)}
 
@@ -57,15 +57,15 @@ async def test_killed_again_and_again_it_generates_each_request_once(
 async def test_a_kill_between_a_row_and_its_deletion_loses_nothing(
     echo, run, source, out, server, deployment, monkeypatch, lost_bytes
 ):
-    def append_and_die(ledger, rows):
-        append(ledger, rows)
+    def append_and_die(output_file, rows):
+        append(output_file, rows)
         out.write_bytes(out.read_bytes()[: -lost_bytes or None])
         raise Killed
 
-    append = Ledger.append
+    append = OutputFile.append
     source.write_text("".join(request_line(*item, n=2) for item in TEXTS.items()))
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Ledger, "append", append_and_die)
+        patch.setattr(OutputFile, "append", append_and_die)
         await run()
 
     assert await run() == 0
@@ -76,14 +76,14 @@ async def test_a_kill_between_a_row_and_its_deletion_loses_nothing(
 async def test_nothing_is_submitted_while_rows_pile_up_behind_a_slow_disk(
     echo, run, source, out, server, monkeypatch
 ):
-    def append_slowly(ledger, rows):
-        monkeypatch.setattr(Ledger, "append", append)
+    def append_slowly(output_file, rows):
+        monkeypatch.setattr(OutputFile, "append", append)
         time.sleep(0.3)
         meanwhile.extend(jobs_in(server))
-        append(ledger, rows)
+        append(output_file, rows)
 
-    append, meanwhile = Ledger.append, []
-    monkeypatch.setattr(Ledger, "append", append_slowly)
+    append, meanwhile = OutputFile.append, []
+    monkeypatch.setattr(OutputFile, "append", append_slowly)
     source.write_text("A bad line has its row at once.\n" * 100 + request_line("good", "fine"))
     assert await run(max_jobs=1024) == 100
     assert meanwhile == []

@@ -7,12 +7,12 @@ from hashlib import blake2b
 
 import pytest
 
-from tests.batch.support import answers_in, request_line, rows_in, write_requests
 from tests.batch.test_resuming import TEXTS, generated, jobs_in
-from tests.support import echo_job, echo_pipeline, wait_until
-from unspool_workers.batch.ledger import Ledger
+from tests.support.batch_files import answers_in, request_line, rows_in, write_requests
+from tests.support.servers import echo_job, echo_pipeline, wait_until
+from unspool_workers.batch.input_file import BatchError
+from unspool_workers.batch.output_file import OutputFile
 from unspool_workers.batch.progress import time_left
-from unspool_workers.batch.requests import BatchError
 
 
 def files_beside(out):
@@ -64,19 +64,19 @@ async def test_resuming_appends_in_place_and_leaves_no_other_file(echo, run, sou
 async def test_rows_lost_to_another_program_are_noticed(
     echo, run, source, out, monkeypatch, meddle
 ):
-    def append_and_meddle(ledger, rows):
-        append(ledger, rows)
-        if ledger.done == 2:
+    def append_and_meddle(output_file, rows):
+        append(output_file, rows)
+        if output_file.done == 2:
             first, _ = out.read_bytes().splitlines(keepends=True)
             if meddle in ("replace", "rename"):
                 out.rename(out.with_name("moved"))
             if meddle != "rename":
                 out.write_bytes(first + first if meddle == "overwrite" else first)
 
-    append = Ledger.append
+    append = OutputFile.append
     write_requests(source, TEXTS)
     with monkeypatch.context() as patch, pytest.raises(BatchError, match="Another program"):
-        patch.setattr(Ledger, "append", append_and_meddle)
+        patch.setattr(OutputFile, "append", append_and_meddle)
         await run(max_jobs=1)
     assert await run() == 0 and answers_in(out) == TEXTS
 

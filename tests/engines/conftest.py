@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engines.real_vllm import SHARED_OPTIONS, SMALL_VLLM, VllmServe
+from tests.support.real_vllm import SHARED_OPTIONS, SMALL_VLLM, VllmServe
 
 
 @pytest.fixture(scope="session")

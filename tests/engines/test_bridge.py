@@ -7,32 +7,36 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from tests.engines.processors import Obedient
-from tests.small_model import config_for
-from unspool_workers.engines.vllm.bridge import Bridge, Row
-from unspool_workers.engines.vllm.mailbox import Mailbox, Ticket
+from tests.support.processors import Obedient
+from tests.support.small_model import config_for
+from unspool_workers.engines.vllm.bridge import Bridge, BridgedRow
+from unspool_workers.engines.vllm.reports import BridgeRequest, ReportFolder
 from unspool_workers.params import SamplingParams
 
 END, WIDTH = 2, 400
 
 
 @pytest.fixture(scope="module")
-def mailbox(tmp_path_factory):
-    mailbox = Mailbox(tmp_path_factory.mktemp("mailbox"))
-    mailbox.put_settings(config_for(), [Obedient])
-    return mailbox
+def reports(tmp_path_factory):
+    reports = ReportFolder(tmp_path_factory.mktemp("mailbox"))
+    reports.put_settings(config_for(), [Obedient])
+    return reports
 
 
 @pytest.fixture(scope="module")
-def bridge(mailbox):
-    return Bridge(mailbox, torch.device("cpu"))
+def bridge(reports):
+    return Bridge(reports, torch.device("cpu"))
 
 
 @pytest.fixture
-def new_row(mailbox):
+def new_row(reports):
     def new_row(has_native_penalties=False, **settings):
         params = SamplingParams(stop_token_ids=[END], **settings)
-        row = Row(Ticket(boxes.enter_context(mailbox.new_box()), params, 2, has_native_penalties))
+        row = BridgedRow(
+            BridgeRequest(
+                boxes.enter_context(reports.request_folder()), params, 2, has_native_penalties
+            )
+        )
         row.extend([7, 8])
         return row
 
@@ -54,15 +58,15 @@ def test_each_row_keeps_its_state_as_rows_come_go_and_change_places(bridge, new_
                 row.extend(expected)
 
 
-def test_a_failed_row_is_made_to_end_and_its_cause_is_left_for_that_token(bridge, mailbox, new_row):
+def test_a_failed_row_is_made_to_end_and_its_cause_is_left_for_that_token(bridge, reports, new_row):
     bad, good = new_row(extra_args={"raise_at": 0}), new_row(extra_args={"count_from": 9})
     for position in range(2):
         logits = torch.zeros(2, WIDTH)
         bridge.apply(logits, {bad: 0, good: 1})
         assert logits[0].isfinite().nonzero().tolist() == [[END]]
         assert logits[1].argmax() == 9
-        assert "as ordered" in mailbox.take(bad.ticket.box, position).message
-        assert mailbox.take(good.ticket.box, position) is None
+        assert "as ordered" in reports.take(bad.request.folder_name, position).message
+        assert reports.take(good.request.folder_name, position) is None
         bad.extend([END])
 
 
@@ -73,9 +77,9 @@ def test_a_bias_that_vllm_applied_is_not_applied_again(bridge, new_row):
     assert logits[:, 5].tolist() == [0, 1.5]
 
 
-def test_a_row_whose_request_has_ended_leaves_nothing_behind(bridge, mailbox):
-    before = set(mailbox.folder.iterdir())
-    with mailbox.new_box() as box:
-        row = Row(Ticket(box, SamplingParams(), 0, False))
+def test_a_row_whose_request_has_ended_leaves_nothing_behind(bridge, reports):
+    before = set(reports.folder.iterdir())
+    with reports.request_folder() as folder_name:
+        row = BridgedRow(BridgeRequest(folder_name, SamplingParams(), 0, False))
     bridge.apply(torch.full((1, WIDTH), -math.inf), {row: 0})
-    assert row.failure and set(mailbox.folder.iterdir()) == before
+    assert row.failure and set(reports.folder.iterdir()) == before

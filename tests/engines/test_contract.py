@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 import pytest_asyncio
 
-from tests.engines.driving import Driver
-from tests.engines.real_vllm import SMALL_VLLM, START_TIMEOUT
-from tests.small_model import small_model, torch_engine
-from tests.support import SMALL_MODEL
+from tests.support.engine_driver import Driver
+from tests.support.real_vllm import SMALL_VLLM, START_TIMEOUT
+from tests.support.servers import SMALL_MODEL
+from tests.support.small_model import small_model, torch_engine
 from unspool_workers.engines.loading import default_engine, load_engine
 from unspool_workers.engines.options import EngineOptions
 

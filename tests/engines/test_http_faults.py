@@ -8,13 +8,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from tests.engines.driving import Driver
-from tests.small_model import small_model
-from tests.support import SMALL_MODEL, free_port, wait_until
+from tests.support.engine_driver import Driver
+from tests.support.servers import SMALL_MODEL, free_port, wait_until
+from tests.support.small_model import small_model
 from unspool_workers.engines.loading import load_engine
-from unspool_workers.engines.openai import engine as openai_engine
 from unspool_workers.engines.options import EngineOptions
-from unspool_workers.errors import SetupError
+from unspool_workers.engines.upstream import engine as upstream_engine
+from unspool_workers.runtime.errors import SetupError
 
 
 class Scripted:
@@ -54,8 +54,8 @@ class Scripted:
 
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
-    monkeypatch.setattr(openai_engine, "_POLL", 0.01)
-    monkeypatch.setattr(openai_engine, "HfModel", lambda *given, **named: copy(small_model()))
+    monkeypatch.setattr(upstream_engine, "_POLL", 0.01)
+    monkeypatch.setattr(upstream_engine, "HfModel", lambda *given, **named: copy(small_model()))
 
 
 @asynccontextmanager
@@ -145,12 +145,12 @@ async def test_a_job_without_max_tokens_leaves_sglang_the_room_that_it_reserves(
 async def test_an_outage_stalls_its_jobs_and_leaves_no_room_until_it_ends(monkeypatch):
     server = Scripted(503, [10, "stop"])
     async with driving(server, max_num_seqs=4) as driver:
-        monkeypatch.setattr(openai_engine, "_STALLED_AFTER", 0)
+        monkeypatch.setattr(upstream_engine, "_STALLED_AFTER", 0)
         server.is_down, engine = True, driver.engine
         await engine.add(driver.request())
         (output,) = await wait_until(engine.step)
         assert output.is_stalled and engine.room(3) == 0
-        monkeypatch.setattr(openai_engine, "_STALLED_AFTER", 10)
+        monkeypatch.setattr(upstream_engine, "_STALLED_AFTER", 10)
         server.is_down = False
         assert (await wait_until(engine.step))[0].token_ids == [10]
         assert engine.room(3) == 3

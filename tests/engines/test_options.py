@@ -9,7 +9,7 @@ import pytest
 from unspool_workers.cli import main
 from unspool_workers.engines import loading
 from unspool_workers.engines.options import EngineOptions
-from unspool_workers.errors import SetupError
+from unspool_workers.runtime.errors import SetupError
 
 
 def parsed(command, line):

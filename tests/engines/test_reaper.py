@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
-from tests.engines.driving import have_ended
-from tests.support import wait_until
+from tests.support.engine_driver import have_ended
+from tests.support.servers import wait_until
 
 _GENERATOR = """
 import pathlib, subprocess, sys, time

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from tests.support import echo_job, wait_until
+from tests.support.servers import echo_job, wait_until
 from unspool_workers.engines.base import EngineDied, Output
 from unspool_workers.engines.streamed import StreamedEngine
 from unspool_workers.generator.worker import Generator
 from unspool_workers.models.byte_model import ByteModel
-from unspool_workers.service import running
+from unspool_workers.runtime.worker import running
 
 SLOTS, WINDOW = 8, 2
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import MistralConfig, MistralForCausalLM, Phi3Config, Phi3ForCausalLM
 
-from tests.small_model import config_for, short_question, small_model, torch_engine, weights
+from tests.support.small_model import config_for, short_question, small_model, torch_engine, weights
 from unspool_workers.engines.base import Request
 from unspool_workers.engines.loading import load_engine
 from unspool_workers.engines.options import EngineOptions
@@ -87,7 +87,7 @@ async def test_a_prefill_shows_life_at_every_layer_and_stops_when_its_job_is_gon
     monkeypatch.setitem(engine_module._PREFILL_TOKENS, "cpu", 4)
     engine = engine_module.TorchEngine(tiny_model(), config_for(), [])
     await engine.add(Request("long", list(range(60)), [], GREEDY))
-    assert await engine.step() == [] and engine.pulse > 0
+    assert await engine.step() == [] and engine.last_progress_at > 0
 
     engine.abort("long")
     await engine.add(Request("short", [3, 4], [], GREEDY))

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.engines.real_vllm import START_TIMEOUT
-from tests.small_model import question
-from tests.support import SMALL_MODEL
+from tests.support.real_vllm import START_TIMEOUT
+from tests.support.servers import SMALL_MODEL
+from tests.support.small_model import question
 from unspool import Content
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(2 * START_TIMEOUT)]

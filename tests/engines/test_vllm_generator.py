@@ -7,14 +7,14 @@ import signal
 import psutil
 import pytest
 
-from tests.engines.driving import have_ended
-from tests.engines.real_vllm import SHARED_OPTIONS, SMALL_VLLM, START_TIMEOUT
-from tests.small_model import question, small_model
-from tests.support import SMALL_MODEL, wait_until
+from tests.support.engine_driver import have_ended
+from tests.support.real_vllm import SHARED_OPTIONS, SMALL_VLLM, START_TIMEOUT
+from tests.support.servers import SMALL_MODEL, wait_until
+from tests.support.small_model import question, small_model
 from unspool import Content
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.vllm.routing import obstacle_to_bridge
-from unspool_workers.errors import SetupError
+from unspool_workers.runtime.errors import SetupError
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3 * START_TIMEOUT)]
 
@@ -27,7 +27,7 @@ TWO_WORDS = {
 
 
 async def start_generator(processes):
-    own = ("--logits-processors", "tests.engines.processors:Obedient", "--lease", "60")
+    own = ("--logits-processors", "tests.support.processors:Obedient", "--lease", "60")
     path = os.pathsep.join([processes.env["PYTHONPATH"], os.environ.get("PYTHONPATH", "")])
     generator = processes.start(*GENERATOR, *own, *SHARED_OPTIONS, *SMALL_VLLM, PYTHONPATH=path)
     await wait_until(

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.gateway.support import url_of
-from tests.support import fresh_redis
+from tests.support.gateway import url_of
+from tests.support.servers import fresh_redis
 
 # The document cannot say every rule, so a request that fits it may still be refused.
 CHECKS = [

@@ -18,20 +18,20 @@ with atheris.instrument_imports(include=["unspool", "unspool_schemas", "unspool_
     from unspool_schemas import openai, openai_parts
     from unspool_schemas.identity import request_digest
     from unspool_schemas.validation import decode_job, encode_job
-    from unspool_workers.batch.requests import BatchError, Requests
-    from unspool_workers.errors import Unenforceable
+    from unspool_workers.batch.input_file import BatchError, InputFile
     from unspool_workers.grammars import keywords
     from unspool_workers.grammars.compiling import Compiler
     from unspool_workers.grammars.matcher import Matcher
     from unspool_workers.params import Constraint
+    from unspool_workers.runtime.errors import Unenforceable
 
 import jsonschema
 import numpy as np
 from llguidance import LLTokenizer
 
-from tests.batch.support import request_line
-from tests.corpus import parse
-from tests.support import ROOT
+from tests.support.batch_files import request_line
+from tests.support.corpus import parse
+from tests.support.servers import ROOT
 
 BYTES = LLTokenizer("byte")
 TYPES = ["string", "integer", "number", "boolean", "null", "array", "object"]
@@ -163,7 +163,7 @@ def batch_lines(source):
         new = json.dumps(any_json(source, REQUEST_WORDS)).encode()
         new = source.PickValueInList([new, source.ConsumeBytes(2), b"\r", b"\\ud800", b""])
         data[start : start + source.ConsumeIntInRange(0, 24)] = new
-    with closing(Requests()) as requests, suppress(BatchError):
+    with closing(InputFile()) as requests, suppress(BatchError):
         requests.load(io.BufferedReader(io.BytesIO(data)))
         for request in requests.without_rows():
             with suppress(InvalidJob):

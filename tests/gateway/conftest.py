@@ -2,9 +2,9 @@ import httpx2
 import pytest
 from openai import AsyncOpenAI
 
-from tests.gateway.support import running_gateway
-from tests.support import echo_pipeline
-from unspool.broker.deployment import Announcement
+from tests.support.gateway import running_gateway
+from tests.support.servers import echo_pipeline
+from unspool.broker.store.deployment import Announcement
 
 
 @pytest.fixture

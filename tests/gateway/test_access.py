@@ -4,7 +4,7 @@ import click
 import httpx2
 import pytest
 
-from tests.gateway.support import running_gateway
+from tests.support.gateway import running_gateway
 from unspool_workers.cli import main
 
 NAMES = ["UNSPOOL_GATEWAY_API_KEY", "UNSPOOL_SERVE_API_KEY", "VLLM_API_KEY"]

@@ -16,9 +16,9 @@ from agents import (
 from agents.agent import ToolsToFinalOutputResult
 from openai import AsyncOpenAI, BadRequestError
 
-from tests.gateway.support import ask, url_of
-from tests.logits.test_respelling import chain, in_array
-from tests.support import SMALL_MODEL, Processes, wait_until
+from tests.grammars.test_respelling import chain, in_array
+from tests.support.gateway import ask, url_of
+from tests.support.servers import SMALL_MODEL, Processes, wait_until
 from unspool import Client
 
 pytest.importorskip("torch")

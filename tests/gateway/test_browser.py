@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.gateway.support import url_of
-from tests.support import ROOT, free_port, wait_until
+from tests.support.gateway import url_of
+from tests.support.servers import ROOT, free_port, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")

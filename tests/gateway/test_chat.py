@@ -6,10 +6,10 @@ import json
 import pytest
 from openai import APIStatusError, BadRequestError, LengthFinishReasonError, NotFoundError
 
-from tests.corpus import CASES, typed
-from tests.gateway.support import ask, content_of, events_in, job_ids
-from unspool.broker.deployment import Announcement
-from unspool.broker.jobs import Jobs
+from tests.support.corpus import CASES, typed
+from tests.support.gateway import ask, content_of, events_in, job_ids
+from unspool.broker.client.jobs import Jobs
+from unspool.broker.store.deployment import Announcement
 from unspool_schemas import Enforcement, TokenChoice
 from unspool_schemas.tokens import Delta
 from unspool_workers.parser.transcriber import Transcriber

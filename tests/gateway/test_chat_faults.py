@@ -13,11 +13,11 @@ from openai import (
     RateLimitError,
 )
 
-from tests.gateway.support import ask, job_ids, running_gateway, wait_for_state
-from tests.support import echo_generator, echo_job, echo_pipeline, wait_until
-from unspool_workers.gateway import chat, exchange
+from tests.support.gateway import ask, job_ids, running_gateway, wait_for_state
+from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
+from unspool_workers.gateway import pending, relay
 from unspool_workers.parser.worker import ParserWorker
-from unspool_workers.service import running
+from unspool_workers.runtime.worker import running
 
 LONG = "0123456789" * 10_000
 KEY = {"Idempotency-Key": "order-17"}
@@ -25,8 +25,8 @@ KEY = {"Idempotency-Key": "order-17"}
 
 @pytest.fixture
 def quick_pings(monkeypatch):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_INTERVAL", 0.02)
-    monkeypatch.setattr(chat, "FIRST_TOKEN_PATIENCE", 0.05)
+    monkeypatch.setattr(pending, "KEEP_ALIVE_INTERVAL", 0.02)
+    monkeypatch.setattr(relay, "FIRST_TOKEN_WAIT", 0.05)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -129,7 +129,7 @@ async def test_an_unstreamed_reply_is_never_padded(quick_pings, scaled_to_zero, 
 async def test_a_shutdown_ends_requests_with_an_error_and_leaves_their_jobs(
     echo, gateway, openai, client, server, monkeypatch
 ):
-    monkeypatch.setattr(exchange.Exchange, "shutdown_grace", 0.1)
+    monkeypatch.setattr(pending.PendingResponse, "shutdown_grace", 0.1)
     stream = await openai.chat.completions.create(**ask(LONG), stream=True)
     whole = asyncio.create_task(openai.chat.completions.create(**ask(LONG)))
     await wait_until(lambda: len(job_ids(server)) == 2)

@@ -8,10 +8,10 @@ from contextlib import suppress
 import httpx2
 import pytest
 
-from tests.gateway.support import running_gateway
-from tests.support import echo_job, echo_pipeline, wait_until
-from unspool_workers.gateway import connection, wire
-from unspool_workers.gateway.connection import MAX_HEAD_BYTES
+from tests.support.gateway import running_gateway
+from tests.support.servers import echo_job, echo_pipeline, wait_until
+from unspool_workers.gateway import http_protocol, wire
+from unspool_workers.gateway.http_protocol import MAX_HEAD_BYTES
 
 HEAD = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 POST = b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n"
@@ -48,7 +48,7 @@ async def test_endless_urls_headers_and_trailers_end_the_connection(gateway, sta
     "sent", [b"", b"\r\n", HEAD, POST + b"Content-Length: 9\r\n\r\n{"], ids=str
 )
 async def test_a_silent_connection_is_closed(gateway, monkeypatch, sent):
-    monkeypatch.setattr(connection, "HEAD_TIMEOUT", 0.1)
+    monkeypatch.setattr(http_protocol, "HEAD_TIMEOUT", 0.1)
     monkeypatch.setattr(wire, "BODY_TIMEOUT", 0.1)
     assert (b" 408 " in await answer_to(gateway, sent)) == sent.startswith(POST)
 

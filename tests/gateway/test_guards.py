@@ -6,10 +6,10 @@ import time
 import httpx2
 import pytest
 
-from tests.gateway.support import ask, content_of, events_in, job_ids, running_gateway
-from tests.support import RedisServer, echo_pipeline
-from unspool.broker import link
-from unspool.broker.monitoring import Monitor
+from tests.support.gateway import ask, content_of, events_in, job_ids, running_gateway
+from tests.support.servers import RedisServer, echo_pipeline
+from unspool.broker.client.monitoring import Monitor
+from unspool.broker.driver import link
 from unspool_schemas.limits import MAX_JOB_BYTES
 
 POSTS = ("/v1/chat/completions", "/v1/jobs")
@@ -79,10 +79,10 @@ async def test_pages_from_other_origins_can_start_nothing(server):
 
 
 async def test_a_gateway_that_was_itself_too_busy_does_not_blame_redis(http, monkeypatch):
-    async def ping_and_stall(monitor, patience, timeout):
+    async def ping_and_stall(monitor, retry_for, timeout):
         monkeypatch.setattr(Monitor, "ping", ping)
         asyncio.get_running_loop().call_soon(time.sleep, 1.1)
-        await ping(monitor, patience, timeout)
+        await ping(monitor, retry_for, timeout)
 
     ping = Monitor.ping
     monkeypatch.setattr(link, "REPLY_TIMEOUT", 1)

@@ -7,7 +7,7 @@ import httpx2
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.gateway.support import ask, content_of, events_in, running_gateway
+from tests.support.gateway import ask, content_of, events_in, running_gateway
 
 KEY = {"Authorization": "Bearer sesame"}
 

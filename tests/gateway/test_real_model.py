@@ -10,8 +10,8 @@ from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.gateway.support import ask, url_of
-from tests.support import SMALL_MODEL, Processes, RedisServer
+from tests.support.gateway import ask, url_of
+from tests.support.servers import SMALL_MODEL, Processes, RedisServer
 
 pytest.importorskip("torch")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.gateway.support import ask, job_ids
-from tests.support import echo_job
+from tests.support.gateway import ask, job_ids
+from tests.support.servers import echo_job
 from unspool_schemas.limits import MAX_METADATA_BYTES, MAX_VALUES
 
 CHAT = "/v1/chat/completions"

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from unspool_workers.engines.torch.sampling import sample
-from unspool_workers.errors import SetupError
 from unspool_workers.logits import (
     BatchUpdate,
     LogitsProcessor,
@@ -18,6 +17,7 @@ from unspool_workers.logits import (
     SamplingParams,
 )
 from unspool_workers.logits.chain import ProcessorChain, load_processors
+from unspool_workers.runtime.errors import SetupError
 
 WIDTH, END = 12, 0
 CONFIG = ProcessorConfig(tokenizer=None, vocab_size=WIDTH, stop_token_ids=(END,), max_num_seqs=8)

@@ -9,9 +9,15 @@ import pytest
 import torch
 
 from examples.no_repeats import NoRepeats
-from tests.logits.schemas import SCHEMAS, SMALL, WORD, record
-from tests.small_model import short_question, small_model, tokenizer_with, torch_pipeline, weights
-from tests.support import ROOT
+from tests.support.json_schemas import SCHEMAS, SMALL, WORD, record
+from tests.support.servers import ROOT
+from tests.support.small_model import (
+    short_question,
+    small_model,
+    tokenizer_with,
+    torch_pipeline,
+    weights,
+)
 from unspool import Enforcement, Job
 from unspool_workers.logits import build_prefix_allowed_tokens_fn, generate_enforced
 

@@ -6,11 +6,11 @@ import json
 import jsonschema
 import pytest
 
-from tests.logits.schemas import SCHEMAS
-from tests.small_model import short_question, torch_pipeline
-from tests.support import SMALL_MODEL, wait_until
+from tests.support.json_schemas import SCHEMAS
+from tests.support.servers import SMALL_MODEL, wait_until
+from tests.support.small_model import short_question, torch_pipeline
 from unspool import Content, Reasoning
-from unspool.broker.jobs import Jobs
+from unspool.broker.client.jobs import Jobs
 
 BUDGET = 8
 THINKING = {

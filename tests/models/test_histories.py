@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.models.test_prompts import model_with
-from tests.small_model import question
-from unspool_workers.errors import JobFailure
+from tests.support.small_model import question
 from unspool_workers.generator.plan import make_plan
 from unspool_workers.models.chat_template import ChatTemplate
+from unspool_workers.runtime.errors import JobFailure
 
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 CALLS = "{% for c in m.tool_calls or [] %}({{ c.function | tojson }}){% endfor %}"

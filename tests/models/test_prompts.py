@@ -8,13 +8,13 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from tests.small_model import question, short_question, small_model, torch_pipeline
-from tests.support import SMALL_MODEL
+from tests.support.servers import SMALL_MODEL
+from tests.support.small_model import question, short_question, small_model, torch_pipeline
 from unspool import Job
-from unspool_workers.errors import JobFailure, SetupError
 from unspool_workers.generator.plan import make_plan
 from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.models.hf_model import HfModel
+from unspool_workers.runtime.errors import JobFailure, SetupError
 
 TOOLS = [{"type": "function", "function": {"name": "tide_table"}}]
 PREFILLED = {"messages": [{"role": "assistant", "content": "{"}], "continue_final_message": True}

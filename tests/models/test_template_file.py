@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from unspool_workers.errors import SetupError
 from unspool_workers.models.template_file import MAX_TEMPLATE_FILE_BYTES, read_template
+from unspool_workers.runtime.errors import SetupError
 
 TEMPLATE = "{% for m in messages %}\n{{ m.content + '\n' }}\n{% endfor %}\n"
 

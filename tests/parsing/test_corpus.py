@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.corpus import CASES, cut, parse, parser_for, summary, typed
+from tests.support.corpus import CASES, cut, parse, parser_for, summary, typed
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.corpus import parse
-from tests.parsing.writing import WRITERS, make, tool
+from tests.support.call_writers import WRITERS, make, tool
+from tests.support.corpus import parse
 from unspool.parsing.formats import TOOL_FORMATS
 from unspool.parsing.tape import MAX_HEAD, MAX_MARKUP
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.corpus import cut, fold, parse, typed
-from tests.parsing.writing import TAGGED, WRITERS, make, tool
+from tests.support.call_writers import TAGGED, WRITERS, make, tool
+from tests.support.corpus import cut, fold, parse, typed
 from unspool.parsing.formats import REASONING_FORMATS, TOOL_FORMATS
 from unspool_schemas import Content, Reasoning, ToolCallArguments, ToolCallEnd, ToolCallStart
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.corpus import parse, typed
-from tests.parsing.writing import WRITERS, make, tool
+from tests.support.call_writers import WRITERS, make, tool
+from tests.support.corpus import parse, typed
 from unspool.parsing import JsonObject, Parser
 from unspool.parsing.families.json_calls import MAX_WAIT_FOR_ID
 from unspool.parsing.formats import TOOL_FORMATS, find_formats

@@ -2,8 +2,8 @@ import copy
 
 import pytest
 
-from tests.corpus import fold
-from tests.parsing.writing import WRITERS, make
+from tests.support.call_writers import WRITERS, make
+from tests.support.corpus import fold
 from unspool.parsing import ReasoningTokens
 
 CALL = WRITERS["hermes"]([("f", {"a": "</think>"})])

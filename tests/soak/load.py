@@ -12,7 +12,7 @@ import msgspec
 from tests.soak.checker import Sightings, broken_promises
 from tests.soak.jobs import make_case
 from unspool import Client, JobConflict, UnspoolError
-from unspool.broker.deployment import Deployment
+from unspool.broker.store.deployment import Deployment
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,18 @@ class Report:
 
 
 class Load:
-    """`patience` is how many seconds one job may take, before its wait counts as endless."""
+    """`job_timeout` is how many seconds one job may take, before its wait counts as endless."""
 
-    def __init__(self, url, *, seed, jobs, model="echo", size=40, at_once=150, patience=120):
+    def __init__(self, url, *, seed, jobs, model="echo", size=40, at_once=150, job_timeout=120):
         run = secrets.token_hex(4)
         cases = (make_case(seed, n, run=run, model=model, size=size) for n in range(jobs))
         self._sightings = {case.job.id: Sightings(case) for case in cases}
-        self._url, self._seed, self._group, self._patience = url, seed, f"soak-{run}", patience
+        self._url, self._seed, self._group, self._job_timeout = (
+            url,
+            seed,
+            f"soak-{run}",
+            job_timeout,
+        )
         self._slots = asyncio.Semaphore(at_once)
 
     @property
@@ -40,7 +45,7 @@ class Load:
         async with (
             Client(self._url) as self._client,
             Client(self._url) as self._other_client,
-            aclosing(await Deployment.connect(self._url, None, first_patience=30)) as deployment,
+            aclosing(await Deployment.connect(self._url, None, first_retry_for=30)) as deployment,
         ):
             self._deployment = deployment
             for client in (self._client, self._other_client):
@@ -59,7 +64,7 @@ class Load:
         async def attempt(seen):
             async with self._slots:
                 try:
-                    async with asyncio.timeout(self._patience):
+                    async with asyncio.timeout(self._job_timeout):
                         await action(seen)
                 except* (UnspoolError, TimeoutError) as errors:
                     seen.error = f"{action.__name__} raised {errors.exceptions[0]!r}"

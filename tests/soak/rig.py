@@ -7,9 +7,9 @@ import sys
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager
 
-from tests.durability.proxy import Proxy
-from tests.support import UNSPOOL, Processes, RedisServer, wait_until
-from unspool.broker.deployment import Deployment
+from tests.support.proxy import Proxy
+from tests.support.servers import UNSPOOL, Processes, RedisServer, wait_until
+from unspool.broker.store.deployment import Deployment
 
 LEASE = 1.0
 UNFENCED = [sys.executable, "-m", "tests.soak.unfenced"]

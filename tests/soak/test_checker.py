@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tests.soak.checker import Sightings, broken_promises
 from tests.soak.jobs import Case
-from tests.support import echo_job
+from tests.support.servers import echo_job
 from unspool import Content, Failed, Finished, Reasoning, Started, Timings, ToolCallEnd, Usage
 from unspool_schemas.results import build_result
 

@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from tests.durability.fleet import takeovers
 from tests.soak.load import Load
 from tests.soak.rig import UNFENCED, local_rig, under_faults
-from tests.support import UNSPOOL, wait_until
+from tests.support.fleet import takeovers
+from tests.support.servers import UNSPOOL, wait_until
 
 
 async def test_every_promise_holds_under_every_kind_of_fault(tmp_path):

@@ -2,7 +2,7 @@
 
 from hashlib import sha1
 
-from unspool.broker import scripts
+from unspool.broker.store import scripts
 from unspool_workers.cli import main
 
 FENCE = "redis.call('HGET', job_key(id), role .. '_fence') == fence"

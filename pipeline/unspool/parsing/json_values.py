@@ -7,7 +7,7 @@ slips inside strings are mended on the way: raw control characters and unknown e
 import json
 import re
 
-from unspool.parsing.output import Output
+from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import SPACE, Markers, Shape, label, literal
 from unspool.parsing.tape import Scan, Shortcut, Sink, Tape, no_shortcut
 from unspool_schemas import Event, ToolCallArguments
@@ -96,14 +96,18 @@ class Container:
                     self._sink.write(tape.take_rest())
                 if tape.ended or tape.too_far_from_mark:
                     return False
-                yield self._shortcut(self._sink) if isinstance(self._sink, Output) else no_shortcut
+                yield (
+                    self._shortcut(self._sink)
+                    if isinstance(self._sink, EventWriter)
+                    else no_shortcut
+                )
             elif self._in_string:
                 self._sink.write(json.dumps(text[end])[1:-1])
                 tape.position += 1
             else:
                 return False
 
-    def _shortcut(self, output: Output) -> Shortcut:
+    def _shortcut(self, output: EventWriter) -> Shortcut:
         tape, index, arguments = self._tape, output.index, output.arguments
         is_plain = self._in_string and not tape.text[tape.position :]
 

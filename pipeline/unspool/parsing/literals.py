@@ -9,7 +9,7 @@ from functools import cached_property
 from json.encoder import encode_basestring
 
 from unspool.parsing.json_check import is_json
-from unspool.parsing.output import Output, StringBody
+from unspool.parsing.output import EventWriter, StringBody
 from unspool.parsing.patterns import SPACE, Shape, literal, markers_for
 from unspool.parsing.tape import Scan, Tape
 
@@ -50,7 +50,7 @@ GEMMA = Syntax(('<|"|>',), "{}[],:", r"[^\s{}\[\],:<][^{}\[\],:<]*", has_escapes
 _TWO_MORE_QUOTES = {quote: Shape(literal(quote * 2)) for quote in PYTHON.quotes}
 
 
-def copy_arguments(tape: Tape, output: Output, syntax: Syntax, closer: str) -> Scan[bool]:
+def copy_arguments(tape: Tape, output: EventWriter, syntax: Syntax, closer: str) -> Scan[bool]:
     """Translate keys and values up to `closer`; their opening bracket has been read."""
     output.write("{")
     nesting = [(closer, True)]  # for each open bracket: its closer, and whether it holds keys
@@ -89,7 +89,7 @@ def copy_arguments(tape: Tape, output: Output, syntax: Syntax, closer: str) -> S
     return True
 
 
-def _copy_string(tape: Tape, output: Output, syntax: Syntax, quote: str) -> Scan[bool]:
+def _copy_string(tape: Tape, output: EventWriter, syntax: Syntax, quote: str) -> Scan[bool]:
     body, ends = StringBody(output), markers_for(quote)
     if syntax.has_escapes:
         if (yield from tape.match(_TWO_MORE_QUOTES[quote])):

@@ -77,7 +77,7 @@ class Field(Sink):
         self._held = ""
 
 
-class Output(Sink):
+class EventWriter(Sink):
     """A reply's two fields and its calls. Text written to it extends the open call's arguments."""
 
     def __init__(self, call_id_seed: str | None) -> None:
@@ -121,7 +121,7 @@ class Output(Sink):
 class StringBody(Sink):
     """Writes raw text into an open JSON string."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: EventWriter) -> None:
         self._output = output
 
     def write(self, text: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from unspool.parsing.formats import find_formats
-from unspool.parsing.output import Output
+from unspool.parsing.output import EventWriter
 from unspool.parsing.reply import Reply
 from unspool.parsing.tape import Shortcut, Tape, no_shortcut
 from unspool_schemas import Event, Finished, Usage
@@ -48,7 +48,7 @@ class Parser:
         schemas = {function.get("name"): function.get("parameters") for function in functions}
         self._closer = reasoning.closer if reasoning else ""
         self._tape = Tape()
-        self._output = Output(call_id_seed)
+        self._output = EventWriter(call_id_seed)
         self._reply = Reply(
             self._tape,
             self._output,

@@ -1,10 +1,10 @@
 """The course of a whole reply: reasoning first, then content with calls in it."""
 
-from unspool.parsing.drafts import Drafts
+from unspool.parsing.calls_in_reasoning import CallsInReasoning
 from unspool.parsing.families.base import Schemas, ToolFormat
 from unspool.parsing.families.channels import scan_messages
 from unspool.parsing.formats import HARMONY
-from unspool.parsing.output import Field, Output
+from unspool.parsing.output import EventWriter, Field
 from unspool.parsing.patterns import MORE_TEXT, Markers, markers_for, next_is
 from unspool.parsing.reasoning import ReasoningFormat, Start
 from unspool.parsing.tape import Scan, Sink, Tape
@@ -17,7 +17,7 @@ class Reply:
     def __init__(
         self,
         tape: Tape,
-        output: Output,
+        output: EventWriter,
         calls: ToolFormat | None,
         schemas: Schemas,
         closer_is_token: bool,
@@ -120,7 +120,7 @@ class Reply:
 
     def _scan_drafts(self, field: Field) -> Scan[str]:
         """Read on in reasoning that holds call markup. If it stops at a block, those are calls."""
-        drafts = Drafts(field)
+        drafts = CallsInReasoning(field)
         marker = yield from self._copy_reasoning(markers_for(self._closer), drafts)
         if not marker and self._tape.stopped:
             field.close()

@@ -18,7 +18,7 @@ from unspool_schemas import Event
 
 MAX_MARKUP = 1024  # characters in one shape, its whitespace included
 MAX_HEAD = 1 << 20  # characters between a call's opener and its name
-_PATIENCE = 48  # how much markup is held without its hint, before it is looked at anyway
+_MAX_UNCHECKED = 48  # how much markup is held without its hint, before it is looked at anyway
 
 _Answer = TypeVar("_Answer")
 Shortcut: TypeAlias = Callable[[str], list[Event] | None]
@@ -96,13 +96,15 @@ class Tape:
                     return found
                 if unread >= MAX_MARKUP:
                     return None
-                worth_a_look = unread > _PATIENCE or text.count(shape.hint, start) >= shape.hints
+                worth_a_look = (
+                    unread > _MAX_UNCHECKED or text.count(shape.hint, start) >= shape.hints
+                )
                 if worth_a_look and not shape.may_follow(text, start):
                     return None
             if self.ended:
                 return None
             self._hint, self._hints = shape.hint, shape.hints
-            self._hold_up_to = unread + _PATIENCE
+            self._hold_up_to = unread + _MAX_UNCHECKED
             yield self._hold_markup
 
     def peek(self, shape: Shape) -> Scan[re.Match[str] | None]:

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from unspool.parsing.json_check import is_json, may_become_json
-from unspool.parsing.output import Output, StringBody
+from unspool.parsing.output import EventWriter, StringBody
 from unspool.parsing.patterns import Markers
 from unspool.parsing.tape import Shortcut, no_shortcut
 from unspool_schemas import Event, ToolCallArguments
@@ -75,7 +75,7 @@ def resolve_reference(reference: str, target: Any) -> Any:
 class TypedValue(StringBody):
     """Writes one value as JSON, from the moment that its type is clear."""
 
-    def __init__(self, output: Output, types: frozenset[str], skips_newline: bool) -> None:
+    def __init__(self, output: EventWriter, types: frozenset[str], skips_newline: bool) -> None:
         self._output = output
         self._types = types
         self._skips_newline = skips_newline

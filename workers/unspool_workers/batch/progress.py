@@ -6,7 +6,7 @@ from time import monotonic
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from unspool_workers.batch.ledger import Ledger
+from unspool_workers.batch.output_file import OutputFile
 
 # Requests start together and end in bursts, so a rate taken from fewer rows, or sooner, is far off.
 _ROWS_FOR_AN_ESTIMATE = 20
@@ -14,10 +14,10 @@ _SECONDS_FOR_AN_ESTIMATE = 10
 
 
 class ProgressBar:
-    def __init__(self, total: int, ledger: Ledger) -> None:
+    def __init__(self, total: int, output_file: OutputFile) -> None:
         self.tokens = 0
-        self._total, self._ledger = total, ledger
-        self._rows_at_start, self._started_at = ledger.done + ledger.failed, monotonic()
+        self._total, self._output_file = total, output_file
+        self._rows_at_start, self._started_at = output_file.done + output_file.failed, monotonic()
         self._progress = Progress(
             BarColumn(bar_width=20),
             TextColumn("{task.description}"),
@@ -31,7 +31,7 @@ class ProgressBar:
         return self._progress
 
     def update(self) -> None:
-        done, failed = self._ledger.done, self._ledger.failed
+        done, failed = self._output_file.done, self._output_file.failed
         seconds = max(monotonic() - self._started_at, 0.001)
         text = (
             f"{done:,}/{self._total:,} done, {failed:,} failed, "

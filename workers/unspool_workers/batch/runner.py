@@ -9,21 +9,21 @@ from pathlib import Path
 
 import click
 
-from unspool.broker.deployment import Deployment
-from unspool.broker.events import Events
-from unspool.broker.jobs import Jobs
-from unspool.broker.submission import Submission, choice_id
-from unspool.broker.vacancies import Vacancies
+from unspool.broker.client.connection import Vacancies
+from unspool.broker.client.events import Events
+from unspool.broker.client.jobs import Jobs
+from unspool.broker.client.submission import Submission, choice_id
+from unspool.broker.store.deployment import Deployment
 from unspool_schemas import InvalidJob, JobConflict, JobNotFound, QueueFull, Result, StreamLost
-from unspool_workers.batch.ledger import MAX_GROUP, Ledger, Row, RowError, RowResponse
+from unspool_workers.batch.input_file import BatchError, InputFile, InputLine
+from unspool_workers.batch.output_file import MAX_GROUP, OutputFile, Row, RowError, RowResponse
 from unspool_workers.batch.progress import ProgressBar
-from unspool_workers.batch.requests import BatchError, Request, Requests
-from unspool_workers.escaping import one_line
-from unspool_workers.logs import job_log
-from unspool_workers.openai_api import completions
-from unspool_workers.openai_api.choices import submissions_for
-from unspool_workers.openai_api.errors import ApiError
-from unspool_workers.openai_api.models import KnownModels
+from unspool_workers.dialects.choices import submissions_for
+from unspool_workers.dialects.errors import ApiError
+from unspool_workers.dialects.known_models import KnownModels
+from unspool_workers.dialects.openai_chat import replies as completions
+from unspool_workers.runtime.escaping import one_line
+from unspool_workers.runtime.logs import job_log
 
 log = logging.getLogger("unspool")
 
@@ -40,19 +40,21 @@ async def run_batch(
     """Return the number of error rows."""
     jobs = Jobs(deployment)
     try:
-        with closing(Requests()) as requests:
+        with closing(InputFile()) as requests:
             requests.load(file)
-            with closing(Ledger(output)) as ledger:
+            with closing(OutputFile(output)) as output_file:
                 await deployment.look_for_layout()
-                for job_id in ledger.check(requests):
+                for job_id in output_file.check(requests):
                     await _delete(jobs, job_id, await _count_choices(jobs, job_id))
-                unwanted = [id for id in ledger.unwanted_jobs(requests) if await _cancel(jobs, id)]
-                ledger.begin(requests, retry_failed)
-                await _Run(deployment, requests, ledger, max_jobs).run(unwanted)
-                ledger.end(requests)
-                if error := ledger.first_error:  # not logged, since it may quote the request
+                unwanted = [
+                    id for id in output_file.unwanted_jobs(requests) if await _cancel(jobs, id)
+                ]
+                output_file.begin(requests, retry_failed)
+                await _Run(deployment, requests, output_file, max_jobs).run(unwanted)
+                output_file.end(requests)
+                if error := output_file.first_error:  # not logged, since it may quote the request
                     click.echo(one_line(f"The first error: {error.message}"), err=True)
-                return ledger.failed
+                return output_file.failed
     except OSError as error:
         raise BatchError(f"{error}. Mend that, and run the same command again.") from None
     except sqlite3.OperationalError as error:
@@ -64,11 +66,11 @@ async def run_batch(
 
 class _Run:
     def __init__(
-        self, deployment: Deployment, requests: Requests, ledger: Ledger, max_jobs: int
+        self, deployment: Deployment, requests: InputFile, output_file: OutputFile, max_jobs: int
     ) -> None:
         self._jobs, self._models = Jobs(deployment), KnownModels(deployment)
         self._events = Events(deployment, on_wait=Vacancies(deployment).warn)
-        self._requests, self._ledger = requests, ledger
+        self._requests, self._output_file = requests, output_file
         self._max_jobs = max_jobs
         self._window = asyncio.Semaphore(max_jobs)
         self._submissions = asyncio.Semaphore(_SUBMISSIONS_AT_ONCE)
@@ -76,7 +78,7 @@ class _Run:
         self._disk_keeps_up = asyncio.Event()
         self._disk_keeps_up.set()
         self._has_met_a_full_queue = False
-        self._progress = ProgressBar(requests.count, ledger)
+        self._progress = ProgressBar(requests.count, output_file)
 
     async def run(self, cancelled_jobs: list[str]) -> None:
         try:
@@ -84,7 +86,7 @@ class _Run:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._remove(cancelled_jobs))
                     # A second pass finds only the jobs that Redis lost during the first.
-                    while self._ledger.done + self._ledger.failed < self._requests.count:
+                    while self._output_file.done + self._output_file.failed < self._requests.count:
                         await self._make_a_pass()
         except BaseExceptionGroup as group:
             raise _first_error_in(group) from None
@@ -102,8 +104,8 @@ class _Run:
             writer.cancel()
         self._window = asyncio.Semaphore(self._max_jobs)
 
-    async def _answer(self, request: Request) -> None:
-        first_id = self._ledger.job_id(request.row_id)
+    async def _answer(self, request: InputLine) -> None:
+        first_id = self._output_file.job_id(request.row_id)
         try:
             count, explains = await self._submit_choices(request, first_id)
         except InvalidJob as error:
@@ -115,14 +117,14 @@ class _Run:
         else:
             await self._collect(request, first_id, count, explains)
 
-    async def _submit_choices(self, request: Request, first_id: str) -> tuple[int, bool]:
+    async def _submit_choices(self, request: InputLine, first_id: str) -> tuple[int, bool]:
         """Return the number of choices, and `explain`."""
         async with self._submissions:
             await self._disk_keeps_up.wait()
             job, count = self._requests.job_of(request)
             # A batch may start before its generator does.
             await self._models.check(job.model, unless_none_is_known=True)
-            self._ledger.run_file.note_submitted(request.key)
+            self._output_file.run_file.note_submitted(request.key)
             await self._submit(submissions_for(job, first_id, count))
         return count, job.explain
 
@@ -141,7 +143,7 @@ class _Run:
                     log.warning("The batch waits for room. %s", error)
                 await asyncio.sleep(_FULL_QUEUE_PAUSE)
 
-    async def _collect(self, request: Request, first_id: str, count: int, explains: bool) -> None:
+    async def _collect(self, request: InputLine, first_id: str, count: int, explains: bool) -> None:
         try:
             results = await self._results_of(first_id, count)
             self._progress.tokens += sum(result.usage.completion_tokens for result in results)
@@ -195,9 +197,12 @@ class _Run:
                 group.append(self._unwritten.get_nowait())
             if self._unwritten.qsize() < _MAX_WAITING_ROWS:
                 self._disk_keeps_up.set()
-            await asyncio.to_thread(self._ledger.append, [row for row, _ in group])
+            await asyncio.to_thread(self._output_file.append, [row for row, _ in group])
             await asyncio.gather(
-                *(_delete(self._jobs, self._ledger.job_id(row.id), count) for row, count in group)
+                *(
+                    _delete(self._jobs, self._output_file.job_id(row.id), count)
+                    for row, count in group
+                )
             )
             for row, _ in group:
                 self._requests.tick_off(row.id)
@@ -210,7 +215,7 @@ def _first_error_in(group: BaseExceptionGroup[BaseException]) -> BaseException:
     return _first_error_in(error) if isinstance(error, BaseExceptionGroup) else error
 
 
-def _error_row(request: Request, error: ApiError, job_id: str | None) -> Row:
+def _error_row(request: InputLine, error: ApiError, job_id: str | None) -> Row:
     response = RowResponse(error.status, job_id, error.body) if job_id else None
     detail = RowError(error.body.error.code, f"Line {request.line}: {error}", request.line)
     return Row(request.row_id, request.custom_id, response, detail)

@@ -2,7 +2,17 @@
 
 import click
 
-from unspool_workers.cli import admin, batch, jobs, parse, run, schema, serve, status, workers
+from unspool_workers.cli.commands import (
+    admin,
+    batch,
+    jobs,
+    monitoring,
+    parse,
+    run,
+    schema,
+    servers,
+    workers,
+)
 from unspool_workers.cli.common import common_options
 
 
@@ -21,10 +31,10 @@ def main(**common: object) -> None:
 
 for command in (
     run.run,
-    serve.serve,
+    servers.serve,
     workers.generator,
     workers.parser,
-    serve.gateway,
+    servers.gateway,
     jobs.submit,
     jobs.tail,
     jobs.result,
@@ -32,8 +42,8 @@ for command in (
     batch.batch,
     parse.parse,
     schema.schema,
-    status.status,
-    status.health,
+    monitoring.status,
+    monitoring.health,
     admin.dead,
     admin.config,
     admin.forget,

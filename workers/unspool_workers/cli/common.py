@@ -13,8 +13,8 @@ import click
 import uvloop
 
 from unspool_schemas import UnspoolError
-from unspool_workers.escaping import printable
-from unspool_workers.logs import set_up_logging
+from unspool_workers.runtime.escaping import printable
+from unspool_workers.runtime.logs import set_up_logging
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Decorator = Callable[[_Function], _Function]

@@ -18,7 +18,7 @@ from unspool_schemas import (
     ToolCallEnd,
     ToolCallStart,
 )
-from unspool_workers.escaping import json_line, printable
+from unspool_workers.runtime.escaping import json_line, printable
 
 
 class Display:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from unspool_workers.cli.common import options
-from unspool_workers.errors import SetupError
+from unspool_workers.runtime.errors import SetupError
 
 if TYPE_CHECKING:
     from unspool_workers.gateway.access import Access

@@ -9,16 +9,16 @@ from typing import Any
 
 import click
 
-from unspool.broker.deployment import Deployment
+from unspool.broker.store.deployment import Deployment
 from unspool.parsing.formats import find_formats
 from unspool_workers.cli.common import options
 from unspool_workers.cli.vllm_options import vllm_options
 from unspool_workers.engines.loading import default_engine, load_engine
 from unspool_workers.engines.options import ENGINES, EngineOptions
-from unspool_workers.errors import SetupError
 from unspool_workers.generator.worker import Generator
 from unspool_workers.models.template_file import read_template
-from unspool_workers.service import DEFAULT_LEASE
+from unspool_workers.runtime.errors import SetupError
+from unspool_workers.runtime.worker import DEFAULT_LEASE
 
 log = logging.getLogger("unspool")
 

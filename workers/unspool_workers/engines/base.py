@@ -11,8 +11,8 @@ from typing import Literal
 import msgspec
 
 from unspool_schemas import Enforcement, UnspoolError
-from unspool_workers.errors import JobFailure
 from unspool_workers.params import SamplingParams
+from unspool_workers.runtime.errors import JobFailure
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -39,7 +39,7 @@ class EngineDied(UnspoolError):
 class Engine(ABC):
     # The `time.monotonic()` of the last sign of life within a step. A step that takes long, such
     # as a prefill, must move it, or its jobs' leases run out as if the engine hung.
-    pulse = 0.0
+    last_progress_at = 0.0
     on_room: Callable[[], None] | None = None  # for the engine to call when `room` has grown
 
     async def prepare(self, params: SamplingParams) -> None:  # noqa: B027 (optional)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from unspool_workers.errors import JobFailure, Unenforceable
 from unspool_workers.grammars.trial import try_apart
 from unspool_workers.logits.chain import ProcessorClass, check_params
-from unspool_workers.logits.guidance import vocabulary_for
-from unspool_workers.logits.guide import Guide
+from unspool_workers.logits.constraint_processor import vocabulary_for
+from unspool_workers.logits.constraint_state import ConstraintState
 from unspool_workers.logits.interface import ProcessorConfig
 from unspool_workers.params import SamplingParams
+from unspool_workers.runtime.errors import JobFailure, Unenforceable
 
 COMPILE_TIMEOUT = 20.0
 
@@ -25,7 +25,7 @@ class ParamsChecker:
             vocabulary_for(config)
 
     async def check(self, params: SamplingParams) -> None:
-        if not self._custom and not Guide.is_needed(params):
+        if not self._custom and not ConstraintState.is_needed(params):
             return
         try:
             async with asyncio.timeout(COMPILE_TIMEOUT):

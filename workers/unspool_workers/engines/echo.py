@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from unspool_workers.engines.base import Engine, Output, Request
-from unspool_workers.errors import JobFailure
+from unspool_workers.runtime.errors import JobFailure
 
 _FLAT_OUT_TOKENS = 64  # for each job in one step
 _LONGEST_STEP = 0.05

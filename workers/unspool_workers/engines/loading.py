@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from unspool_workers.engines.base import Engine
 from unspool_workers.engines.echo import EchoEngine
 from unspool_workers.engines.options import EngineOptions
-from unspool_workers.errors import SetupError
 from unspool_workers.models.base import Model
 from unspool_workers.models.byte_model import ByteModel
+from unspool_workers.runtime.errors import SetupError
 
 # vLLM reads these when it is imported. The operator's own values win.
 _VLLM_DEFAULTS = {
@@ -43,7 +43,7 @@ async def load_engine(options: EngineOptions) -> tuple[Model, Engine]:
         return start(options)
     if options.engine == "openai":
         with needs_extra("openai"):
-            from unspool_workers.engines.openai.engine import connect
+            from unspool_workers.engines.upstream.engine import connect
         return await connect(options)
     assert options.engine == "torch", f"nothing loads the {options.engine} engine"
     with needs_extra("torch"):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from unspool_workers.engines.base import Engine, EngineDied, Output
-from unspool_workers.errors import JobFailure
+from unspool_workers.runtime.errors import JobFailure
 
 
 class StreamedEngine(Engine):
@@ -18,7 +18,7 @@ class StreamedEngine(Engine):
         self._started: set[str] = set()  # those that have had a token
         self._outputs: list[Output] = []
         self._has_news = asyncio.Event()
-        self._death: Exception | None = None
+        self._crash: Exception | None = None
 
     @abstractmethod
     def _window(self) -> int:
@@ -32,18 +32,18 @@ class StreamedEngine(Engine):
     async def step(self) -> list[Output]:
         await self._has_news.wait()
         outputs, self._outputs = self._outputs, []
-        if not self._death:
+        if not self._crash:
             self._has_news.clear()
         elif not outputs:
-            raise self._death
+            raise self._crash
         return outputs
 
     def room(self, free_slots: int) -> int:
-        if self._death and not self._tasks:
-            raise EngineDied(f"lost its engine to {self._death!r}"[:1000])
+        if self._crash and not self._tasks:
+            raise EngineDied(f"lost its engine to {self._crash!r}"[:1000])
         # Jobs that are claimed, and still being rendered, count as waiting too.
         waiting = self._slots - free_slots - len(self._started)
-        return 0 if self._death else max(min(self._window() - waiting, free_slots), 0)
+        return 0 if self._crash else max(min(self._window() - waiting, free_slots), 0)
 
     async def aclose(self) -> None:
         tasks = list(self._tasks.values())
@@ -76,5 +76,5 @@ class StreamedEngine(Engine):
             self.on_room()
 
     def _die(self, error: Exception) -> None:
-        self._death = self._death or error
+        self._crash = self._crash or error
         self._has_news.set()

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 
 from starlette.requests import Request
 
-from unspool_workers.openai_api.errors import ApiError
+from unspool_workers.dialects.errors import ApiError
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from unspool_schemas import Unavailable, UnspoolError
+from unspool_workers.dialects.errors import ApiError
 from unspool_workers.gateway.access import Access
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.openapi import openapi_document
 from unspool_workers.gateway.routes import OPERATIONS, Operation
 from unspool_workers.gateway.wire import error_response, json_response
-from unspool_workers.openai_api.errors import ApiError
 
 log = logging.getLogger("unspool")
 
@@ -28,7 +28,7 @@ def build_app(backend: Backend, access: Access) -> ASGIApp:
         takes_token = op.needs == "key or token"  # then the handler checks the token, and Redis
         if op.needs == "key" or (takes_token and "token" not in request.query_params):
             access.check(request)
-        async with backend.exchanges.until_shutdown():
+        async with backend.pending.until_shutdown():
             if not takes_token:
                 await backend.check_redis()
             return await op.handler(backend, request)

@@ -2,15 +2,15 @@
 
 import asyncio
 
-from unspool.broker.deployment import Deployment
-from unspool.broker.events import Events
-from unspool.broker.jobs import Jobs
-from unspool.broker.monitoring import Monitor
+from unspool.broker.client.events import Events
+from unspool.broker.client.jobs import Jobs
+from unspool.broker.client.monitoring import Monitor
+from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Unavailable
-from unspool_workers.gateway.exchange import Exchanges
-from unspool_workers.openai_api.models import KnownModels
+from unspool_workers.dialects.known_models import KnownModels
+from unspool_workers.gateway.pending import PendingResponses
 
-_PING_PATIENCE = 1.0
+_PING_RETRY_FOR = 1.0
 _PING_TIMEOUT = 1.5
 
 
@@ -21,7 +21,7 @@ class Backend:
         self.events = Events(deployment, on_wait=_say_nothing)
         self.monitor = Monitor(deployment)
         self.models = KnownModels(deployment)
-        self.exchanges = Exchanges()
+        self.pending = PendingResponses()
         self._ping: asyncio.Task[None] | None = None
 
     async def check_redis(self) -> None:
@@ -32,9 +32,9 @@ class Backend:
 
     async def _ping_redis(self) -> None:
         try:
-            await self.monitor.ping(patience=0, timeout=_PING_TIMEOUT)
+            await self.monitor.ping(retry_for=0, timeout=_PING_TIMEOUT)
         except Unavailable:  # a burst can keep this process itself from reading the reply in time
-            await self.monitor.ping(_PING_PATIENCE, _PING_TIMEOUT)
+            await self.monitor.ping(_PING_RETRY_FOR, _PING_TIMEOUT)
 
 
 async def _say_nothing(model: str, state: str) -> None:

@@ -7,16 +7,16 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from unspool.broker.jobs import not_found
-from unspool.broker.submission import Submission
+from unspool.broker.client.jobs import not_found
+from unspool.broker.client.submission import Submission
 from unspool_schemas import Job, Result, Unavailable
 from unspool_schemas.results import JobState
-from unspool_workers import large_json
+from unspool_workers.dialects.errors import ApiError
 from unspool_workers.gateway import wire
 from unspool_workers.gateway.backend import Backend
-from unspool_workers.gateway.exchange import Exchange
-from unspool_workers.logs import job_log
-from unspool_workers.openai_api.errors import ApiError
+from unspool_workers.gateway.pending import PendingResponse
+from unspool_workers.runtime import large_json
+from unspool_workers.runtime.logs import job_log
 
 
 class JobReport(msgspec.Struct):
@@ -65,7 +65,7 @@ async def delete_job(backend: Backend, request: Request) -> Response:
     return Response(status_code=204)
 
 
-async def read_events(backend: Backend, request: Request) -> Response | Exchange:
+async def read_events(backend: Backend, request: Request) -> Response | PendingResponse:
     """Stream a job's events, from the start or after a cursor. After the last one comes 204."""
     job_id, token = request.path_params["id"], request.query_params.get("token")
     # A browser reconnects to the same URL, so its header is newer than any `after`.
@@ -92,12 +92,12 @@ async def _report(backend: Backend, job_id: str) -> JobReport:
     return JobReport(job_id, result.status if result else state, url, result)
 
 
-class _EventStream(Exchange):
+class _EventStream(PendingResponse):
     opens_after = 1.0  # time enough to find that the job or the cursor is gone
     shutdown_grace = 0  # its reader resumes elsewhere
 
     def __init__(self, backend: Backend, job_id: str, after: str | None, token: str | None) -> None:
-        super().__init__(backend.exchanges, job_id)
+        super().__init__(backend.pending, job_id)
         self._backend, self._after, self._token = backend, after, token
 
     async def check_token(self) -> None:

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
-from unspool.broker.monitoring import UNSERVED, Queue, Status
+from unspool.broker.client.monitoring import UNSERVED, Queue, Status
 from unspool_schemas.job import LANES
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.wire import json_response

@@ -8,10 +8,10 @@ import msgspec
 from starlette.routing import compile_path
 
 from unspool_schemas import Job
-from unspool_workers.gateway.chat import Streaming, create_chat_completion
+from unspool_workers.dialects.choices import MAX_CHOICES
+from unspool_workers.dialects.errors import ErrorBody
+from unspool_workers.gateway.relay import Streaming, create_chat_completion
 from unspool_workers.gateway.routes import JSON, OPERATIONS, Operation
-from unspool_workers.openai_api.choices import MAX_CHOICES
-from unspool_workers.openai_api.errors import ErrorBody
 
 _SECURITY: dict[str, list[dict[str, list[str]]]] = {
     "key": [{"key": []}],

@@ -8,9 +8,10 @@ from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from unspool_schemas import Event, Job
-from unspool_workers.gateway import chat, jobs, metrics, models
+from unspool_workers.dialects.openai_chat.replies import ChatCompletion
+from unspool_workers.gateway import jobs, metrics, models
+from unspool_workers.gateway import relay as chat
 from unspool_workers.gateway.backend import Backend
-from unspool_workers.openai_api.completions import ChatCompletion
 
 JSON, SSE = "application/json", "text/event-stream"
 

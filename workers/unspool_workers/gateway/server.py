@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
-from unspool.broker.deployment import Deployment
-from unspool_workers.errors import SetupError
+from unspool.broker.store.deployment import Deployment
 from unspool_workers.gateway.access import Access
 from unspool_workers.gateway.app import build_app
 from unspool_workers.gateway.backend import Backend
-from unspool_workers.gateway.connection import Connection
-from unspool_workers.gateway.exchange import SHUTDOWN_GRACE
+from unspool_workers.gateway.http_protocol import HttpProtocol
+from unspool_workers.gateway.pending import SHUTDOWN_GRACE
+from unspool_workers.runtime.errors import SetupError
 
 log = logging.getLogger("unspool")
 
@@ -46,7 +46,7 @@ class Gateway:
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
             build_app(self._backend, access),
-            http=Connection,
+            http=HttpProtocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -75,7 +75,7 @@ class Gateway:
             await self._backend.events.aclose()
 
     def stop(self) -> None:
-        self._backend.exchanges.close()
+        self._backend.pending.close()
         self._server.should_exit = True
 
 

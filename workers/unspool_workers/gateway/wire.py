@@ -20,9 +20,9 @@ from unspool_schemas import (
 )
 from unspool_schemas.json_text import read_json
 from unspool_schemas.limits import MAX_JOB_BYTES
-from unspool_workers import large_json
-from unspool_workers.escaping import json_line
-from unspool_workers.openai_api.errors import ApiError
+from unspool_workers.dialects.errors import ApiError
+from unspool_workers.runtime import large_json
+from unspool_workers.runtime.escaping import json_line
 
 MAX_KEY_LENGTH = 256
 BODY_TIMEOUT = 30.0  # without a byte

@@ -12,9 +12,9 @@ from unspool.parsing.formats import find_formats, markup_of
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
 from unspool_schemas.chat import text_of
-from unspool_workers.errors import JobFailure
 from unspool_workers.models.base import Model, TokenIds, prompt_too_long
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
+from unspool_workers.runtime.errors import JobFailure
 
 _COPIED_FIELDS = (
     "temperature", "top_p", "top_k", "min_p", "min_tokens", "presence_penalty",

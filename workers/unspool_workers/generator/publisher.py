@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
-from unspool.broker.claim import Claim
-from unspool.broker.leases import Pool
+from unspool.broker.worker.claim import Claim
+from unspool.broker.worker.queue import Pool
 from unspool_schemas import Unavailable
 from unspool_schemas.tokens import Closing
 from unspool_workers.engines.base import Output
-from unspool_workers.errors import JobFailure
-from unspool_workers.generator.draft import Draft
-from unspool_workers.logs import job_log
+from unspool_workers.generator.decoder import OutputDecoder
+from unspool_workers.runtime.errors import JobFailure
+from unspool_workers.runtime.logs import job_log
 
 INTERACTIVE_INTERVAL = 0.05
 BATCH_INTERVAL = 1.0
@@ -28,14 +28,14 @@ class Run:
     claim: Claim
     publisher: "Publisher"
     admission: "asyncio.Task[None] | None" = None
-    draft: Draft | None = None  # set once the engine has the job
+    decoder: OutputDecoder | None = None  # set once the engine has the job
     early: list[Output] = field(default_factory=list)  # what it made before `add` returned
     inherited_tokens: int = 0  # from earlier stays
     can_resume: bool = True
 
     @property
     def new_tokens(self) -> int:
-        return self.draft.token_count - self.inherited_tokens if self.draft else 0
+        return self.decoder.token_count - self.inherited_tokens if self.decoder else 0
 
 
 @dataclass(slots=True)
@@ -70,7 +70,7 @@ class Publisher:
     def fail(self, run: Run, failure: JobFailure) -> None:
         job_log(run.claim.job_id).info("Failed: %s.", failure.code)
         message = str(failure)[:2000].encode(errors="replace").decode()
-        run.draft = None
+        run.decoder = None
         self.pool.outbox.put_record(run.claim, Closing("failed", failure.code, message))
         self.publish_now(run)
 
@@ -84,22 +84,22 @@ class Publisher:
             await self._has_work.wait()
             await self.flush()
 
-    async def flush(self, death: str = "") -> None:
+    async def flush(self, crash_reason: str = "") -> None:
         self._has_work.clear()
         due, self._due, leaving = self._due, set(), self._leaving.copy()
         for run in due:
-            if draft := run.draft:
+            if decoder := run.decoder:
                 try:
-                    for record in draft.take_records():
+                    for record in decoder.take_records():
                         self.pool.outbox.put_record(run.claim, record)
                 except Exception as error:
                     why = f"The output could not be encoded: {type(error).__name__}."
                     self.fail(run, JobFailure("engine_error", why))
-                if draft.closing or run in leaving:
-                    run.draft = None  # its lane may still name it
+                if decoder.closing or run in leaving:
+                    run.decoder = None  # its lane may still name it
         try:
             self._after_flush(await self.pool.outbox.flush())
-            await self.pool.release([run.claim for run in leaving], death=death)
+            await self.pool.release([run.claim for run in leaving], crash_reason=crash_reason)
         except Unavailable:
             self._after_flush([run.claim for run in due])
         del self._leaving[: len(leaving)]

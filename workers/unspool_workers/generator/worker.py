@@ -4,18 +4,18 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 
-from unspool.broker.claim import Claim
-from unspool.broker.deployment import Announcement, Deployment
-from unspool.broker.leases import Pool
+from unspool.broker.store.deployment import Announcement, Deployment
+from unspool.broker.worker.claim import Claim
+from unspool.broker.worker.queue import Pool
 from unspool_schemas import Unavailable
 from unspool_workers.engines.base import Engine, EngineDied
-from unspool_workers.generator.batch import Batch
-from unspool_workers.generator.claimer import Claimer
 from unspool_workers.generator.publisher import Publisher
-from unspool_workers.logs import job_log
+from unspool_workers.generator.running import Batch
+from unspool_workers.generator.scheduler import Scheduler
 from unspool_workers.models.base import Model
-from unspool_workers.service import DEFAULT_LEASE, Worker
-from unspool_workers.watchdog import HANG_LEASES
+from unspool_workers.runtime.logs import job_log
+from unspool_workers.runtime.watchdog import HANG_LEASES
+from unspool_workers.runtime.worker import DEFAULT_LEASE, Worker
 
 
 class Generator(Worker):
@@ -36,7 +36,7 @@ class Generator(Worker):
             for pool in Pool.on_each(deployment.shards, self.name, lease, served_name)
         ]
         self._batch = Batch(model, engine, on_room=lambda: self._claimer.wake())
-        self._claimer: Claimer = Claimer(self, self._publishers, self._batch, engine, slots)
+        self._claimer: Scheduler = Scheduler(self, self._publishers, self._batch, engine, slots)
         self._runs = self._batch.runs
 
     def announcement(self) -> Announcement:
@@ -52,7 +52,7 @@ class Generator(Worker):
         return self._batch.tokens()
 
     async def work(self) -> None:
-        death = ""
+        crash_reason = ""
         try:
             async with asyncio.TaskGroup() as tasks:
                 loops = [self._batch.keep_stepping(), self._watch_for_a_hang()]
@@ -65,21 +65,21 @@ class Generator(Worker):
                 for task in background + admissions:
                     task.cancel()
         except* EngineDied as died:
-            death = str(died.exceptions[0])
-        await self._hand_over(death)
-        if death:
-            raise EngineDied(f"This generator {death}. Its jobs were handed over.")
+            crash_reason = str(died.exceptions[0])
+        await self._hand_over(crash_reason)
+        if crash_reason:
+            raise EngineDied(f"This generator {crash_reason}. Its jobs were handed over.")
 
     def stop(self) -> None:
         super().stop()
         self._claimer.wake()
 
-    async def _hand_over(self, death: str) -> None:
+    async def _hand_over(self, crash_reason: str) -> None:
         for run in list(self._runs.values()):
             with suppress(Exception):  # a dead engine may refuse even to abort
                 self._batch.remove(run)
             run.publisher.hand_back(run)
-        await asyncio.gather(*(publisher.flush(death) for publisher in self._publishers))
+        await asyncio.gather(*(publisher.flush(crash_reason) for publisher in self._publishers))
         for publisher in self._publishers:
             with suppress(Unavailable):
                 await publisher.pool.stop_claiming()
@@ -111,4 +111,4 @@ class Generator(Worker):
             if run := self._runs.get(claim.name):
                 job_log(claim.job_id).debug("Ended or taken over elsewhere.")
                 self._batch.remove(run)
-                run.draft = None
+                run.decoder = None

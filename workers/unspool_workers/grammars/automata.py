@@ -13,7 +13,7 @@ from itertools import pairwise
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from unspool_workers.errors import Unenforceable
+from unspool_workers.runtime.errors import Unenforceable
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, each without its end
 

@@ -9,7 +9,6 @@ from unspool.parsing.families.channels import Channels
 from unspool.parsing.families.json_calls import JsonSequence
 from unspool.parsing.families.named_calls import Gemma, Mistral, Pythonic
 from unspool_schemas.chat import Function
-from unspool_workers.errors import Unenforceable
 from unspool_workers.grammars.keywords import Schema
 from unspool_workers.grammars.lark import Grammar, one_of, quoted
 from unspool_workers.grammars.literals import GemmaLiterals, PythonLiterals
@@ -17,6 +16,7 @@ from unspool_workers.grammars.respelling import prepared
 from unspool_workers.grammars.schemas import leaves
 from unspool_workers.grammars.tagged import TaggedArguments
 from unspool_workers.params import Constraint
+from unspool_workers.runtime.errors import Unenforceable
 
 
 class Calls:

@@ -9,12 +9,12 @@ from llguidance import LLTokenizer
 from msgspec.structs import replace
 
 from unspool_schemas.chat import Tool
-from unspool_schemas.shapes import shown
-from unspool_workers.errors import Unenforceable
+from unspool_schemas.json_checks import shown
 from unspool_workers.grammars.keywords import Schema, places, subschemas
 from unspool_workers.grammars.matcher import CompiledGrammar
 from unspool_workers.grammars.replies import reply_grammar
 from unspool_workers.params import Constraint
+from unspool_workers.runtime.errors import Unenforceable
 
 # No grammar can enforce these in general.
 _UNENFORCEABLE = (

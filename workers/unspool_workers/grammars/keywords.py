@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from unspool.parsing.typed_values import resolve_reference
-from unspool_workers.errors import Unenforceable
+from unspool_workers.runtime.errors import Unenforceable
 
 Schema = dict[str, Any]
 

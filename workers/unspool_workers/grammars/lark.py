@@ -11,7 +11,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from unspool_workers.errors import Unenforceable
+from unspool_workers.runtime.errors import Unenforceable
 
 NOTHING = '""'
 _MAX_SOURCE_LENGTH = 16 << 20

@@ -5,7 +5,6 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any
 
-from unspool_workers.errors import Unenforceable
 from unspool_workers.grammars.keywords import Schema
 from unspool_workers.grammars.lark import Grammar, one_of, quoted
 from unspool_workers.grammars.schemas import (
@@ -15,6 +14,7 @@ from unspool_workers.grammars.schemas import (
     raw_strings,
     standing_alone,
 )
+from unspool_workers.runtime.errors import Unenforceable
 
 BARE_KEY = r"/[-.\w]{1,64}/"
 

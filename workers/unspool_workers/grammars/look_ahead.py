@@ -7,8 +7,8 @@ B and does not begin with A.
 import re
 from functools import lru_cache
 
-from unspool_workers.errors import Unenforceable
 from unspool_workers.grammars.automata import plain_pattern
+from unspool_workers.runtime.errors import Unenforceable
 
 _LOOK_AHEADS = ("(?=", "(?!")
 _PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?[=!]|.", re.DOTALL)

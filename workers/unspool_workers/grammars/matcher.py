@@ -7,8 +7,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from unspool_schemas.shapes import shown
-from unspool_workers.errors import Unenforceable
+from unspool_schemas.json_checks import shown
+from unspool_workers.runtime.errors import Unenforceable
 
 Mask = NDArray[np.uint8]  # one bit for each token, the lowest first; 1 allows it
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from unspool.parsing.typed_values import resolve_reference
-from unspool_workers.errors import Unenforceable
 from unspool_workers.grammars.keywords import ASSERTIONS, CHOICES, KEYWORDS, Schema, subschemas
 from unspool_workers.grammars.lark import one_of, quoted, regex, text_without
 from unspool_workers.grammars.string_formats import FORMATS
+from unspool_workers.runtime.errors import Unenforceable
 
 ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MAX_EXPANSIONS = 10_000  # a few lines of `$ref`s can otherwise expand for hours

@@ -5,11 +5,11 @@ from typing import Any
 from unspool.parsing import Tagged
 from unspool.parsing.patterns import lead
 from unspool.parsing.typed_values import allowed_types
-from unspool_workers.errors import Unenforceable
 from unspool_workers.grammars.keywords import Schema
 from unspool_workers.grammars.lark import NOTHING, Grammar, one_of
 from unspool_workers.grammars.literals import BARE_KEY
 from unspool_workers.grammars.schemas import leaves, members, raw_strings, standing_alone
+from unspool_workers.runtime.errors import Unenforceable
 
 # Where a parameter may also be of one of these types, a string must not begin like it.
 _STARTS = {

@@ -13,9 +13,9 @@ from functools import lru_cache
 import msgspec
 from llguidance import LLTokenizer
 
-from unspool_workers.errors import Unenforceable
 from unspool_workers.grammars.compiling import Compiler
 from unspool_workers.params import Constraint, ReplyFormat
+from unspool_workers.runtime.errors import Unenforceable
 
 MAX_CONSTRAINT_BYTES = 1 << 20
 TIMEOUT = 10.0

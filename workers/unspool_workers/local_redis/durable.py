@@ -18,11 +18,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from unspool.broker.servers import local_socket
-from unspool_workers.errors import SetupError
+from unspool.broker.driver.servers import local_socket
 from unspool_workers.local_redis.folder import make_private
 from unspool_workers.local_redis.messages import Message, read_message
 from unspool_workers.local_redis.process import find_program, is_listening
+from unspool_workers.runtime.errors import SetupError
 
 log = logging.getLogger("unspool")
 

@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from unspool_workers.errors import SetupError
+from unspool_workers.runtime.errors import SetupError
 
 _ROOT = 0
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from unspool_workers.errors import SetupError
+from unspool_workers.runtime.errors import SetupError
 
 _STOP_TIMEOUT = 10.0
 

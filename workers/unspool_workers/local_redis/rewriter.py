@@ -13,11 +13,11 @@ from time import monotonic
 
 import msgspec
 
-from unspool.broker.link import Link
-from unspool.broker.servers import default_url
-from unspool.broker.settings import DEFAULTS
+from unspool.broker.driver.link import Link
+from unspool.broker.driver.servers import default_url
+from unspool.broker.store.settings import DEFAULTS
 from unspool_schemas import Unavailable
-from unspool_workers.logs import set_up_logging
+from unspool_workers.runtime.logs import set_up_logging
 
 log = logging.getLogger("unspool")
 
@@ -113,7 +113,7 @@ async def _run_until_signalled() -> str | None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with aclosing(Link(default_url(), patience=5)) as link:
+    async with aclosing(Link(default_url(), retry_for=5)) as link:
         return await Rewriter(link, log.error).run_until(stop)
 
 

@@ -16,7 +16,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from unspool.broker.link import Link
+from unspool.broker.driver.link import Link
 from unspool_schemas import Unavailable
 from unspool_workers.local_redis.messages import Message
 from unspool_workers.local_redis.process import redis_process
@@ -34,7 +34,7 @@ class Supervisor:
         self._folder = socket_path.parent
         self._settings = (*_SETTINGS, "--maxmemory", maxmemory)
         self._lock = lock
-        self._link = Link(f"unix://{socket_path}", patience=2)
+        self._link = Link(f"unix://{socket_path}", retry_for=2)
         self._rewriter = Rewriter(self._link, lambda text: self._tell(Message("error", text)))
         self._users: set[asyncio.StreamWriter] = set()
         self._is_unused = asyncio.Event()
@@ -102,7 +102,7 @@ class Supervisor:
 
     async def _has_loaded(self) -> bool:
         try:
-            await self._link.call("", "PING", patience=0)
+            await self._link.call("", "PING", retry_for=0)
         except Unavailable:
             return False
         return True

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from unspool_workers.errors import SetupError
 from unspool_workers.local_redis.process import is_listening, redis_process
+from unspool_workers.runtime.errors import SetupError
 
 _START_TIMEOUT = 10.0
 

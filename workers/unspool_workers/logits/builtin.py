@@ -21,10 +21,10 @@ class _RowByRow(LogitsProcessor):
     def __init__(self, config: ProcessorConfig, device: torch.device, is_pin_memory: bool) -> None:
         self._vocab_size = config.vocab_size
         self._device = device
-        self._edits = RowStates(self._edit_for)
+        self._edits = RowStates(self.edit_for)
 
     @abstractmethod
-    def _edit_for(
+    def edit_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
     ) -> Edit | None: ...
 
@@ -41,7 +41,7 @@ class _RowByRow(LogitsProcessor):
 
 
 class LogitBias(_RowByRow):
-    def _edit_for(
+    def edit_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
     ) -> Edit | None:
         if not params.logit_bias:
@@ -54,7 +54,7 @@ class LogitBias(_RowByRow):
 class Penalties(_RowByRow):
     """Repetition counts the prompt and the output; frequency and presence, only the output."""
 
-    def _edit_for(
+    def edit_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
     ) -> Edit | None:
         repetition = params.repetition_penalty
@@ -82,7 +82,7 @@ class Penalties(_RowByRow):
 class MinTokens(_RowByRow):
     """Yields to a grammar that allows nothing but the end."""
 
-    def _edit_for(
+    def edit_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
     ) -> Edit | None:
         if len(output_ids) >= params.min_tokens:
@@ -98,7 +98,7 @@ class MinTokens(_RowByRow):
 
 
 class MinP(_RowByRow):
-    def _edit_for(
+    def edit_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
     ) -> Edit | None:
         if not params.min_p:

@@ -7,10 +7,9 @@ from importlib.metadata import EntryPoint, entry_points
 import torch
 
 from unspool_schemas import Enforcement
-from unspool_workers.errors import JobFailure, SetupError, Unenforceable
 from unspool_workers.logits.builtin import LogitBias, MinP, MinTokens, Penalties
-from unspool_workers.logits.guidance import Guidance, vocabulary_for
-from unspool_workers.logits.guide import Guide
+from unspool_workers.logits.constraint_processor import ConstraintProcessor, vocabulary_for
+from unspool_workers.logits.constraint_state import ConstraintState
 from unspool_workers.logits.interface import (
     BatchUpdate,
     LogitsProcessor,
@@ -19,6 +18,7 @@ from unspool_workers.logits.interface import (
 )
 from unspool_workers.models.base import Model
 from unspool_workers.params import SamplingParams
+from unspool_workers.runtime.errors import JobFailure, SetupError, Unenforceable
 
 log = logging.getLogger("unspool")
 
@@ -62,8 +62,8 @@ def check_params(
     try:
         for kind in custom:
             kind.validate_params(params)
-        if Guide.is_needed(params):
-            Guide(vocabulary_for(config), params, []).mask()
+        if ConstraintState.is_needed(params):
+            ConstraintState(vocabulary_for(config), params, []).mask()
     except ValueError as error:
         raise JobFailure("invalid_request", str(error)) from None
 
@@ -80,12 +80,18 @@ class ProcessorChain:
         config: ProcessorConfig,
         device: torch.device,
         custom: Sequence[ProcessorClass] = (),
-        builtin: Sequence[ProcessorClass] = (LogitBias, Penalties, Guidance, MinTokens, MinP),
+        builtin: Sequence[ProcessorClass] = (
+            LogitBias,
+            Penalties,
+            ConstraintProcessor,
+            MinTokens,
+            MinP,
+        ),
     ) -> None:
         self.failures: dict[int, JobFailure] = {}
         self._config, self._device, self._custom = config, device, custom
         # The grammar comes after the operator's processors, so that it has the last word.
-        split = builtin.index(Guidance)
+        split = builtin.index(ConstraintProcessor)
         self._processors = [self._new(k) for k in (*builtin[:split], *custom, *builtin[split:])]
         self._rows = RowStates[_Row](lambda *row: row)
         self._size = 0
@@ -113,8 +119,8 @@ class ProcessorChain:
         return self._apply(logits / scales[:, None], argmax_invariant=True)
 
     def explain(self, row: int, position: int, token_id: int) -> Enforcement | None:
-        guidance = next(each for each in self._processors if type(each) is Guidance)
-        return guidance.explain(row, position, token_id)
+        constraints = next(each for each in self._processors if type(each) is ConstraintProcessor)
+        return constraints.explain(row, position, token_id)
 
     def _apply(self, logits: torch.Tensor, argmax_invariant: bool) -> torch.Tensor:
         for place, processor in enumerate(self._processors):
@@ -146,7 +152,7 @@ class ProcessorChain:
                 trial = trial or self._new(kind)
                 trial.is_argmax_invariant()
                 trial.update_state(BatchUpdate(1, [], [(0, *content)], []))
-                if logits is not None and kind is not Guidance:
+                if logits is not None and kind is not ConstraintProcessor:
                     logits[row] = _checked(trial, logits[row : row + 1].clone())[0]
                 elif logits is not None:
                     trial.apply(logits[row : row + 1].clone())
@@ -159,7 +165,7 @@ class ProcessorChain:
         self._processors[place] = processor = self._new(kind)
         try:
             processor.update_state(BatchUpdate(self._size, [], passed, []))
-            if logits is not None and kind is Guidance:
+            if logits is not None and kind is ConstraintProcessor:
                 processor.apply(logits)  # so that it can explain this step
         except Exception as error:
             self._processors[place] = self._new(kind)

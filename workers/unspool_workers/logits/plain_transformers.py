@@ -10,7 +10,7 @@ import torch
 from unspool_schemas import Enforcement
 from unspool_schemas.chat import StructuredOutputs
 from unspool_workers.grammars.matcher import Matcher
-from unspool_workers.logits.guidance import Guidance
+from unspool_workers.logits.constraint_processor import ConstraintProcessor
 from unspool_workers.logits.interface import BatchUpdate, ProcessorConfig
 from unspool_workers.logits.vocabulary import vocabulary_of
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
@@ -99,7 +99,7 @@ def _constraint(form: StructuredOutputs) -> Constraint:
 
 
 class _Enforcer:
-    """`Guidance`, in the shape of a transformers logits processor."""
+    """`ConstraintProcessor`, in the shape of a transformers logits processor."""
 
     def __init__(self, tokenizer: Any, constraint: Constraint, ends: tuple[int, ...]) -> None:
         self.outputs: list[list[int]] = []
@@ -112,13 +112,13 @@ class _Enforcer:
             self.take_last_tokens(input_ids)
         else:
             self._start(*scores.shape, device=scores.device)
-        return self._guidance.apply(scores.clone())
+        return self._constraints.apply(scores.clone())
 
     def take_last_tokens(self, sequences: torch.Tensor) -> None:
         for row, token_id in enumerate(sequences[:, -1].tolist()):
             output = self.outputs[row]
             if not output or output[-1] not in self._ends:  # after the end comes padding
-                if enforcement := self._guidance.explain(row, len(output), token_id):
+                if enforcement := self._constraints.explain(row, len(output), token_id):
                     self.enforcements[row].append(enforcement)
                 output.append(token_id)
 
@@ -130,6 +130,6 @@ class _Enforcer:
             max_num_seqs=rows,
         )
         self.outputs, self.enforcements = [[] for _ in range(rows)], [[] for _ in range(rows)]
-        self._guidance = Guidance(config, device, False)
+        self._constraints = ConstraintProcessor(config, device, False)
         added = [(row, self._params, (), output) for row, output in enumerate(self.outputs)]
-        self._guidance.update_state(BatchUpdate(rows, [], added, []))
+        self._constraints.update_state(BatchUpdate(rows, [], added, []))

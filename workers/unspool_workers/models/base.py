@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas import Job
-from unspool_workers.errors import JobFailure
+from unspool_workers.runtime.errors import JobFailure
 
 # The echo engine's tokens are bytes, and millions of them are far cheaper to hold as such.
 TokenIds = list[int] | bytes

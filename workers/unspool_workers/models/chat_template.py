@@ -8,11 +8,11 @@ from importlib.resources import files
 from typing import Any
 
 from unspool_schemas.chat import Tool
-from unspool_workers.errors import JobFailure, SetupError
 from unspool_workers.models.fitting import Fitting, outline, without_repeats
 from unspool_workers.models.history import Turn, with_optional_keys
 from unspool_workers.models.reshapes import instructions_first, results_in_call_order
 from unspool_workers.models.variables import Variables
+from unspool_workers.runtime.errors import JobFailure, SetupError
 
 _QUESTION = "When is high tide?"
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from itertools import chain, product
 from typing import Any
 
-from unspool_workers.errors import JobFailure
 from unspool_workers.models import reshapes
 from unspool_workers.models.history import Turn
 from unspool_workers.models.reshapes import Reshape
+from unspool_workers.runtime.errors import JobFailure
 
 # In the order in which they are applied.
 _RESHAPES: tuple[Reshape, ...] = (

@@ -14,12 +14,12 @@ from unspool.parsing.formats import HARMONY, find_formats, markup_of
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
 from unspool_schemas.limits import MAX_TOKENS
-from unspool_workers.errors import SetupError
 from unspool_workers.models.base import Detokenizer, Model, Prompt, prompt_too_long
 from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.models.control_tokens import MARK, ControlTokens, as_text, encode
 from unspool_workers.models.detection import detect_formats
 from unspool_workers.models.history import Turn, turns_of
+from unspool_workers.runtime.errors import SetupError
 
 _SAMPLING_FIELDS = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty",

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from unspool_workers.errors import SetupError
+from unspool_workers.runtime.errors import SetupError
 
 MAX_TEMPLATE_FILE_BYTES = 16 << 20  # a tokenizer_config.json also lists every added token
 

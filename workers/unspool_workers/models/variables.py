@@ -7,8 +7,8 @@ from typing import Any
 
 import jinja2
 
-from unspool_schemas.shapes import shown
-from unspool_workers.errors import JobFailure
+from unspool_schemas.json_checks import shown
+from unspool_workers.runtime.errors import JobFailure
 
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's name and DeepSeek's
 _ABOUT_REASONING = (*_SWITCHES, "reasoning_effort")

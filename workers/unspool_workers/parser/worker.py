@@ -5,14 +5,14 @@ from collections import Counter
 from contextlib import suppress
 from time import monotonic
 
-from unspool.broker.claim import Claim
-from unspool.broker.deployment import Announcement, Deployment
-from unspool.broker.leases import Pool
+from unspool.broker.store.deployment import Announcement, Deployment
+from unspool.broker.worker.claim import Claim
+from unspool.broker.worker.queue import Pool
 from unspool_schemas import StreamLost, Unavailable
-from unspool_workers import large_json
-from unspool_workers.parser.session import Session
+from unspool_workers.parser.held_job import HeldJob
 from unspool_workers.parser.transcriber import facts_in
-from unspool_workers.service import DEFAULT_LEASE, Worker
+from unspool_workers.runtime import large_json
+from unspool_workers.runtime.worker import DEFAULT_LEASE, Worker
 
 DEFAULT_MAX_JOBS = 4096
 _CLAIM_SIZE = 64
@@ -30,25 +30,25 @@ class ParserWorker(Worker):
         super().__init__(deployment, lease)
         self._max_jobs = max_jobs
         # For each shard, its sessions by the keys of their token streams.
-        self._sessions: dict[Pool, dict[str, Session]] = {
+        self._jobs: dict[Pool, dict[str, HeldJob]] = {
             pool: {} for pool in Pool.on_each(deployment.shards, self.name, lease, model=None)
         }
         self._suspect: tuple[Pool, Claim] | None = None
         self._is_claiming_a_suspect = False
 
     def announcement(self) -> Announcement:
-        lanes = (claim.lane for pool in self._sessions for claim in self._claims(pool))
+        lanes = (claim.lane for pool in self._jobs for claim in self._claims(pool))
         return Announcement(
             name=self.name, role="parser", slots=self._max_jobs, jobs=Counter(lanes)
         )
 
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for pool in self._sessions:
+            for pool in self._jobs:
                 tasks.create_task(self._serve(pool))
 
     async def _serve(self, pool: Pool) -> None:
-        sessions, standing, tick_at = self._sessions[pool], pool.standing, 0.0
+        jobs, schedule, tick_at = self._jobs[pool], pool.schedule, 0.0
         while not self.is_stopping:
             try:
                 # Leases are renewed in this very loop, so a parser that hangs loses them.
@@ -56,24 +56,24 @@ class ParserWorker(Worker):
                     tick_at = monotonic() + self.tick
                     self._drop(pool, await pool.renew(self._claims(pool), self.lease))
                     await pool.housekeep()
-                if monotonic() >= standing.due_at or (standing.is_home and pool.reader.has_rung):
+                if monotonic() >= schedule.due_at or (schedule.is_home and pool.reader.was_woken):
                     await self._claim(pool)
-                wait = min(max(standing.due_at - monotonic(), 0), self.tick / 2)
-                if sessions or standing.is_home:
+                wait = min(max(schedule.due_at - monotonic(), 0), self.tick / 2)
+                if jobs or schedule.is_home:
                     await self._parse_what_arrives(pool, wait)
                 else:
                     self._drop(pool, await pool.outbox.flush())
                     await asyncio.sleep(wait)
             except Unavailable:
-                sessions.clear()
+                jobs.clear()
                 await asyncio.sleep(self.tick)
         with suppress(Unavailable):  # then their leases run out
             await pool.release(self._claims(pool))
             await pool.stop_claiming()
 
     async def _claim(self, pool: Pool) -> None:
-        pool.reader.has_rung = False
-        pool.standing.due_at = monotonic() + self.tick  # expired leases ring no bell
+        pool.reader.was_woken = False
+        pool.schedule.due_at = monotonic() + self.tick  # expired leases ring no bell
         held = self._held()
         free = min(self._max_jobs - held, _CLAIM_SIZE)
         suspect = self._held_suspect()
@@ -95,7 +95,7 @@ class ParserWorker(Worker):
         finally:
             self._is_claiming_a_suspect &= not takes_suspect
         if len(claims) == free or any(claim.is_suspect for claim in claims):
-            pool.standing.due_at = 0
+            pool.schedule.due_at = 0
 
     def _held_suspect(self) -> Claim | None:
         if self._suspect is None:
@@ -110,37 +110,37 @@ class ParserWorker(Worker):
             published = None
         body, verdict = await pool.read_body_and_note(claim)
         facts = await large_json.step(len(body), lambda: facts_in(body))
-        session = Session(pool.outbox, claim, facts, verdict.decode(), published)
+        job = HeldJob(pool.outbox, claim, facts, verdict.decode(), published)
         key = pool.shard.tokens_key(claim.job_id)
-        if session.is_over:
-            self._sessions[pool].pop(key, None)  # an earlier stay, which the claim has fenced off
+        if job.is_over:
+            self._jobs[pool].pop(key, None)  # an earlier stay, which the claim has fenced off
         else:
-            self._sessions[pool][key] = session
+            self._jobs[pool][key] = job
 
     async def _parse_what_arrives(self, pool: Pool, wait: float) -> None:
-        sessions = self._sessions[pool]
+        jobs = self._jobs[pool]
         await pool.reader.pause()
-        positions = {key: session.tokens_read.position for key, session in sessions.items()}
+        positions = {key: job.tokens_read.position for key, job in jobs.items()}
         for key, entries in (await pool.reader.read(positions, wait)).items():
-            session = sessions[key]
-            session.take(entries)
-            if session.is_over:
-                del sessions[key]
-            if session.needs_another_parser:
-                await pool.release([session.claim], delay=_UNKNOWN_FORMAT_DELAY)
+            job = jobs[key]
+            job.take(entries)
+            if job.is_over:
+                del jobs[key]
+            if job.needs_another_parser:
+                await pool.release([job.claim], delay=_UNKNOWN_FORMAT_DELAY)
         self._drop(pool, await pool.outbox.flush())
 
     def _drop(self, pool: Pool, lost: list[Claim]) -> None:
         for claim in lost:
             if self._holds(pool, claim):
-                del self._sessions[pool][pool.shard.tokens_key(claim.job_id)]
+                del self._jobs[pool][pool.shard.tokens_key(claim.job_id)]
 
     def _holds(self, pool: Pool, claim: Claim) -> bool:
-        session = self._sessions[pool].get(pool.shard.tokens_key(claim.job_id))
-        return session is not None and session.claim is claim
+        job = self._jobs[pool].get(pool.shard.tokens_key(claim.job_id))
+        return job is not None and job.claim is claim
 
     def _claims(self, pool: Pool) -> list[Claim]:
-        return [session.claim for session in self._sessions[pool].values()]
+        return [job.claim for job in self._jobs[pool].values()]
 
     def _held(self) -> int:
-        return sum(map(len, self._sessions.values()))
+        return sum(map(len, self._jobs.values()))

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from functools import cache
 from typing import Any, ClassVar
 
-from unspool.parsing.output import Output
+from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import Shape, likely_tag, literal, template
 from unspool.parsing.tape import Scan, Tape
 
@@ -35,7 +35,7 @@ class ToolFormat:
         """How a further call begins, in a block that text has interrupted."""
         return ""
 
-    def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
+    def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
         """Read what has a meaning only at the very start of the content.
 
         `after_reasoning` says that a reasoning format has already taken its part.
@@ -43,7 +43,7 @@ class ToolFormat:
         yield from ()
 
     def scan_from(
-        self, marker: str, tape: Tape, output: Output, schemas: Schemas
+        self, marker: str, tape: Tape, output: EventWriter, schemas: Schemas
     ) -> Scan[bool | None]:
         """Read on after an opener or a `call_lead`, and return whether the block was closed.
 
@@ -60,7 +60,7 @@ class ToolFormat:
         output.content.write(marker)
         return None
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         """Read the calls after an opener, and return whether the block was closed.
 
         What is left unread is content. If no call starts, nothing may be read.

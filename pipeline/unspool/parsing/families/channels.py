@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from unspool.parsing.families.base import ToolFormat
 from unspool.parsing.families.named_calls import scan_json_arguments
-from unspool.parsing.output import Field, Output
+from unspool.parsing.output import EventWriter, Field
 from unspool.parsing.patterns import SPACE, Markers, Shape, literal
 from unspool.parsing.tape import Scan, Shortcut, Sink, Tape, no_shortcut
 
@@ -46,7 +46,7 @@ class Channels(ToolFormat):
 
 def scan_messages(
     tape: Tape,
-    output: Output,
+    output: EventWriter,
     has_tools: bool,
     in_analysis: bool,
     end_reasoning: Callable[[], None],

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from unspool.parsing.families.base import Schemas, ToolFormat
 from unspool.parsing.json_values import Container, copy_string, copy_value
-from unspool.parsing.output import Output
+from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import NAME, SPACE, Shape, label, literal, markers_for, next_is
 from unspool.parsing.tape import Notes, Scan, Tape
 
@@ -31,13 +31,13 @@ _ARGUMENTS_NEXT = Shape([",", *_member("arguments")], before=["{"], hint="{")
 _ANY_ARGUMENTS_KEY = Shape([",", *_member("arguments")], [",", *_member("parameters")])
 
 
-def mistral_id(written: str | None, output: Output) -> str:
+def mistral_id(written: str | None, output: EventWriter) -> str:
     """Mistral's templates refuse a history whose ids are not nine letters or digits."""
     return written if written and re.fullmatch("[A-Za-z0-9]{9}", written) else output.short_id()
 
 
 def scan_call_object(
-    tape: Tape, output: Output, keys: tuple[str, ...] = ("arguments",), has_ids: bool = False
+    tape: Tape, output: EventWriter, keys: tuple[str, ...] = ("arguments",), has_ids: bool = False
 ) -> Scan[bool]:
     """Read one call, whose arguments are under one of `keys`, and return whether it is whole.
 
@@ -130,7 +130,7 @@ def _scan_key(tape: Tape, start: Shape) -> Scan[str | None]:
     return None
 
 
-def _give_back_member(tape: Tape, output: Output) -> None:
+def _give_back_member(tape: Tape, output: EventWriter) -> None:
     """A broken member is content. One that the output ends in stays with its unfinished call."""
     is_cut = tape.is_spent and not tape.too_far_from_mark
     tape.rewind()
@@ -148,7 +148,7 @@ def _text_of(string: re.Match[str] | None) -> str:
         return ""
 
 
-def scan_call_array(tape: Tape, output: Output, has_ids: bool = False) -> Scan[bool]:
+def scan_call_array(tape: Tape, output: EventWriter, has_ids: bool = False) -> Scan[bool]:
     """Read an array of calls, and return whether the last one is whole."""
     tape.mark()
     if not (yield from tape.match(next_is("["))):
@@ -166,7 +166,7 @@ def scan_call_array(tape: Tape, output: Output, has_ids: bool = False) -> Scan[b
 class JsonObject(ToolFormat):
     """One call object in each block."""
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
         tape.mark()
         yield from scan_call_object(tape, output)
@@ -179,7 +179,7 @@ class JsonArray(ToolFormat):
 
     reply_prefix: str = ""  # what the model is told to put before a plain reply
 
-    def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
+    def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
         if not self.reply_prefix:
             return
         content = output.content
@@ -193,7 +193,7 @@ class JsonArray(ToolFormat):
             content.write(prefix[0].removesuffix(self.reply_prefix))
             content.at_marker = True
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
         yield from scan_call_array(tape, output)
         return output.index > earlier and (yield from self.scan_closer(tape))
@@ -212,11 +212,11 @@ _BARE_CALL = Shape(
 class JsonSequence(ToolFormat):
     """Call objects parted by `;`. At the start of the content they need no opener."""
 
-    def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
+    def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
         if (yield from tape.peek(_BARE_CALL)):
             yield from self.scan_block(tape, output, {})
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         tape.mark()
         while (yield from scan_call_object(tape, output, ("parameters", "arguments"))):
             if not (yield from tape.match(next_is(";"))):

@@ -8,7 +8,7 @@ from unspool.parsing.families.base import Schemas, ToolFormat, through_name
 from unspool.parsing.families.json_calls import mistral_id, scan_call_array
 from unspool.parsing.json_values import copy_value
 from unspool.parsing.literals import GEMMA, PYTHON, copy_arguments
-from unspool.parsing.output import Output
+from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import (
     MORE_TEXT,
     NAME,
@@ -27,7 +27,7 @@ _NOTHING = Shape([SPACE])
 _NAME_IN_ID = re.compile(r"(?:functions\.)?(.+?)(?::\d*)?")
 
 
-def scan_json_arguments(tape: Tape, output: Output, *ends: str) -> Scan[bool]:
+def scan_json_arguments(tape: Tape, output: EventWriter, *ends: str) -> Scan[bool]:
     """Read the arguments and end the call. They may be missing, if one of `ends` comes next."""
     yield from tape.peek(MORE_TEXT)  # wait, to see whether the output stops here
     are_missing = tape.stopped and tape.ends_inside(_NOTHING)
@@ -53,7 +53,7 @@ class NamedJson(ToolFormat):
     def call_lead(self) -> str:
         return lead(self.call)
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
         while head := (yield from tape.match(through_name(self.call))):
             self._start(head, output)
@@ -87,7 +87,7 @@ class NamedJson(ToolFormat):
     def _through_colon(self) -> Shape:
         return Shape([*template(self.call.partition("{id}")[0]), SPACE, NAME, ":"])
 
-    def _start(self, head: re.Match[str], output: Output) -> None:
+    def _start(self, head: re.Match[str], output: EventWriter) -> None:
         if "{id}" in self.call:
             name = _NAME_IN_ID.fullmatch(head["id"])
             assert name
@@ -107,7 +107,7 @@ class Mistral(ToolFormat):
 
     fixed_markup = ("[ARGS]", "[CALL_ID]")
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         head = yield from tape.match(_MISTRAL_NAME)
         if head is None:
             return (yield from scan_call_array(tape, output, has_ids=True))
@@ -127,7 +127,7 @@ class Gemma(ToolFormat):
 
     fixed_markup = ('<|"|>',)
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         if not (head := (yield from tape.match(self._head))):
             return False
         output.start_call(head["name"])
@@ -157,7 +157,7 @@ class Pythonic(ToolFormat):
 
     fixed_markup = ("<|python_start|>", "<|python_end|>")
 
-    def scan_start(self, tape: Tape, output: Output, after_reasoning: bool) -> Scan[None]:
+    def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
         wrapped = yield from tape.match(_FIRST_WRAPPED_CALL)
         head = wrapped or (yield from tape.match(_FIRST_PYTHON_CALL))
         while head:

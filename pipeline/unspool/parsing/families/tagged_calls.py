@@ -5,7 +5,7 @@ from functools import cached_property
 from json.encoder import encode_basestring
 
 from unspool.parsing.families.base import Schemas, ToolFormat, through_name
-from unspool.parsing.output import Output
+from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import NAME, Markers, Shape, label, lead, likely_tag, template
 from unspool.parsing.tape import Scan, Tape
 from unspool.parsing.typed_values import ANY_JSON, STRING, TypedValue, allowed_types
@@ -34,7 +34,7 @@ class Tagged(ToolFormat):
     def call_lead(self) -> str:
         return lead(self.call)
 
-    def scan_block(self, tape: Tape, output: Output, schemas: Schemas) -> Scan[bool]:
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         shape = self._head
         while head := (yield from tape.match(shape)):
             if head.lastgroup == "closer":
@@ -54,7 +54,7 @@ class Tagged(ToolFormat):
             tape.drop_cut_closer(likely_tag(self.closer))
         return False
 
-    def _scan_arguments(self, tape: Tape, output: Output, parameters: object) -> Scan[None]:
+    def _scan_arguments(self, tape: Tape, output: EventWriter, parameters: object) -> Scan[None]:
         before_key, is_valid = "{", True
         while True:
             found = yield from tape.match(self._inside_call)

@@ -13,10 +13,10 @@ from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.checks import ParamsChecker
 from unspool_workers.engines.torch.kv_batch import KvBatch
 from unspool_workers.engines.torch.sampling import sample
-from unspool_workers.errors import JobFailure
 from unspool_workers.logits import BatchUpdate, MoveDirectionality, ProcessorConfig
 from unspool_workers.logits.chain import ProcessorChain, ProcessorClass
 from unspool_workers.params import SamplingParams
+from unspool_workers.runtime.errors import JobFailure
 
 log = logging.getLogger("unspool")
 
@@ -25,7 +25,7 @@ _PREFILL_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 
 
 @dataclass(slots=True, eq=False)
-class _Row:
+class _Sequence:
     request: Request
     output_ids: list[int]  # the live list that processors see
     is_gone: bool = False
@@ -39,7 +39,7 @@ class _Row:
 class _Prefill:
     """Some rows' tokens but the last, which goes through the next step with all the others."""
 
-    def __init__(self, model: Any, rows: list[_Row]) -> None:
+    def __init__(self, model: Any, rows: list[_Sequence]) -> None:
         self.rows = rows
         self.batch = KvBatch(model, len(rows))
         tokens = [[*row.request.prompt_ids, *row.output_ids][:-1] for row in rows]
@@ -63,12 +63,12 @@ class TorchEngine(Engine):
         self._checker = ParamsChecker(config, custom)
         self._thread = ThreadPoolExecutor(1, "unspool-engine")
         self._prefill_tokens = _PREFILL_TOKENS.get(model.device.type, 1024)
-        self._by_id: dict[str, _Row] = {}
-        self._arrivals: list[_Row] = []
+        self._by_id: dict[str, _Sequence] = {}
+        self._arrivals: list[_Sequence] = []
         # These belong to the engine's thread:
-        self._waiting: list[_Row] = []
+        self._waiting: list[_Sequence] = []
         self._prefill: _Prefill | None = None
-        self._running: list[_Row] = []
+        self._running: list[_Sequence] = []
         self._batch = KvBatch(model)
         for layers in model.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
@@ -78,7 +78,7 @@ class TorchEngine(Engine):
         await self._checker.check(params)
 
     async def add(self, request: Request) -> None:
-        row = self._by_id[request.id] = _Row(request, list(request.output_ids))
+        row = self._by_id[request.id] = _Sequence(request, list(request.output_ids))
         self._arrivals.append(row)
 
     def abort(self, request_id: str) -> None:
@@ -90,10 +90,10 @@ class TorchEngine(Engine):
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._step, arrivals)
 
     def _show_life(self, *hook_arguments: object) -> None:
-        self.pulse = monotonic()
+        self.last_progress_at = monotonic()
 
     @torch.inference_mode()
-    def _step(self, arrivals: list[_Row]) -> list[Output]:
+    def _step(self, arrivals: list[_Sequence]) -> list[Output]:
         self._waiting = [row for row in self._waiting + arrivals if not row.is_gone]
         outputs: list[Output] = []
         try:
@@ -113,7 +113,7 @@ class TorchEngine(Engine):
         ready, self._prefill = self._prefill, None
         return ready
 
-    def _next_group(self) -> list[_Row]:
+    def _next_group(self) -> list[_Sequence]:
         """The next rows that fit one step together, padding included; or else one row."""
         size, width = 0, 0
         for row in self._waiting:

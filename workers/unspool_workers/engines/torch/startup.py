@@ -10,9 +10,9 @@ from transformers.utils.logging import disable_progress_bar
 
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.torch.engine import TorchEngine
-from unspool_workers.errors import SetupError
 from unspool_workers.logits.chain import load_processors, processor_config
 from unspool_workers.models.hf_model import HfModel
+from unspool_workers.runtime.errors import SetupError
 
 log = logging.getLogger("unspool")
 

@@ -9,7 +9,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from unspool_workers.engines.options import EngineOptions
-from unspool_workers.errors import SetupError
+from unspool_workers.runtime.errors import SetupError
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from vllm.v1.sample.logits_processor import LogitsProcessor
 
-from unspool_workers.engines.vllm.bridge import Bridge, Row
+from unspool_workers.engines.vllm.bridge import Bridge, BridgedRow
 from unspool_workers.logits import BatchUpdate, MoveDirectionality, RowStates
 
 
 class _Followed(NamedTuple):
-    row: Row
+    row: BridgedRow
     prompt_length: int  # as vLLM counts it
     sampled: list[int]  # vLLM's live list
 
 
 def _follow(vllm_params: Any, prompt_ids: Sequence[int], sampled: list[int]) -> _Followed | None:
-    row = Row.of(vllm_params)
+    row = BridgedRow.of(vllm_params)
     if row is None:
         return None
     row.extend(prompt_ids)

@@ -20,14 +20,14 @@ from unspool_workers.engines.base import Output, Request
 from unspool_workers.engines.checks import ParamsChecker
 from unspool_workers.engines.sampling_fields import is_complete, sampling_fields
 from unspool_workers.engines.streamed import StreamedEngine
-from unspool_workers.engines.vllm.backlog import Backlog
-from unspool_workers.engines.vllm.mailbox import Failed, Mailbox, failure_token
+from unspool_workers.engines.vllm.admission import AdmissionWindow
+from unspool_workers.engines.vllm.reports import FailureReport, ReportFolder, failure_token
 from unspool_workers.engines.vllm.routing import bridged_fields, is_better_bridged, need_for_bridge
-from unspool_workers.errors import JobFailure
 from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.chain import ProcessorClass
-from unspool_workers.logits.guidance import vocabulary_for
+from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.params import SamplingParams
+from unspool_workers.runtime.errors import JobFailure
 
 _TRIES = 3  # in a row without a new token
 _RETRY_DELAY = 0.5
@@ -40,7 +40,7 @@ class _TryAgain(Exception):
         self.new_ids, self.is_busy = new_ids, is_busy
 
 
-class Gauge(StatLoggerBase):  # type: ignore[misc]
+class StepObserver(StatLoggerBase):  # type: ignore[misc]
     """vLLM reports here after each step, even one that only prefills."""
 
     def __init__(self) -> None:
@@ -58,20 +58,20 @@ class Gauge(StatLoggerBase):  # type: ignore[misc]
 class Bridging:
     config: ProcessorConfig
     custom: Sequence[ProcessorClass]
-    mailbox: Mailbox
+    reports: ReportFolder
     has_slots: bool  # which of vLLM's two model runners this is
     obstacle: str | None  # why there is no bridge
 
 
 class VllmEngine(StreamedEngine):
     def __init__(
-        self, llm: Any, gauge: Gauge, bridging: Bridging, release: Callable[[], None]
+        self, llm: Any, observer: StepObserver, bridging: Bridging, release: Callable[[], None]
     ) -> None:
         super().__init__(bridging.config.max_num_seqs)
         self._llm, self._bridging, self._release = llm, bridging, release
         self._checker = ParamsChecker(bridging.config, bridging.custom)
-        self._backlog = Backlog(llm.vllm_config)
-        gauge.on_step = self._note_step
+        self._admission = AdmissionWindow(llm.vllm_config)
+        observer.on_step = self._note_step
 
     async def prepare(self, params: SamplingParams) -> None:
         obstacle = self._bridging.obstacle
@@ -85,7 +85,7 @@ class VllmEngine(StreamedEngine):
 
     async def add(self, request: Request) -> None:
         obstacle = self._bridging.obstacle
-        self._backlog.note_prompt(len(request.prompt_ids) + len(request.output_ids))
+        self._admission.note_prompt(len(request.prompt_ids) + len(request.output_ids))
         is_bridged = not obstacle and (bool(self._bridging.custom) or is_better_bridged(request))
         self._follow(request.id, lambda: self._run(request, is_bridged))
 
@@ -95,7 +95,7 @@ class VllmEngine(StreamedEngine):
         return super().room(free_slots)
 
     def is_full(self) -> bool:
-        return bool(self._tasks) and self._backlog.is_full()
+        return bool(self._tasks) and self._admission.is_full()
 
     async def aclose(self) -> None:
         try:
@@ -105,15 +105,15 @@ class VllmEngine(StreamedEngine):
 
     def _window(self) -> int:
         if not self._tasks:
-            self._backlog.note_idle()
-        return self._backlog.window()
+            self._admission.note_idle()
+        return self._admission.window()
 
     def _note_step(self, engine: int, stats: Any) -> None:
-        self.pulse = monotonic()
+        self.last_progress_at = monotonic()
         if stats:
-            had_queue = self._backlog.has_queue()
-            self._backlog.note_step(engine, stats)
-            if had_queue and not self._backlog.has_queue():
+            had_queue = self._admission.has_queue()
+            self._admission.note_step(engine, stats)
+            if had_queue and not self._admission.has_queue():
                 self._announce_room()
 
     async def _run(self, request: Request, is_bridged: bool) -> None:
@@ -136,13 +136,17 @@ class VllmEngine(StreamedEngine):
         if is_complete(request):
             self._emit(Output(request.id, [], "length"))
         elif is_bridged:
-            with self._bridging.mailbox.new_box() as box:
-                fields = bridged_fields(request, box, penalises_first=self._bridging.has_slots)
-                await self._stream(request, fields, box)
+            with self._bridging.reports.request_folder() as folder_name:
+                fields = bridged_fields(
+                    request, folder_name, penalises_first=self._bridging.has_slots
+                )
+                await self._stream(request, fields, folder_name)
         else:
             await self._stream(request, sampling_fields(request), None)
 
-    async def _stream(self, request: Request, fields: dict[str, Any], box: str | None) -> None:
+    async def _stream(
+        self, request: Request, fields: dict[str, Any], folder_name: str | None
+    ) -> None:
         prompt = {"type": "token", "prompt_token_ids": [*request.prompt_ids, *request.output_ids]}
         if request.params.cache_salt:
             prompt["cache_salt"] = request.params.cache_salt
@@ -159,9 +163,9 @@ class VllmEngine(StreamedEngine):
                     output.cached_tokens = min(
                         result.num_cached_tokens or 0, len(request.prompt_ids)
                     )
-                    if box:
+                    if folder_name:
                         self._read_reports(
-                            request, box, len(request.output_ids) + len(new_ids), output
+                            request, folder_name, len(request.output_ids) + len(new_ids), output
                         )
                     new_ids += ids
                     self._emit(output)
@@ -176,13 +180,13 @@ class VllmEngine(StreamedEngine):
                 with suppress(Exception):
                     await self._llm.abort(request.id)
 
-    def _read_reports(self, request: Request, box: str, start: int, output: Output) -> None:
+    def _read_reports(self, request: Request, folder_name: str, start: int, output: Output) -> None:
         params = request.params
         for position, token_id in enumerate(output.token_ids, start):
             if not params.explain and token_id != failure_token(params):
                 continue
-            report = self._bridging.mailbox.take(box, position)
-            if isinstance(report, Failed):
+            report = self._bridging.reports.take(folder_name, position)
+            if isinstance(report, FailureReport):
                 output.token_ids, output.finish_reason = output.token_ids[: position - start], None
                 output.failure = JobFailure(report.code, report.message)
                 return

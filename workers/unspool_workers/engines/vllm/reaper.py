@@ -42,21 +42,21 @@ class Reaper:
 
 def _watch(parent: psutil.Process, spared: set[int]) -> set[psutil.Process]:
     """Children are noted while their parent lives, since an orphan cannot be traced."""
-    charges: set[psutil.Process] = set()
+    children: set[psutil.Process] = set()
     is_sealed = False
     while os.getppid() == parent.pid:
         word = os.read(0, 1) if select.select([0], [], [], _POLL)[0] else None
         if not is_sealed:
             with suppress(psutil.Error):
-                charges |= {child for child in parent.children() if child.pid not in spared}
-            charges |= _descendants(charges)
+                children |= {child for child in parent.children() if child.pid not in spared}
+            children |= _descendants(children)
         if word == b".":
             is_sealed = True
             with suppress(BrokenPipeError):
                 os.write(1, word)
         elif word is not None:
             break
-    return charges | _descendants(charges)
+    return children | _descendants(children)
 
 
 def _descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
@@ -77,18 +77,18 @@ def _holds_the_device(process: psutil.Process) -> bool:
 
 
 def _main(folder: str, parent: int, *earlier: int) -> None:
-    charges: list[psutil.Process] = []
+    children: list[psutil.Process] = []
     with suppress(psutil.NoSuchProcess):
         watched = _watch(psutil.Process(parent), {os.getpid(), *earlier})
-        charges = list(filter(_holds_the_device, watched))
+        children = list(filter(_holds_the_device, watched))
     for end in (psutil.Process.terminate, psutil.Process.kill):
-        for process in charges:
+        for process in children:
             with suppress(psutil.Error):
                 end(process)
         give_up_at = time.monotonic() + _GRACE
-        while charges and time.monotonic() < give_up_at:
+        while children and time.monotonic() < give_up_at:
             time.sleep(0.05)
-            charges = list(filter(_holds_the_device, charges))
+            children = list(filter(_holds_the_device, children))
     shutil.rmtree(folder, ignore_errors=True)
 
 

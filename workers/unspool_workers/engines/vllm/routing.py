@@ -6,7 +6,7 @@ import msgspec
 
 from unspool_workers.engines.base import Request
 from unspool_workers.engines.sampling_fields import MAX_BIASED_TOKENS, sampling_fields
-from unspool_workers.engines.vllm.mailbox import TICKET, Ticket
+from unspool_workers.engines.vllm.reports import BRIDGE_REQUEST_KEY, BridgeRequest
 from unspool_workers.params import SamplingParams
 
 _HOTTEST = 2.0  # vLLM refuses a higher temperature
@@ -47,16 +47,16 @@ def is_better_bridged(request: Request) -> bool:
     return bool(need_for_bridge(request.params)) or _has_past_penalties(request)
 
 
-def bridged_fields(request: Request, box: str, penalises_first: bool) -> dict[str, Any]:
+def bridged_fields(request: Request, folder_name: str, penalises_first: bool) -> dict[str, Any]:
     """`penalises_first`: whether vLLM applies penalties before processors, as we do."""
     is_within_limits = len(request.params.logit_bias) <= MAX_BIASED_TOKENS
     is_native = penalises_first and is_within_limits and not _has_past_penalties(request)
-    ticket = Ticket(box, request.params, len(request.prompt_ids), is_native)
+    bridged = BridgeRequest(folder_name, request.params, len(request.prompt_ids), is_native)
     fields = sampling_fields(request) | ({} if is_native else _NO_PENALTIES)
     return fields | {
         "min_tokens": 0,  # ours yields to a grammar that allows nothing but the end
         "temperature": 1.0 if fields["temperature"] else 0.0,  # some processors come after it
-        "extra_args": {TICKET: msgspec.json.encode(ticket).decode()},
+        "extra_args": {BRIDGE_REQUEST_KEY: msgspec.json.encode(bridged).decode()},
     }
 
 

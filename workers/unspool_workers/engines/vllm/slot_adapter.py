@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from unspool_workers.engines.vllm.bridge import Bridge, Row
+from unspool_workers.engines.vllm.bridge import Bridge, BridgedRow
 
 
 class SlotAdapter(LogitsProcessor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._states = req_states
         self._bridge = Bridge.connect(req_states.device)
-        self._rows: dict[int, Row] = {}  # by slot; vLLM never says when one is left
+        self._rows: dict[int, BridgedRow] = {}  # by slot; vLLM never says when one is left
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         self._rows.pop(req_idx, None)
-        if row := Row.of(sampling_params):
+        if row := BridgedRow.of(sampling_params):
             self._rows[req_idx] = row
         return row is not None
 

@@ -12,13 +12,13 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.vllm.arguments import vllm_config
-from unspool_workers.engines.vllm.engine import Bridging, Gauge, VllmEngine
-from unspool_workers.engines.vllm.mailbox import FOLDER_VARIABLE, Mailbox
+from unspool_workers.engines.vllm.engine import Bridging, StepObserver, VllmEngine
 from unspool_workers.engines.vllm.reaper import Reaper
+from unspool_workers.engines.vllm.reports import FOLDER_VARIABLE, ReportFolder
 from unspool_workers.engines.vllm.routing import obstacle_to_bridge
-from unspool_workers.errors import SetupError
 from unspool_workers.logits.chain import load_processors, processor_config
 from unspool_workers.models.hf_model import HfModel, sampling_defaults
+from unspool_workers.runtime.errors import SetupError
 
 _SLOT_ADAPTER = f"{__package__}.slot_adapter:SlotAdapter"
 _BATCH_ADAPTER = f"{__package__}.batch_adapter:BatchAdapter"
@@ -36,21 +36,21 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
         settings.model_config.logits_processors = [_SLOT_ADAPTER if has_slots else _BATCH_ADAPTER]
 
     with ExitStack() as cleanup:
-        mailbox, gauge = Mailbox(Path(mkdtemp(prefix="unspool-vllm-"))), Gauge()
-        reaper = Reaper(mailbox.folder)
+        reports, observer = ReportFolder(Path(mkdtemp(prefix="unspool-vllm-"))), StepObserver()
+        reaper = Reaper(reports.folder)
         cleanup.callback(reaper.reap)
-        mailbox.put_settings(config, custom)
-        llm = _launch(settings, mailbox, gauge)
+        reports.put_settings(config, custom)
+        llm = _launch(settings, reports, observer)
         cleanup.callback(llm.shutdown)
         reaper.seal()
 
-        obstacle = obstacle_to_bridge(settings, mailbox.count_bridges())
+        obstacle = obstacle_to_bridge(settings, reports.count_bridges())
         _refuse_custom(custom, obstacle)
         model.context_length = llm.model_config.max_model_len  # it may have shrunk to fit
         bridging = Bridging(
-            config=config, custom=custom, mailbox=mailbox, has_slots=has_slots, obstacle=obstacle
+            config=config, custom=custom, reports=reports, has_slots=has_slots, obstacle=obstacle
         )
-        return model, VllmEngine(llm, gauge, bridging, cleanup.pop_all().close)
+        return model, VllmEngine(llm, observer, bridging, cleanup.pop_all().close)
 
 
 def _model_for(chosen: Any, revision: str | None, options: EngineOptions) -> HfModel:
@@ -68,13 +68,13 @@ def _model_for(chosen: Any, revision: str | None, options: EngineOptions) -> HfM
     return model
 
 
-def _launch(settings: Any, mailbox: Mailbox, gauge: Gauge) -> Any:
-    os.environ[FOLDER_VARIABLE] = str(mailbox.folder)
+def _launch(settings: Any, reports: ReportFolder, observer: StepObserver) -> Any:
+    os.environ[FOLDER_VARIABLE] = str(reports.folder)
     try:
         return AsyncLLM.from_vllm_config(
             settings,
             usage_context=UsageContext.OPENAI_API_SERVER,
-            stat_loggers=[lambda *arguments, **named: gauge],
+            stat_loggers=[lambda *arguments, **named: observer],
             disable_log_stats=True,
         )
     except Exception as error:

@@ -1,0 +1,1 @@
+"""What producers, consumers and operators do in Redis."""

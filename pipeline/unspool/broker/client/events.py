@@ -1,0 +1,123 @@
+"""Reading one job's events, from its start or from a cursor."""
+
+import random
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
+
+from unspool.broker.client.following import Follower, stream_lost
+from unspool.broker.client.jobs import Jobs
+from unspool.broker.store import scripts
+from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.shard import Shard
+from unspool.broker.store.streams import (
+    PAGE,
+    Entry,
+    StreamPosition,
+    is_last,
+    position_of,
+    read_page,
+)
+from unspool_schemas import Event, JobNotFound, Result, StreamLost
+from unspool_schemas.events import decode_events
+
+# An entry's position, an event's index in it, and the checksum up to and including that entry.
+_CURSOR = re.compile(r"([1-9]\d{0,11})-(\d{1,9})-(\d{1,10})", re.ASCII)
+
+
+class Events:
+    """`on_wait` is told the model and state of a job that a reader has to wait for."""
+
+    def __init__(
+        self, deployment: Deployment, on_wait: Callable[[str, str], Awaitable[None]]
+    ) -> None:
+        self._jobs = Jobs(deployment)
+        self._followers: dict[Shard, Follower] = {}
+        self._on_wait = on_wait
+
+    async def read(self, job_id: str, after: str | None) -> AsyncGenerator[tuple[str, Event]]:
+        shard = self._jobs.shard_of(job_id)
+        follower = self._follower_of(shard)
+        position, index, checksum = _parse_cursor(after) if after is not None else (0, 0, 0)
+        try:
+            checksum_seed, entries = await self._open(job_id, position, PAGE)
+        except JobNotFound:
+            if position:
+                raise stream_lost(job_id) from None
+            raise
+        chain, is_behind = StreamPosition(checksum_seed), len(entries) == PAGE
+        if position:
+            if not entries or (position_of(entries[0]), int(entries[0][1][1])) != (
+                position,
+                checksum,
+            ):
+                raise stream_lost(job_id)
+            chain, entry = StreamPosition(checksum, position), entries.pop(0)
+            for number, event in enumerate(decode_events(entry[1][3])):
+                if event is not None and number > index:
+                    yield f"{position}-{number}-{checksum}", event
+            if is_last(entry):
+                return
+        while True:
+            for entry in entries:
+                try:
+                    events = decode_events(chain.follow(entry))
+                except StreamLost:
+                    raise stream_lost(job_id) from None
+                for number, event in enumerate(events):
+                    if event is not None:
+                        yield f"{chain.position}-{number}-{chain.checksum}", event
+            if entries and is_last(entries[-1]):
+                return
+            if is_behind:  # catch up alone, rather than hold back others on the same job
+                entries = await read_page(shard.link, shard.events_key(job_id), chain.position)
+            else:
+                entries = await follower.next_entries(job_id, checksum_seed, chain)
+            is_behind = len(entries) == PAGE
+
+    async def result(self, job_id: str) -> Result:
+        checksum_seed, result = await self._jobs.result(job_id)
+        while result is None:
+            try:
+                await self._open(job_id, 0, 1)
+                await self._follower_of(self._jobs.shard_of(job_id)).wait_for_end(
+                    job_id, checksum_seed
+                )
+                current_seed, result = await self._jobs.result(job_id)
+            except JobNotFound:
+                raise stream_lost(job_id) from None
+            if current_seed != checksum_seed:
+                raise stream_lost(job_id)
+        return result
+
+    async def aclose(self) -> None:
+        for follower in self._followers.values():
+            await follower.aclose()
+
+    def _follower_of(self, shard: Shard) -> Follower:
+        if shard not in self._followers:
+            self._followers[shard] = Follower(shard, self._look_into)
+        return self._followers[shard]
+
+    async def _look_into(self, idle_jobs: list[str]) -> None:
+        """One is enough: over time, chance finds every model that has lost its generators."""
+        job_id = random.choice(idle_jobs)
+        shard = self._jobs.shard_of(job_id)
+        model, state = await shard.call("HMGET", shard.job_key(job_id), "model", "state")
+        if model:
+            await self._on_wait(model.decode(), state.decode())
+
+    async def _open(self, job_id: str, first: int, count: int) -> tuple[int, list[Entry]]:
+        reply = await self._jobs.shard_of(job_id).run(scripts.OPEN, job_id, first, count)
+        if reply is None:
+            raise await self._jobs.why_missing(job_id)
+        checksum_seed, state, model, entries = reply
+        if not entries:
+            await self._on_wait(model.decode(), state.decode())
+        return int(checksum_seed), entries
+
+
+def _parse_cursor(cursor: str) -> tuple[int, int, int]:
+    parts = _CURSOR.fullmatch(cursor)
+    if parts is None:
+        raise StreamLost(f"{cursor[:80]!r} is not a cursor. Pass one that came with an event.")
+    return int(parts[1]), int(parts[2]), int(parts[3])

@@ -1,0 +1,129 @@
+"""Submitting, cancelling, looking up and deleting single jobs."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import msgspec
+
+from unspool.broker.client.admission import Admission
+from unspool.broker.client.submission import Submission, choice_id
+from unspool.broker.store import scripts
+from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.shard import Shard
+from unspool.broker.store.streams import StreamPosition, read_all
+from unspool_schemas import Job, JobConflict, JobNotFound, Result
+from unspool_schemas.results import JobState
+from unspool_schemas.tokens import TokenRecord, decode_record
+from unspool_schemas.validation import checked_job, decode_job, is_job_id
+
+
+def not_found(job_id: str) -> JobNotFound:
+    return JobNotFound(
+        f"There is no job {job_id!r}. It was never submitted, was deleted, or expired long ago."
+    )
+
+
+class Jobs:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._admission = Admission(deployment)
+
+    def shard_of(self, job_id: str) -> Shard:
+        if not is_job_id(job_id):
+            raise not_found(job_id[:200])
+        return self._deployment.shard_of(job_id)
+
+    async def submit(self, job: Job) -> str:
+        submission = Submission.of(checked_job(job))
+        await self.submit_all([submission])
+        return submission.id
+
+    async def submit_all(self, choices: Sequence[Submission]) -> None:
+        """Store the jobs of one request. If it is refused, none of them is stored."""
+        await self._admission.submit(choices)
+
+    async def cancel(self, job_id: str) -> bool:
+        """The first of a request's choices has the request's id, and so stands for them all."""
+        has_ended_it, choice = await self._cancel(job_id, "")
+        if has_ended_it is None:
+            raise await self.why_missing(job_id)
+        index, _, count = choice.partition("/")
+        others = range(1, int(count)) if index == "0" else ()
+        replies = await asyncio.gather(
+            *(self._cancel(choice_id(job_id, other), f"{other}/{count}") for other in others)
+        )
+        return bool(has_ended_it) or any(has_ended for has_ended, _ in replies)
+
+    async def _cancel(self, job_id: str, only_choice: str) -> tuple[int | None, str]:
+        request = secrets.token_hex(8)
+        reply = await self.shard_of(job_id).run(scripts.CANCEL, job_id, request, only_choice)
+        return (reply[0], reply[1].decode()) if reply else (None, "")
+
+    async def why_missing(self, job_id: str) -> JobNotFound:
+        shard = self.shard_of(job_id)
+        if await shard.call("ZSCORE", shard.base + "expired", job_id) is None:
+            return not_found(job_id)
+        return JobNotFound(
+            f"The job {job_id!r} ended, and its result has expired. Submit it again, and keep "
+            "results longer with `unspool config`."
+        )
+
+    async def delete(self, job_id: str) -> None:
+        if not await self.shard_of(job_id).run(scripts.DELETE, job_id):
+            raise JobConflict(f"Job {job_id!r} has no result yet. Wait for that, or cancel it.")
+
+    async def state(self, job_id: str) -> JobState:
+        (state,) = await self._fields(job_id, "state")
+        return msgspec.convert(state.decode(), JobState)  # type: ignore[no-any-return]
+
+    async def result(self, job_id: str) -> tuple[int, Result | None]:
+        """The submission's seed, and the result if there is one yet."""
+        checksum_seed, data = await self._fields(job_id, "seed", "result")
+        return int(checksum_seed), msgspec.json.decode(data, type=Result) if data else None
+
+    async def stored(self, job_id: str) -> tuple[Job, list[TokenRecord]]:
+        """The job as it was submitted, and its token records so far."""
+        shard = self.shard_of(job_id)
+        checksum_seed, body = await self._fields(job_id, "seed", "body")
+        records = await read_all(
+            shard.link, shard.tokens_key(job_id), StreamPosition(int(checksum_seed))
+        )
+        return decode_job(body), [decode_record(data) for data in records]
+
+    async def watch_token(self, job_id: str) -> str:
+        """A secret of this job alone. A later job with the same id gets another."""
+        fresh = secrets.token_urlsafe(24)
+        token: bytes | None = await self.shard_of(job_id).run(scripts.WATCH_TOKEN, job_id, fresh)
+        if token is None:
+            raise not_found(job_id)  # whoever guesses at a token learns nothing more
+        return token.decode()
+
+    async def dead_letters(self) -> list[Result]:
+        results = []
+        for shard in self._deployment.shards:
+            for job_id in await shard.call("ZRANGE", shard.base + "dead", 0, -1):
+                if data := await shard.call("HGET", shard.job_key(job_id.decode()), "result"):
+                    results.append(msgspec.json.decode(data, type=Result))
+        return results
+
+    async def retry(self, job_id: str) -> str:
+        """Submit a dead letter again, as a new job that names the old one. Return its id."""
+        shard = self.shard_of(job_id)
+        checksum_seed, body, cause = await self._fields(job_id, "seed", "body", "dead_cause")
+        if not cause:
+            raise JobConflict(f"Job {job_id!r} is not a dead letter. See `unspool dead`.")
+        job = decode_job(body)
+        job.id = "retry_" + blake2b(job_id.encode() + checksum_seed, digest_size=16).hexdigest()
+        job.metadata = {**(job.metadata or {}), "retry_of": job_id}
+        await self.submit_all([Submission.of(job)])
+        await shard.call("ZREM", shard.base + "dead", job_id)
+        return job.id
+
+    async def _fields(self, job_id: str, *names: str) -> list[bytes]:
+        shard = self.shard_of(job_id)
+        values: list[bytes] = await shard.call("HMGET", shard.job_key(job_id), *names)
+        if values[0] is None:
+            raise await self.why_missing(job_id)
+        return values

@@ -1,0 +1,137 @@
+"""Watching from outside: a deployment's queues, workers and totals."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from unspool.broker.client.admission import Admission
+from unspool.broker.store import scripts
+from unspool.broker.store.deployment import Announcement, Deployment
+from unspool.broker.store.shard import Shard, pool_for
+from unspool_schemas import Unavailable
+from unspool_schemas.job import LANES
+
+UNSERVED = "(unserved)"  # stands for the names that no generator has announced, as in lifecycle.lua
+
+_KEYS_PER_SCAN = 2000
+_MAX_STRAYS = 20
+_TIME_TO_REPORT = 1.5  # seconds in which a live worker announces itself and renews its leases
+
+
+class Queue(msgspec.Struct):
+    """One lane of one model."""
+
+    model: str
+    lane: str
+    queued: int = 0
+    oldest_seconds: float = 0
+    running: int = 0
+    tokens_per_second: float = 0
+
+
+class ParserLag(msgspec.Struct):
+    waiting_jobs: int = 0  # that no parser has taken
+    oldest_seconds: float = 0  # since the first of those began
+    unparsed_records: int = 0  # in the jobs that parsers hold
+
+
+class Status(msgspec.Struct):
+    queues: list[Queue]
+    workers: list[Announcement]
+    parser_lag: ParserLag
+    dead_letters: int
+    closed_lanes: list[str]  # for lack of memory
+    other_queued: int  # for models that were never announced, beyond those in `queues`
+
+
+class Monitor:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._admission = Admission(deployment)
+        self._strays: set[str] = set()  # models that have jobs, but were never announced
+
+    async def ping(self, retry_for: float, timeout: float) -> None:
+        """Raise `Unavailable` unless Redis answers. `retry_for` is for errors, as in `Link`."""
+        link = self._deployment.link
+        try:
+            async with asyncio.timeout(timeout):
+                await link.call(self._deployment.shards[0].base, "PING", retry_for=retry_for)
+        except TimeoutError:
+            raise Unavailable(f"Redis at {link.address} does not answer.") from None
+
+    async def status(self) -> Status:
+        """Just after Redis has stalled, live workers look dead. They get time to report first."""
+        await self._deployment.look_for_layout()
+        status = await self._snapshot()
+        if await self._deployment.shards[0].run(scripts.SILENCE):
+            await asyncio.sleep(_TIME_TO_REPORT)
+            status = await self._snapshot()
+        return status
+
+    async def _snapshot(self) -> Status:
+        known = set(await self._deployment.known_models())
+        workers = sorted(await self._deployment.workers(), key=lambda w: (w.role, w.model, w.name))
+        queues: dict[tuple[str, str], Queue] = {}
+        lag, dead_letters, other_queued = ParserLag(), 0, 0
+        for shard in self._deployment.shards:
+            pools, (elsewhere, (waiting, longest_wait, records), dead) = await self._census(
+                shard, known
+            )
+            other_queued += max(elsewhere, 0)
+            for model, lanes in pools.items():
+                for lane, queued, age, running in lanes:
+                    queue = queues.setdefault((model, lane.decode()), Queue(model, lane.decode()))
+                    queue.queued += queued
+                    queue.oldest_seconds = max(queue.oldest_seconds, age / 1000)
+                    queue.running += running
+            lag.waiting_jobs += waiting
+            lag.oldest_seconds = max(lag.oldest_seconds, longest_wait / 1000)
+            lag.unparsed_records += records
+            dead_letters += dead
+        for worker in workers:
+            for lane, rate in worker.tokens_per_second.items():
+                if (worker.model, lane) in queues:
+                    queues[worker.model, lane].tokens_per_second += rate
+        self._strays = {q.model for q in queues.values() if q.queued} - known
+        models = sorted(known | self._strays)
+        shown = [queues[model, lane] for model in models for lane in LANES]
+        closed: list[str] = [lane for lane in LANES if await self._admission.is_closed(lane)]
+        return Status(shown, workers, lag, dead_letters, closed, other_queued)
+
+    async def totals(self) -> Counter[tuple[str, str, str]]:
+        """What the scripts have counted since first use, by name, label and model."""
+        known = set(await self._deployment.known_models())
+        totals = Counter[tuple[str, str, str]]()
+        for shard in self._deployment.shards:
+            stored = await shard.call("HGETALL", shard.base + "counters")
+            for field, value in zip(stored[::2], stored[1::2], strict=True):
+                name, label, model = field.decode().split("|", 2)
+                totals[name, label, model if model in known else UNSERVED] += int(value)
+        return totals
+
+    async def _census(self, shard: Shard, known: set[str]) -> tuple[dict[str, Any], list[Any]]:
+        """Each model's lanes, and the rest of what census.lua returns."""
+        models = sorted(known | self._strays)
+        pools, *rest = await shard.run(scripts.CENSUS, *map(pool_for, models))
+        has_jobs_elsewhere, room = rest[0] > 0, _MAX_STRAYS - len(self._strays)
+        if has_jobs_elsewhere and room > 0:  # only then is it worth a walk through the keys
+            self._strays |= await _models_with_queues(shard, set(models), room)
+            models = sorted(known | self._strays)
+            pools, *rest = await shard.run(scripts.CENSUS, *map(pool_for, models))
+        return dict(zip(models, pools, strict=True)), rest
+
+
+async def _models_with_queues(shard: Shard, besides: set[str], at_most: int) -> set[str]:
+    start, cursor = shard.base + pool_for(""), b"0"
+    models: set[str] = set()
+    while True:
+        cursor, keys = await shard.call(
+            "SCAN", cursor, "MATCH", start + "*", "TYPE", "zset", "COUNT", _KEYS_PER_SCAN
+        )
+        models |= {unquote(key.decode().removeprefix(start).partition(":")[0]) for key in keys}
+        models -= besides
+        if cursor == b"0" or len(models) >= at_most:
+            return set(sorted(models)[:at_most])

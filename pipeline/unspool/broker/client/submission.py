@@ -1,0 +1,50 @@
+"""A valid job, in the form in which it is sent to Redis."""
+
+import secrets
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import msgspec
+
+from unspool.broker.store.settings import DEFAULT_TIMEOUT
+from unspool_schemas import Job
+
+_BYTES_PER_JOB = 4000
+_BYTES_PER_TOKEN = 64
+_USUAL_ANSWER, _LONG_ANSWER = 1000, 4000  # tokens
+
+
+def choice_id(first_id: str, index: int) -> str:
+    """A request may ask for `n` choices, and each is a job. The first has the request's id."""
+    return f"{first_id}.{index}" if index else first_id
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    id: str
+    job: Job
+    body: bytes
+    digest: str
+    choice: str  # such as "0/1", or "2/3" for the last of three
+
+    @classmethod
+    def of(cls, job: Job, index: int = 0, count: int = 1) -> "Submission":
+        """`job` is not validated again."""
+        body = msgspec.json.encode(job)
+        digest = blake2b(body, digest_size=16).hexdigest()
+        return cls(job.id or "job_" + secrets.token_hex(16), job, body, digest, f"{index}/{count}")
+
+    @property
+    def timeout_ms(self) -> int:
+        return int((self.job.timeout or DEFAULT_TIMEOUT) * 1000)
+
+    @property
+    def bytes_at_start(self) -> int:
+        """While the job runs, its prompt is stored a second time, as token ids."""
+        return 2 * len(self.body) + _BYTES_PER_JOB
+
+    @property
+    def bytes_to_reserve(self) -> int:
+        """What the job's streams and result are expected to take, once it has ended."""
+        tokens = min(self.job.max_tokens or _USUAL_ANSWER, _LONG_ANSWER)
+        return _BYTES_PER_JOB + _BYTES_PER_TOKEN * tokens

@@ -1,0 +1,131 @@
+"""All jobs' results, shared out within each subscriber group."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from unspool.broker.store import scripts
+from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
+from unspool_schemas import Result, StreamLost, Unavailable
+from unspool_schemas.limits import MAX_NAME_LENGTH
+
+_LOOK_AGAIN_AFTER = 0.5  # results that come again do not wake a reader
+_LOOK_FOR_LAYOUT_AFTER = 0.1
+_IDS_IN_A_MESSAGE = 20
+
+
+class Delivery:
+    """A result, which comes again unless it is acknowledged."""
+
+    def __init__(self, result: Result, subscription: "Subscription", receipt: tuple[Shard, bytes]):
+        self.result = result
+        self._subscription = subscription
+        self._receipt = receipt
+
+    async def ack(self) -> None:
+        await self._subscription.acknowledge(self._receipt)
+
+
+class Subscription:
+    def __init__(self, deployment: Deployment, group: str, redeliver_after: float) -> None:
+        if not 0 < len(group) <= MAX_NAME_LENGTH:
+            raise ValueError(f"A group's name must have 1 to {MAX_NAME_LENGTH} characters.")
+        self._deployment = deployment
+        self._shards: list[Shard] = []
+        self._is_closed = False
+        self._group = group
+        self._redeliver_after = int(redeliver_after * 1000)
+        self._unacknowledged: dict[tuple[Shard, bytes], float] = {}  # since when; oldest first
+        # Cancelling a command costs its connection, so both kinds outlive the call that began them.
+        self._asking: dict[Shard, asyncio.Task[Any]] = {}
+        self._waiting: dict[Shard, asyncio.Task[None]] = {}
+
+    async def next(self) -> Delivery:
+        self._shards = self._shards or await self._wait_for_shards()
+        while not self._is_closed:
+            self._shards.append(self._shards.pop(0))  # so that a busy shard starves no other
+            quiet: dict[Shard, bytes] = {}
+            late = 0
+            for shard in self._shards:
+                kind, *reply = await self._ask(shard)
+                late += kind == b"late"
+                if kind == b"result":
+                    receipt = (shard, reply[0])
+                    self._hold(receipt)
+                    return Delivery(msgspec.json.decode(reply[1], type=Result), self, receipt)
+                if kind == b"missed":
+                    await shard.run(scripts.ACKNOWLEDGE, self._group, "accept", reply[0])
+                    raise _missed(self._group, int(reply[0]), [id.decode() for id in reply[1]])
+                if kind == b"wait":
+                    quiet[shard] = reply[0]
+            if late == len(self._shards):
+                await asyncio.wait(self._asking.values(), return_when=asyncio.FIRST_COMPLETED)
+            elif len(quiet) + late == len(self._shards):
+                await self._wait_for_any(quiet)
+        raise Unavailable("This client has been closed.")
+
+    async def _wait_for_shards(self) -> list[Shard]:
+        """A deployment without a layout has no results yet, and a subscriber does not fix one."""
+        while not self._deployment.has_layout:
+            await asyncio.sleep(_LOOK_FOR_LAYOUT_AFTER)
+            await self._deployment.look_for_layout()
+        return list(self._deployment.shards)
+
+    def _hold(self, receipt: tuple[Shard, bytes]) -> None:
+        """After `redeliver_after`, a result is the group's again, and need not be returned."""
+        held, now = self._unacknowledged, monotonic()
+        held.pop(receipt, None)
+        while held and now - next(iter(held.values())) > self._redeliver_after / 1000:
+            del held[next(iter(held))]
+        held[receipt] = now
+
+    async def _wait_for_any(self, last_references: dict[Shard, bytes]) -> None:
+        for shard, last in last_references.items():
+            if shard not in self._waiting or self._waiting[shard].done():
+                self._waiting[shard] = asyncio.create_task(_wait_for_result(shard, last))
+        reads = [self._waiting[shard] for shard in last_references]
+        await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _ask(self, shard: Shard) -> Any:
+        if shard not in self._asking:
+            call = shard.run(scripts.DELIVER, self._group, self._redeliver_after)
+            self._asking[shard] = asyncio.create_task(call)
+            await asyncio.wait([self._asking[shard]], timeout=SLOW_SHARD_WAIT)
+        return self._asking.pop(shard).result() if self._asking[shard].done() else [b"late"]
+
+    async def acknowledge(self, receipt: tuple[Shard, bytes]) -> None:
+        await receipt[0].run(scripts.ACKNOWLEDGE, self._group, "ack", receipt[1])
+        self._unacknowledged.pop(receipt, None)
+
+    async def aclose(self) -> None:
+        """Let the rest of the group have at once what was not acknowledged."""
+        self._is_closed = True
+        tasks = [*self._asking.values(), *self._waiting.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        with suppress(Unavailable):  # then they get it after `redeliver_after`
+            while self._unacknowledged:
+                (shard, reference), _ = self._unacknowledged.popitem()
+                await shard.run(scripts.ACKNOWLEDGE, self._group, "return", reference, retry_for=0)
+
+
+async def _wait_for_result(shard: Shard, last: bytes) -> None:
+    read = ("XREAD", "COUNT", 1, "BLOCK", int(_LOOK_AGAIN_AFTER * 1000), "STREAMS")
+    with suppress(Unavailable):  # the next delivery reports it
+        await shard.link.call(
+            shard.base, *read, shard.base + "results", last, blocks_for=_LOOK_AGAIN_AFTER
+        )
+
+
+def _missed(group: str, count: int, job_ids: list[str]) -> StreamLost:
+    some = ", ".join(job_ids[:_IDS_IN_A_MESSAGE]) + (", ..." if count > _IDS_IN_A_MESSAGE else "")
+    return StreamLost(
+        f"{count} results expired before the group {group!r} acknowledged them ({some}). This "
+        "error's `job_ids` lists them. Subscribe again to go on with those that are kept.",
+        job_ids,
+    )

@@ -1,0 +1,1 @@
+"""Sending commands to Redis: one server, a cluster or Sentinel, with retries."""

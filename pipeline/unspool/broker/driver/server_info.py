@@ -1,0 +1,46 @@
+"""What a Redis server says of itself, and whether jobs are safe on it."""
+
+import re
+from dataclasses import dataclass
+from time import monotonic
+
+from unspool.broker.driver.link import CommandRefused, Link, ServerFacts
+
+_NEEDED_FIELDS = ("aof_enabled", "maxmemory_policy", "maxmemory", "used_memory")
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """Managed services leave fields out of INFO, or refuse it, so any field may be missing."""
+
+    fields: dict[str, str]
+
+    @classmethod
+    async def ask(cls, link: Link, key: str, retry_for: float | None = None) -> "ServerInfo":
+        """Ask the server that holds `key`."""
+        try:
+            report = await link.call(key, "INFO", retry_for=retry_for)
+        except CommandRefused:
+            return cls({})
+        return cls(dict(re.findall(r"^(\w+):(.*?)\r$", report.decode(), re.MULTILINE)))
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, self.fields.get("redis_version", "7.0").split(".")[:2]))
+
+    @property
+    def missing_fields(self) -> list[str]:
+        return [name for name in _NEEDED_FIELDS if name not in self.fields]
+
+    def facts(self) -> ServerFacts:
+        uptime = float(self.fields.get("uptime_in_seconds", "inf"))
+        return ServerFacts(monotonic() - uptime - 1, wakes_with_one=self.version < (7, 2))
+
+    def risk_of_loss(self) -> str | None:
+        """How this server can lose accepted jobs, with the cure."""
+        risks = []
+        if self.fields.get("aof_enabled") == "0":
+            risks.append("It has no append-only file: set `appendonly yes`.")
+        if (policy := self.fields.get("maxmemory_policy", "noeviction")) != "noeviction":
+            risks.append(f"It evicts keys ({policy}): set `maxmemory-policy noeviction`.")
+        return " ".join(risks) or None

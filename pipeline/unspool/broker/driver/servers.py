@@ -1,0 +1,64 @@
+"""From a URL to the Redis server that holds a key."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Protocol
+
+from platformdirs import user_data_path
+
+from unspool.broker.driver.cluster import Cluster
+from unspool.broker.driver.node import Argument, Misconfigured, Node
+from unspool.broker.driver.sentinel import Sentinels
+from unspool.broker.driver.urls import RedisUrl, read_url, without_password
+from unspool_schemas import Unavailable
+
+
+class Servers(Protocol):
+    async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
+        """Send a command, once, to the server that holds `key`."""
+
+    def key_on_each_primary(self) -> list[str]: ...
+
+    async def aclose(self) -> None: ...
+
+
+class OneServer:
+    def __init__(self, url: RedisUrl) -> None:
+        self._node = Node(url.options, *url.addresses)
+
+    async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
+        reply = await self._node.execute(*command)
+        # INFO is every deployment's first command.
+        if command[0] == "INFO" and (mode := re.search(r"_mode:(cluster|sentinel)", str(reply))):
+            raise Misconfigured(f"it runs in {mode[1]} mode. Use a redis+{mode[1]}:// URL.")
+        return reply
+
+    def key_on_each_primary(self) -> list[str]:
+        return ["any"]
+
+    async def aclose(self) -> None:
+        await self._node.aclose()
+
+
+def servers_at(url: str) -> Servers:
+    try:
+        parts = read_url(url)
+        if parts.topology == "cluster":
+            return Cluster(parts)
+        return Sentinels(parts) if parts.topology == "sentinel" else OneServer(parts)
+    except ValueError as error:
+        raise Unavailable(f"Cannot use the Redis URL {without_password(url)!r}: {error}") from None
+
+
+def local_socket() -> Path:
+    """Where `unspool serve` keeps its own Redis."""
+    return user_data_path("unspool") / "redis.sock"
+
+
+def local_url() -> str:
+    return f"unix://{local_socket()}"
+
+
+def default_url() -> str:
+    return os.environ.get("UNSPOOL_REDIS_URL") or local_url()

@@ -1,0 +1,1 @@
+"""The data model in Redis: deployments, shards, streams and the scripts that change them."""

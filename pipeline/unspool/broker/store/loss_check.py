@@ -1,0 +1,72 @@
+"""Refusing a Redis that can lose accepted jobs, unless the operator has accepted that."""
+
+import asyncio
+import os
+from time import monotonic
+
+from unspool.broker.driver.link import Link
+from unspool.broker.driver.server_info import ServerInfo
+from unspool.broker.store import scripts
+from unspool.broker.store.shard import Shard
+from unspool_schemas import Unavailable
+
+_RECHECK_AFTER = 10.0  # an operator can change a running server's settings
+# Producers may submit for this long after the last worker with the flag has stopped.
+_ACCEPTED_FOR_MS = 7 * 24 * 3600 * 1000
+
+
+class LossyRedis(Unavailable):
+    def __init__(self, address: str, info: ServerInfo) -> None:
+        port = info.fields.get("tcp_port", "0")
+        node = f" (the primary on port {port})" if "cluster" in address.partition(":")[0] else ""
+        super().__init__(
+            f"Redis at {address}{node} can lose accepted jobs. {info.risk_of_loss()} To run on it "
+            "as it is, start the workers with --allow-lossy-redis, or set "
+            "UNSPOOL_ALLOW_LOSSY_REDIS=1."
+        )
+
+
+class LossCheck:
+    """Workers that allow loss note that in Redis, so that producers need no setting."""
+
+    def __init__(self, link: Link, prefix: str, allows_loss: bool) -> None:
+        variable = os.environ.get("UNSPOOL_ALLOW_LOSSY_REDIS", "")
+        self.allows_loss = allows_loss or variable.lower() in ("1", "true", "yes", "on")
+        self._link = link
+        self._key = f"{prefix}:loss_accepted"
+        self._trusted_until: dict[Shard, float] = {}
+        self._checks: dict[Shard, asyncio.Task[None]] = {}
+
+    async def before_start(self) -> None:
+        """Any primary of a cluster may come to hold a shard, so all are checked."""
+        if self.allows_loss:
+            await self.note_acceptance()
+            return
+        for key in self._link.key_on_each_primary():
+            try:
+                info = await ServerInfo.ask(self._link, key, retry_for=0)
+            except Unavailable:
+                continue  # a node that is down is checked before it gets a job
+            if info.risk_of_loss():
+                raise LossyRedis(self._link.address, info)
+
+    async def before_submit(self, shard: Shard) -> None:
+        if self.allows_loss or monotonic() < self._trusted_until.get(shard, 0):
+            return
+        if shard not in self._checks:  # a burst of submissions shares one check
+            self._checks[shard] = asyncio.create_task(self._check(shard))
+        await asyncio.shield(self._checks[shard])
+
+    async def _check(self, shard: Shard) -> None:
+        try:
+            info = await ServerInfo.ask(self._link, shard.base)
+            if info.risk_of_loss() and not await self._link.call(self._key, "EXISTS", self._key):
+                raise LossyRedis(self._link.address, info)
+            self._trusted_until[shard] = monotonic() + _RECHECK_AFTER
+        finally:
+            del self._checks[shard]
+
+    async def note_acceptance(self) -> None:
+        """Workers repeat this, since a lossy Redis can lose the note as well."""
+        if self.allows_loss:
+            await self._link.run(scripts.ACCEPT_LOSS, self._key, _ACCEPTED_FOR_MS, retry_for=1)

@@ -1,0 +1,47 @@
+"""One shard's keys. docs/protocol.md describes them."""
+
+from typing import Any
+from urllib.parse import quote
+
+from unspool.broker.driver.link import Link
+from unspool.broker.driver.node import Argument
+from unspool.broker.store.scripts import Script
+
+PARSERS = "parsers"
+SLOW_SHARD_WAIT = 0.25  # after this, the other shards no longer wait for one that does not answer
+
+
+def pool_for(model: str) -> str:
+    """The name under which a model's queues and leases are kept."""
+    return "model:" + quote(model, safe="/")
+
+
+class Shard:
+    """Keys that share a hash tag, so that one script or one XREAD can touch any of them."""
+
+    def __init__(self, link: Link, prefix: str, tag: str) -> None:
+        self.link = link
+        self.base = f"{prefix}:{{{tag}}}:"
+
+    def job_key(self, job_id: str) -> str:
+        return f"{self.base}job:{job_id}"
+
+    def tokens_key(self, job_id: str) -> str:
+        return f"{self.base}tokens:{job_id}"
+
+    def events_key(self, job_id: str) -> str:
+        return f"{self.base}events:{job_id}"
+
+    async def run(
+        self,
+        script: Script,
+        *arguments: Argument,
+        retry_for: float | None = None,
+        low_priority: bool = False,
+    ) -> Any:
+        return await self.link.run(
+            script, self.base, *arguments, retry_for=retry_for, low_priority=low_priority
+        )
+
+    async def call(self, *command: Argument) -> Any:
+        return await self.link.call(self.base, *command)

@@ -1,0 +1,103 @@
+"""A job's two streams: entries numbered from 1, each with a checksum of the history up to it."""
+
+import asyncio
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+from zlib import crc32
+
+from unspool.broker.driver.link import Link
+from unspool_schemas import StreamLost
+
+PAGE = 128  # entries read from one stream at a time
+END = 2**62  # a position after every entry but the last
+
+# As Redis returns it: [b"0-7", [b"sum", b"123", b"data", b"..."]]
+Entry = tuple[bytes, list[bytes]]
+
+
+def position_of(entry: Entry) -> int:
+    return int(entry[0][2:])
+
+
+def is_last(entry: Entry) -> bool:
+    return entry[0].startswith(b"1")
+
+
+class StreamPosition:
+    """A place in a stream, and the checksum of all before it. Starts from the submission's seed."""
+
+    __slots__ = ("checksum", "position")
+
+    def __init__(self, checksum_seed: int, position: int = 0) -> None:
+        self.position = position
+        self.checksum = checksum_seed
+
+    def extend(self, data: bytes) -> None:
+        self.position += 1
+        self.checksum = crc32(data, self.checksum)
+
+    def follow(self, entry: Entry) -> bytes:
+        """Step over the next entry and return its data, if it continues this very history."""
+        fields = entry[1]
+        self.extend(fields[3])
+        if self.checksum != int(fields[1]):
+            raise StreamLost("Redis lost or replaced entries that this reader had already read.")
+        return fields[3]
+
+
+async def read_page(link: Link, key: str, after: int) -> list[Entry]:
+    entries: list[Entry] = await link.call(key, "XRANGE", key, f"0-{after + 1}", "+", "COUNT", PAGE)
+    return entries
+
+
+async def read_all(link: Link, key: str, chain: StreamPosition) -> list[bytes]:
+    data: list[bytes] = []
+    while True:
+        page = await read_page(link, key, chain.position)
+        data += map(chain.follow, page)
+        if len(page) < PAGE or is_last(page[-1]):
+            return data
+
+
+class Reader:
+    """Follows many streams of one shard, and a bell, through one blocked XREAD."""
+
+    # XREAD pays for every key that it names, so the more there are, the less often it is sent.
+    _PAUSE_PER_STREAM = 30e-6
+    _MAX_PAUSE = 0.02
+    _MANY = 32
+
+    def __init__(self, link: Link, wakeup_key: str) -> None:
+        self.wakeup_key = wakeup_key
+        self.was_woken = False
+        self._link = link
+        self._last_wakeup = b"0-0"
+        self._next_read_at = 0.0
+
+    async def pause(self) -> None:
+        await asyncio.sleep(max(self._next_read_at - monotonic(), 0))
+
+    async def read(self, positions: Mapping[str, int], wait: float) -> dict[str, list[Entry]]:
+        """Wait until a stream has entries after its position, or the bell rings."""
+        pause = min(len(positions) * self._PAUSE_PER_STREAM, self._MAX_PAUSE)
+        self._next_read_at = monotonic() + pause
+        found = await self._xread(positions, wait)
+        # A flush writes to many streams at once. Passing the first on alone would wake every
+        # later stage twice.
+        if len(found) == 1 and len(positions) >= self._MANY and self._link.server.wakes_with_one:
+            return await self._xread(positions, 0)
+        return found
+
+    async def _xread(self, positions: Mapping[str, int], wait: float) -> dict[str, list[Entry]]:
+        reply: list[Any] | None = await self._link.call(
+            self.wakeup_key,
+            *("XREAD", "COUNT", PAGE, "BLOCK", max(int(wait * 1000), 1), "STREAMS"),
+            *(self.wakeup_key, *positions),
+            *(self._last_wakeup, *[b"0-%d" % position for position in positions.values()]),
+            blocks_for=wait,
+        )
+        found = {key.decode(): entries for key, entries in reply or ()}
+        if rings := found.pop(self.wakeup_key, None):
+            self._last_wakeup, self.was_woken = rings[-1][0], True
+        return found

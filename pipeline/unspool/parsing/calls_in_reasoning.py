@@ -1,0 +1,60 @@
+"""Call markup in reasoning is only a draft, unless the model forgot the closer and stops there."""
+
+from unspool.parsing.families.base import Schemas, ToolFormat
+from unspool.parsing.output import EventWriter, Field
+from unspool.parsing.patterns import Markers, markers_for
+from unspool.parsing.tape import MAX_HEAD, Shortcut, Sink, Tape, settled
+from unspool_schemas import Content, Event, ToolCallEnd, ToolCallStart
+
+
+class CallsInReasoning(Sink):
+    """Writes to a field, and keeps at least the last MAX_HEAD characters."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+        self._size = 0
+        self._pieces: list[str] = []
+
+    def write(self, text: str) -> None:
+        self._field.write(text)
+        self._keep(text)
+
+    def shortcut(self, markers: Markers) -> Shortcut:
+        to_field = self._field.shortcut(markers)
+
+        def pass_on(text: str) -> list[Event] | None:
+            if (events := to_field(text)) is not None:
+                self._keep(text)
+            return events
+
+        return pass_on
+
+    def report_last_block(self, calls: ToolFormat, schemas: Schemas, output: EventWriter) -> None:
+        """Report its calls, if all are whole and no text stands among or after them."""
+        events = self._last_block(calls, schemas, EventWriter(output.seed))
+        ends = [event for event in events if isinstance(event, ToolCallEnd)]
+        starts = sum(isinstance(event, ToolCallStart) for event in events)
+        has_text = any(isinstance(event, Content) and event.text.strip() for event in events)
+        if starts == len(ends) and not has_text:
+            for call in ends:
+                output.start_call(call.name, call.id)
+                output.write(call.arguments)
+                output.end_call(is_checked=True)
+
+    def _last_block(self, calls: ToolFormat, schemas: Schemas, trial: EventWriter) -> list[Event]:
+        """The events from the start of the last block on, if that block was closed."""
+        tape, is_closed = Tape(), None
+        tape.text, tape.ended = self._text(), True
+        while marker := settled(tape.copy_until(markers_for(*calls.openers), trial.content)):
+            trial.events.clear()
+            is_closed = settled(calls.scan_from(marker, tape, trial, schemas))
+        return trial.events if is_closed else []
+
+    def _text(self) -> str:
+        return "".join(self._pieces)[-MAX_HEAD:]
+
+    def _keep(self, text: str) -> None:
+        self._pieces.append(text)
+        self._size += len(text)
+        if self._size > 2 * MAX_HEAD:
+            self._pieces, self._size = [self._text()], MAX_HEAD

@@ -1,0 +1,133 @@
+"""The format version and the shards, and docs/protocol.md followed with plain Redis commands."""
+
+import asyncio
+import json
+import zlib
+from contextlib import aclosing
+
+import msgspec
+import pytest
+
+from tests.support.fleet import SHORT, TEXT, Fleet, results, watch
+from tests.support.servers import echo_job, echo_pipeline
+from unspool import Client, JobNotFound, Unavailable
+from unspool.broker.store.deployment import Deployment
+
+
+async def test_a_newer_format_is_refused(server, processes):
+    server.redis.set("unspool:layout", '{"version": 2, "tags": {"now": "a map"}}')
+
+    async with Client(server.url) as client:
+        with pytest.raises(Unavailable, match="Upgrade unspool"):
+            await client.submit(echo_job("hello"))
+
+    parser = processes.run("parser")
+    assert parser.returncode == 1 and "has format 2" in parser.stderr
+    assert server.redis.keys() == [b"unspool:layout"]
+
+
+@pytest.fixture
+async def sharded(server, processes):
+    async with aclosing(await Deployment.connect(server.url, None, shards=4)) as deployment:
+        yield Fleet(processes, deployment)
+
+
+async def test_jobs_on_every_shard_outlive_their_workers(sharded, server, client, processes):
+    workers = sharded.parser(SHORT), sharded.faulty("generator", "hold", SHORT, after=4)
+    watchers = [await watch(client, echo_job(TEXT, id=f"job-{n}")) for n in range(24)]
+    for watcher in watchers:
+        await watcher.sees(3)
+
+    for worker in workers:
+        worker.kill()
+    sharded.parser(SHORT)
+    sharded.generator(lease=SHORT)
+
+    for watcher in watchers:
+        assert ((await watcher.end()).type, watcher.text) == ("finished", TEXT)
+    assert len({key.split(b":")[1] for key in server.redis.keys("*:job:*")}) == 4
+    async with aclosing(client.subscribe("all")) as deliveries:
+        delivered = {(await anext(deliveries)).result.job_id for _ in watchers}
+    assert delivered == {watcher.job_id for watcher in watchers}
+    assert "fixed at 4" in processes.run("config", "--shards", 2).stderr
+
+
+def bases(redis):
+    layout = json.loads(redis.get("unspool:layout"))
+    assert layout["version"] == 1
+    return [f"unspool:{{{tag}}}:" for tag in layout["tags"]]
+
+
+def read_events(redis, job_id, cursor=None):
+    base = bases(redis)[zlib.crc32(job_id.encode()) % len(bases(redis))]
+    key, has_ended = f"{base}events:{job_id}", False
+    checksum, position = int(redis.hget(f"{base}job:{job_id}", "seed")), 0
+
+    def events_in(fields):
+        events = enumerate(json.loads(fields[b"data"]))
+        return [(f"{position}-{index}-{checksum}", event) for index, event in events]
+
+    if cursor:
+        position, index, checksum = map(int, cursor.split("-"))
+        ((entry_id, fields),) = redis.xrange(key, f"0-{position}", "+", count=1)
+        assert (entry_id[2:], fields[b"sum"]) == (b"%d" % position, b"%d" % checksum)
+        yield from events_in(fields)[index + 1 :]
+        has_ended = entry_id.startswith(b"1-")
+    while not has_ended:
+        for _, entries in redis.xread({key: f"0-{position}"}, count=128, block=2000):
+            for entry_id, fields in entries:
+                position, checksum = position + 1, zlib.crc32(fields[b"data"], checksum)
+                assert (entry_id[2:], fields[b"sum"]) == (b"%d" % position, b"%d" % checksum)
+                yield from events_in(fields)
+                has_ended = entry_id.startswith(b"1-")
+
+
+def read_feed(redis, group):
+    for base in bases(redis):
+        redis.xgroup_create(f"{base}results", group, 0, mkstream=True)
+        while found := redis.xreadgroup(group, "any", {f"{base}results": ">"}, count=1):
+            ((_, [(reference, fields)]),) = found
+            seed, result = redis.hmget(f"{base}job:{fields[b'job'].decode()}", "seed", "result")
+            assert seed == fields[b"seed"]
+            yield json.loads(result)
+            redis.xack(f"{base}results", group, reference)
+
+
+async def test_a_consumer_needs_nothing_but_the_protocol_page(sharded, server, client):
+    sharded.parser()
+    sharded.generator(rate=500)
+    jobs = [echo_job(f"hm</think>{TEXT}", reasoning_parser="deepseek_r1") for _ in range(6)]
+    job_ids = [await client.submit(job) for job in jobs]
+
+    for job_id in job_ids:
+        plain = list(read_events(server.redis, job_id))
+        ours = [(cursor, msgspec.to_builtins(e)) async for cursor, e in client.events(job_id)]
+        assert plain == ours
+        for seen, (cursor, _) in enumerate(plain, start=1):
+            assert list(read_events(server.redis, job_id, cursor)) == plain[seen:]
+    feed = {result["job_id"]: result for result in read_feed(server.redis, "go")}
+    assert feed == {
+        each.job_id: msgspec.to_builtins(each) for each in await results(client, job_ids)
+    }
+
+
+async def test_no_client_command_fixes_the_number_of_shards(server, processes, client, tmp_path):
+    (empty := tmp_path / "in.jsonl").touch()
+    subscriber = asyncio.create_task(anext(client.subscribe("early")))
+    for command in [
+        *((name, "nothing") for name in ("tail", "result", "cancel", "forget")),
+        ("parse", "--job", "nothing"),
+        ("batch", empty, "-o", tmp_path / "out"),
+        ("status",),
+        ("config", "--retention-batch", 77),
+    ]:
+        assert "Traceback" not in processes.run(*command).stderr
+    with pytest.raises(JobNotFound):
+        await client.status("nothing")
+
+    settings = json.loads(processes.run("config", "--shards", 4).stdout)
+    assert (settings["shards"], settings["retention_batch"]) == (4, 77)
+    async with echo_pipeline(server.url):
+        job_ids = [await client.submit(echo_job("Hi")) for _ in range(8)]
+        assert {(await client.result(each)).content for each in job_ids} == {"Hi"}
+        assert (await subscriber).result.job_id in job_ids

@@ -1,0 +1,340 @@
+"""For every tool format, what its grammar allows is what its parser reads back."""
+
+import json
+import random
+import re
+from functools import cache
+
+import jsonschema
+import msgspec
+import numpy as np
+import pytest
+
+from tests.support.call_writers import WRITERS
+from tests.support.corpus import parse
+from tests.support.small_model import config_for, tokenizer_with
+from unspool.parsing import Parser
+from unspool.parsing.formats import TOOL_FORMATS
+from unspool_workers.logits.constraint_processor import vocabulary_for
+from unspool_workers.logits.constraint_state import ConstraintState, allows
+from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
+from unspool_workers.runtime.errors import Unenforceable
+
+SHORT = {"type": "string", "maxLength": 12}
+SCHEMAS = {
+    "plant": {
+        "type": "object",
+        "properties": {
+            "crop": {"enum": ["kale", "韭菜", 'say "hi"']},
+            "note": SHORT,
+            "rows": {"type": "integer", "minimum": 1, "maximum": 40},
+            "depth": {"anyOf": [{"type": "number", "minimum": 0, "maximum": 9}, {"type": "null"}]},
+            "label": {"type": ["string", "integer", "boolean"], "maxLength": 6},
+            "code": {"type": "string", "pattern": "^[A-Z]{2}-\\d{2}$"},
+            "day": {"type": "string", "format": "date"},
+        },
+        "required": ["crop", "rows", "label"],
+    },
+    "plant.bed": {
+        "type": "object",
+        "properties": {
+            "bed": {"$ref": "#/$defs/bed"},
+            "tags": {"type": "array", "items": SHORT, "minItems": 1, "maxItems": 3},
+            "covered": {"type": "boolean"},
+        },
+        "required": ["bed"],
+        "$defs": {
+            "bed": {
+                "type": "object",
+                "properties": {"name": SHORT, "next to": {"$ref": "#/$defs/bed"}},
+                "required": ["name"],
+            }
+        },
+    },
+    "lock-up": {"type": "object", "properties": {}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}
+    for name, schema in SCHEMAS.items()
+]
+MARKERS = [
+    *sorted(set(re.findall(r"<[|｜][^ <>\"]+[|｜]>", repr(TOOL_FORMATS)))),
+    *("<tool_call>", "</tool_call>", "<minimax:tool_call>", "</minimax:tool_call>", "｜DSML｜"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "[TOOL_CALLS]", "[ARGS]"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel|>", "<|message|>", "<|constrain|>"),
+    *("<|start|>", "<|end|>"),
+]
+
+
+@cache
+def vocabulary(markers_are_tokens):
+    return vocabulary_for(config_for(tokenizer_with(*MARKERS) if markers_are_tokens else None))
+
+
+def params_for(name, tools=TOOLS, **constraint):
+    reasoning = "openai_gptoss" if name == "openai" else None
+    return SamplingParams(
+        constraint=Constraint(tools=tools, **constraint),
+        reply_format=ReplyFormat(reasoning_parser=reasoning, tool_call_parser=name),
+    )
+
+
+@cache
+def punctuation(words):
+    ids = range(words.table.vocab_size)
+    return np.array([bool(re.fullmatch(r"\W+|<.*>", words.text_of(i))) for i in ids])
+
+
+def random_walk(words, params, rng, start=()):
+    """Write allowed tokens at random, fond of punctuation, which is where parsers slip."""
+    ids = list(start)
+    guide = ConstraintState(words, params, ids)
+    while len(ids) < 5000:
+        allowed = np.unpackbits(guide.mask(), bitorder="little")[: words.table.vocab_size] == 1
+        if allowed[words.stop_token_ids[0]] and (allowed.sum() == 1 or rng.random() < 0.6):
+            return words.tokenizer.decode(ids)
+        allowed[words.stop_token_ids[0]] = False
+        marks = allowed & punctuation(words)
+        ids.append(
+            int(rng.choice((marks if marks.any() and rng.random() < 0.7 else allowed).nonzero()[0]))
+        )
+    raise AssertionError("no end: " + words.tokenizer.decode(ids))
+
+
+def read_back(params, text):
+    reply = params.reply_format
+    return parse(Parser(reply.reasoning_parser, reply.tool_call_parser, TOOLS), [text])
+
+
+def check_calls(result, text):
+    assert result.finish_reason == "tool_calls", text
+    for call in result.tool_calls:
+        assert call.complete, text
+        jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+
+
+def skip_reasoning(words, name):
+    return words.spell("<|channel|>") + words.spell("comment") if name == "openai" else []
+
+
+@pytest.mark.parametrize("markers_are_tokens", [False, True])
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_forced_calls_parse_and_fit_their_schemas(name, markers_are_tokens):
+    words, rng, called = vocabulary(markers_are_tokens), random.Random(name), set()
+    for attempt in range(12):
+        params = params_for(name, forces_a_call=True, allows_many_calls=attempt % 3 == 0)
+        text = random_walk(words, params, rng, skip_reasoning(words, name))
+        result = read_back(params, text)
+        check_calls(result, text)
+        assert result.content == "", text
+        assert len(result.tool_calls) == 1 or params.constraint.allows_many_calls
+        called |= {call.name for call in result.tool_calls}
+    assert len(called) > 1
+
+
+@pytest.mark.parametrize("markers_are_tokens", [False, True])
+@pytest.mark.parametrize("name", sorted(TOOL_FORMATS.keys() - {"openai", "pythonic"}))
+def test_with_auto_text_is_free_until_the_opener(name, markers_are_tokens):
+    words, params = vocabulary(markers_are_tokens), params_for(name)
+    prose = words.spell('Let me see: {"a": [1} <b>')
+    assert allows(ConstraintState(words, params, prose).mask(), words.stop_token_ids[0])
+
+    start = prose + words.spell(TOOL_FORMATS[name].opener)
+    assert not allows(ConstraintState(words, params, start).mask(), words.stop_token_ids[0])
+    text = random_walk(words, params, random.Random(name), start)
+    check_calls(read_back(params, text), text)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("pythonic", "[plant("), ("llama3_json", '{"name": "plant", "parameters":')]
+)
+def test_with_auto_a_call_that_needs_no_opener_is_constrained_too(name, start):
+    words, params = vocabulary(False), params_for(name)
+    text = random_walk(words, params, random.Random(0), words.spell(start))
+    check_calls(read_back(params, text), text)
+    with pytest.raises(Unenforceable):
+        ConstraintState(words, params, words.spell(start.replace("plant", "other"))).mask()
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_with_auto_a_tool_that_is_not_strict_takes_any_arguments(name):
+    loose = {"type": "function", "function": {"name": "loose", "parameters": SCHEMAS["plant"]}}
+    free_form = {"type": "object", "additionalProperties": {"type": "string", "maxLength": 3}}
+    forced = {"type": "function", "function": {"name": "loose", "parameters": free_form}}
+    words, rng = vocabulary(False), random.Random(name)
+    writer = params_for(name, [forced], forces_a_call=True, allows_many_calls=False)
+    text = random_walk(words, writer, rng, skip_reasoning(words, name))
+    assert read_back(writer, text).tool_calls[0].complete, text
+
+    mask = ConstraintState(words, params_for(name, [TOOLS[0], loose]), words.spell(text)).mask()
+    assert allows(mask, words.stop_token_ids[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "reason"),
+    [
+        ("hermes", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("gemma4", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("minimax_m2", {"type": "string", "not": {"const": "a"}}, "not"),
+        ("minimax_m2", {"enum": [1, 2]}, "needs a `type`"),
+        ("glm45", {"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
+        ("pythonic", {"$ref": "#/$defs/missing"}, "leads nowhere"),
+        ("qwen3_coder", {"$ref": "#/properties/x"}, "refers to itself"),
+        ("qwen3_coder", {"type": "object", "properties": 5}, "malformed"),
+    ],
+)
+def test_what_a_format_cannot_enforce_is_refused_with_the_reason(name, schema, reason):
+    function = {"name": "f", "parameters": {"properties": {"x": schema}, "required": ["x"]}}
+    params = params_for(name, [{"type": "function", "function": function | {"strict": True}}])
+    with pytest.raises(Unenforceable, match=reason):
+        ConstraintState(vocabulary(False), params, [])
+
+
+def test_tools_and_an_answer_form_allow_either():
+    words = vocabulary(False)
+    params = params_for("hermes", answer={"choice": ["yes", "no"]})
+    texts = [random_walk(words, params, random.Random(seed), start) for seed, start in
+             enumerate([words.spell("y"), words.spell("<")])]  # fmt: skip
+    assert texts[0] == "yes"
+    assert read_back(params, texts[1]).tool_calls[0].complete
+
+
+def test_harmony_may_reason_in_its_own_messages_before_a_forced_call():
+    words = vocabulary(True)
+    params = params_for("openai", forces_a_call=True)
+    params = msgspec.structs.replace(params, thinking_token_budget=8)
+    text = random_walk(
+        words, params, random.Random(1), words.spell("<|channel|>analysis<|message|>Hm")
+    )
+    result = read_back(params, text)
+    check_calls(result, text)
+    assert result.reasoning.startswith("Hm")
+
+
+def one_tool(name, schema, **constraint):
+    function = {"name": "f", "parameters": {"properties": {"x": schema}, "required": ["x"]}}
+    tools = [{"type": "function", "function": function}]
+    return params_for(name, tools, forces_a_call=True, allows_many_calls=False, **constraint)
+
+
+def accepts(words, params, text):
+    """Mask by mask, as in a real run, where limits are met that validation alone never meets."""
+    ids = []
+    guide = ConstraintState(words, params, ids)
+    try:
+        for token_id in words.spell(text):
+            guide.mask()
+            ids.append(token_id)
+        return allows(guide.mask(), words.stop_token_ids[0])
+    except Unenforceable as error:
+        assert "doesn't satisfy the grammar" in str(error)
+        return False
+
+
+LAYOUTS = {
+    "qwen3_coder": "<tool_call>\n<function=f>\n<parameter=x>\n%s\n</parameter>\n</function>\n</tool_call>",  # noqa: E501
+    "glm47": "<tool_call>f<arg_key>x</arg_key><arg_value>%s</arg_value></tool_call>",
+    "gemma4": '<|tool_call>call:f{x:<|"|>%s<|"|>}<tool_call|>',
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string"}, "if a <b </p> <<", '</parameter></arg_value><|"|>'),
+        ({"type": ["string", "null"]}, "nul <b> null", '</parameter></arg_value><|"|>'),
+        ({"type": "string", "maxLength": 100}, "Gull Point", "word " * 21),
+        ({"type": "string", "minLength": 3, "maxLength": 5000}, "Gull Point", "ab"),
+        ({"type": "string", "format": "uri"}, "https://a.example/b%20c", "no uri"),
+        ({"enum": [f"harbour {n * 7919}" for n in range(600)]}, "harbour 15838", "harbour 1"),
+    ],
+)
+def test_raw_strings_of_everyday_sizes_stay_within_the_lexers_limits(name, schema, good, bad):
+    words, params = vocabulary(False), one_tool(name, schema)
+    assert accepts(words, params, LAYOUTS[name] % good)
+    assert not accepts(words, params, LAYOUTS[name] % bad)
+
+
+def tagged(*values):
+    return {"type": "object", "properties": {"kind": {"enum": list(values), "type": "string"}}}
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "pythonic"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [tagged("cat"), tagged("hen", "owl")], "discriminator": {"propertyName": "kind"}},
+        {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False},
+        {"type": "array", "items": [{"type": "boolean"}, {"type": "null"}], "maxItems": 2},
+        {"anyOf": [{"type": "boolean"}, {"$ref": "#/properties/x/anyOf/0"}]},
+    ],
+)
+def test_schemas_as_libraries_write_them(name, schema):
+    params = one_tool(name, schema)
+    text = random_walk(vocabulary(False), params, random.Random(0))
+    parser = Parser(None, name, params.constraint.tools)
+    arguments = json.loads(parse(parser, [text]).tool_calls[0].arguments)
+    jsonschema.Draft7Validator(params.constraint.tools[0]["function"]["parameters"]).validate(
+        arguments
+    )
+
+
+def test_a_schema_that_doubles_at_every_reference_is_refused():
+    chain = [{"anyOf": [{"$ref": f"#/properties/x/chain/{n + 1}"}] * 2} for n in range(40)]
+    schema = {"$ref": "#/properties/x/chain/0", "chain": [*chain, {"type": "null"}]}
+    params = one_tool("gemma4", schema)
+    params.constraint.tools[0]["function"]["strict"] = True
+    with pytest.raises(Unenforceable, match="expands"):
+        ConstraintState(vocabulary(False), params, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("glm47", '{"x": "use <tool_call>rm</tool_call> here"}'),
+        ("mistral", '{"x": "[TOOL_CALLS]rm{}"}'),
+        ("llama3_json", '{"name": "Bob", "parameters": {}}'),
+    ],
+)
+def test_a_constrained_answer_is_never_searched_for_calls(name, answer):
+    def parser():
+        return Parser("deepseek_r1", name, TOOLS, answer_or_calls=True)
+
+    result = parse(parser(), "Hm</think>\n" + answer)
+    assert (result.content, result.tool_calls) == (answer, [])
+    call = random_walk(
+        vocabulary(False),
+        params_for(name, answer={"choice": ["no"]}),
+        random.Random(0),
+        vocabulary(False).spell(TOOL_FORMATS[name].opener),
+    )
+    check_calls(parse(parser(), "Hm</think>\n" + call), call)
+
+
+def test_a_call_that_needs_no_opener_may_follow_the_reasonings_newlines():
+    words, reply = (
+        vocabulary(False),
+        ReplyFormat(reasoning_parser="qwen3", tool_call_parser="pythonic"),
+    )
+    params = msgspec.structs.replace(params_for("pythonic"), reply_format=reply)
+    text = random_walk(words, params, random.Random(0), words.spell("Hm</think>\n\n[plant("))
+    check_calls(read_back(params, text), text)
+
+
+def test_a_spent_budget_leaves_harmony_the_choice_of_a_call():
+    words = vocabulary(True)
+    params = SamplingParams(thinking_token_budget=2, reply_format=params_for("openai").reply_format)
+    ids = words.spell("<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>")
+    mask = ConstraintState(words, params, ids).mask()
+    assert [allows(mask, words.spell(w)[0]) for w in ("final", "commentary", "analysis")] == [
+        True,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v31", "kimi_k2"])
+def test_two_named_calls_may_be_written_as_the_template_writes_them(name):
+    text = WRITERS[name]([("lock-up", {})] * 2)
+    assert accepts(vocabulary(False), params_for(name, forces_a_call=True), text)

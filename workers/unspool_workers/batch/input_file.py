@@ -1,0 +1,213 @@
+"""A batch file's requests. They wait in a temporary database, so memory does not grow with them."""
+
+import json
+import re
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from io import BufferedReader, TextIOWrapper
+from typing import Any
+
+from unspool_schemas import InvalidJob, Job, UnspoolError
+from unspool_schemas.identity import key_order_digest
+from unspool_schemas.json_text import read_json
+from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_workers.dialects.choices import read_request
+
+MAX_LINE_LENGTH = 4 * MAX_JOB_BYTES  # escapes make a line longer than its job
+MAX_CUSTOM_ID_LENGTH = 1024
+_CHAT_URL = re.compile(
+    r"(^|/)chat/completions/?(\?|$)"
+)  # each provider puts its own path before it
+_DUPLICATES_NAMED = 20
+
+
+class BatchError(UnspoolError):
+    """The batch cannot start or go on. The message names the cure."""
+
+
+@dataclass(frozen=True)
+class InputLine:
+    line: int
+    key: str  # a digest of what is asked, whatever the order of its keys
+    order: str  # a digest of the key order that shapes the answer, or empty if there is none
+    custom_id: str | None
+    problem: str | None  # why the line is no request
+
+    @property
+    def row_id(self) -> str:
+        """A row shows by this which request it answers."""
+        return f"{self.key}-{self.order}" if self.order else self.key
+
+
+def key_in(row_id: str) -> str:
+    return row_id.partition("-")[0]
+
+
+class InputFile:
+    def __init__(self) -> None:
+        self.count = 0
+        self._db = sqlite3.connect("")  # on disk, and gone when the process is
+        self._db.executescript(
+            """
+            PRAGMA journal_mode = OFF;
+            PRAGMA cache_size = -1024;
+            CREATE TABLE requests (
+                line INTEGER PRIMARY KEY, key TEXT, key_order TEXT, custom_id TEXT, problem TEXT,
+                has_row INTEGER DEFAULT 0
+            );
+            CREATE TABLE bodies (line INTEGER PRIMARY KEY, body TEXT);
+            """
+        )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def load(self, file: BufferedReader) -> None:
+        is_array = False
+        for number, text in _lines(file):
+            request, body = _parse(number, text)
+            is_array = (is_array if self.count else text.startswith("[")) and not request.custom_id
+            self._db.execute(
+                "INSERT INTO requests VALUES (?, ?, ?, ?, ?, 0)",
+                (number, request.key, request.order, request.custom_id, request.problem),
+            )
+            self._db.execute("INSERT INTO bodies VALUES (?, ?)", (number, body))
+            self.count += 1
+        if is_array:
+            raise BatchError("The input is a JSON array. Make it one request a line: jq -c '.[]'")
+        self._refuse_duplicates()
+        self._db.execute("CREATE INDEX by_key ON requests (key)")
+
+    def has(self, row_id: str) -> bool:
+        """An id without a key order, as rows of format 1 have, fits every order."""
+        key, _, order = row_id.partition("-")
+        found = self._db.execute("SELECT key_order FROM requests WHERE key = ?", (key,)).fetchone()
+        return found is not None and order in ("", found[0])
+
+    def tick_off(self, row_id: str) -> bool:
+        """Note that a request has its row. Return False if none was waiting for this one."""
+        update = "UPDATE requests SET has_row = 1 WHERE key = ? AND NOT has_row"
+        return self.has(row_id) and self._db.execute(update, (key_in(row_id),)).rowcount > 0
+
+    def untick_all(self) -> None:
+        self._db.execute("UPDATE requests SET has_row = 0")
+
+    def without_rows(self) -> Iterator[InputLine]:
+        line = 0
+        while found := self._db.execute(
+            "SELECT line, key, key_order, custom_id, problem FROM requests "
+            "WHERE line > ? AND NOT has_row ORDER BY line LIMIT 1",
+            (line,),
+        ).fetchone():
+            line = found[0]
+            yield InputLine(*found)
+
+    def job_of(self, request: InputLine) -> tuple[Job, int]:
+        """The request's job and its number of choices. Raises `InvalidJob`."""
+        if request.problem:
+            raise InvalidJob(request.problem)
+        found = self._db.execute("SELECT body FROM bodies WHERE line = ?", (request.line,))
+        job, count = read_request(json.loads(found.fetchone()[0]))
+        if job.id is not None:
+            raise InvalidJob("A batch chooses its jobs' ids. Leave `id` out of `body`.")
+        job.lane = "batch"
+        return job, count
+
+    def _refuse_duplicates(self) -> None:
+        repeated = self._db.execute(
+            "SELECT custom_id, substr(group_concat(line, ', '), 1, 100) FROM requests "
+            "WHERE custom_id IS NOT NULL GROUP BY custom_id HAVING count(*) > 1 "
+            "ORDER BY min(line) LIMIT ?",
+            (_DUPLICATES_NAMED + 1,),
+        ).fetchall()
+        if repeated:
+            named = [f"  {name!r} on lines {lines}" for name, lines in repeated[:_DUPLICATES_NAMED]]
+            named += ["  and more"] * (len(repeated) > _DUPLICATES_NAMED)
+            raise BatchError(
+                "Nothing was run, since each `custom_id` must be unique. Rename these:\n"
+                + "\n".join(named)
+            )
+
+
+def _lines(file: BufferedReader) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. Of one too long, only the start."""
+    text = TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+    try:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 1), ""), 1):
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = text.readline(1 << 20)
+            line = line.removeprefix("\ufeff")  # files that were joined each bring their own
+            if line.strip():
+                yield number, line.removesuffix("\n")
+    except UnicodeError:
+        raise BatchError("The input is not Unicode text. Save it as UTF-8.") from None
+
+
+def _parse(number: int, text: str) -> tuple[InputLine, str]:
+    custom_id = problem = None
+    body = order = ""
+    identity: list[Any] = [number, text]
+    try:
+        fields = _decode(text)
+        custom_id = _custom_id_in(fields)
+        _check_route(fields)
+        if not isinstance(fields.get("body"), dict):
+            raise InvalidJob("`body` must be a JSON object: the chat request.")
+        if not _is_unicode(text):
+            raise InvalidJob("It is not UTF-8 text. Save the file as that.")
+        body, identity = json.dumps(fields["body"]), [custom_id, fields["body"]]
+        order = _key_order(fields["body"])
+    except InvalidJob as error:
+        problem = str(error)
+    digest = blake2b(json.dumps(identity, sort_keys=True).encode(), digest_size=16).hexdigest()
+    return InputLine(number, "batch_req_" + digest, order, custom_id, problem), body
+
+
+def _check_route(fields: dict[str, Any]) -> None:
+    method, url = fields.get("method"), fields.get("url")
+    is_chat = url is None or (isinstance(url, str) and _CHAT_URL.search(url))
+    if method not in (None, "POST", "post") or not is_chat:
+        raise InvalidJob("`method` must be POST, and `url` /v1/chat/completions.")
+
+
+def _key_order(body: dict[str, Any]) -> str:
+    try:
+        return key_order_digest(read_request(body)[0])
+    except InvalidJob:  # the line's error row will name the cause
+        return ""
+
+
+def _decode(text: str) -> dict[str, Any]:
+    if len(text) > MAX_LINE_LENGTH:
+        raise InvalidJob(f"It is over the limit of {MAX_LINE_LENGTH:,} characters.")
+    cure = "Each line must be one whole JSON object, with `custom_id` and `body`."
+    try:
+        fields = read_json(text)
+    except json.JSONDecodeError as error:
+        raise InvalidJob(f"{error.msg}: column {error.colno}. {cure}") from None
+    except ValueError as error:
+        raise InvalidJob(str(error).removesuffix(".") + ".") from None
+    if not isinstance(fields, dict):
+        raise InvalidJob(cure)
+    return fields
+
+
+def _custom_id_in(fields: dict[str, Any]) -> str:
+    custom_id = fields.get("custom_id")
+    if not (isinstance(custom_id, str) and 0 < len(custom_id) <= MAX_CUSTOM_ID_LENGTH):
+        raise InvalidJob(f"`custom_id` must be a string of 1 to {MAX_CUSTOM_ID_LENGTH} characters.")
+    if not _is_unicode(custom_id):
+        raise InvalidJob("Its `custom_id` is not UTF-8 text. Save the file as that.")
+    return custom_id
+
+
+def _is_unicode(text: str) -> bool:
+    """Bytes that could not be decoded were read as surrogates, so that only their line fails."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

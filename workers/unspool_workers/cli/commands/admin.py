@@ -1,0 +1,100 @@
+"""Commands for operators: dead letters, settings and retired models."""
+
+from contextlib import aclosing
+
+import click
+import msgspec
+
+from unspool.broker.client.jobs import Jobs
+from unspool.broker.client.monitoring import Monitor
+from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.layout import MAX_SHARDS
+from unspool.broker.store.settings import DEFAULTS
+from unspool_workers.cli.common import async_command, json_option, options
+from unspool_workers.runtime.escaping import json_line, one_line
+
+_MEANINGS = {
+    "retention": "Seconds for which an ended {} job is kept",
+    "max_queued": "Jobs that may wait in a model's {} queue",
+    "max_memory_percent": "The share of maxmemory at which the {} lane closes",
+}
+
+
+@click.command()
+@click.option("--retry", multiple=True, metavar="JOB", help="Submit it again, as a new job.")
+@click.option("--retry-all", is_flag=True, help="Submit them all again.")
+@json_option
+@async_command
+async def dead(
+    retry: tuple[str, ...], retry_all: bool, as_json: bool, redis_url: str, prefix: str
+) -> None:
+    """List the jobs that kept killing workers, or retry them."""
+    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
+        jobs = Jobs(deployment)
+        letters = await jobs.dead_letters()
+        if retry or retry_all:
+            for old in retry or [letter.job_id for letter in letters]:
+                new = await jobs.retry(old)
+                click.echo(json_line({"job_id": new, "retry_of": old}) if as_json else new)
+        elif not letters:
+            click.echo("There are no dead letters.", err=True)
+        else:
+            for letter in letters:
+                line = f"{letter.job_id}  {letter.model}  {letter.error and letter.error.message}"
+                click.echo(json_line(letter) if as_json else one_line(line))
+
+
+@click.command()
+@click.option(
+    "--shards",
+    type=click.IntRange(1, MAX_SHARDS),
+    help="Can be set only before the first worker or job.",
+)
+@options(
+    *(
+        click.option(
+            "--" + name.replace("_", "-"),
+            type=int,
+            help=f"{_MEANINGS[name.rpartition('_')[0]].format(name.rpartition('_')[2])}; "
+            f"by default {default}.",
+        )
+        for name, default in msgspec.structs.asdict(DEFAULTS).items()
+    )
+)
+@async_command
+async def config(shards: int | None, redis_url: str, prefix: str, **given: int | None) -> None:
+    """Show or change the deployment's settings. They are kept in Redis, and apply at once."""
+    changes = {name: value for name, value in given.items() if value is not None}
+    deployment = await Deployment.connect(redis_url, prefix, shards=shards)
+    async with aclosing(deployment):
+        if shards and shards != len(deployment.shards):
+            raise click.ClickException(
+                f"The number of shards was fixed at {len(deployment.shards)} by the first use. "
+                "Choose a new --prefix for another number."
+            )
+        try:
+            await deployment.configure(**changes)
+        except msgspec.ValidationError as error:
+            raise click.ClickException(str(error)) from None
+        settings = msgspec.structs.asdict(await deployment.settings())
+    click.echo(msgspec.json.format(json_line({"shards": len(deployment.shards), **settings})))
+
+
+@click.command()
+@click.argument("model")
+@async_command
+async def forget(model: str, redis_url: str, prefix: str) -> None:
+    """Remove a retired model's name, so that chat for it gets 404."""
+    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
+        if model not in (known := await deployment.known_models()):
+            names = ", ".join(map(repr, known)) or "none"
+            raise click.ClickException(f"{model!r} is not a known model. Known models: {names}.")
+        if any(worker.model == model for worker in await deployment.workers()):
+            raise click.ClickException(f"A generator still serves {model!r}. Stop it first.")
+        waiting = sum(
+            q.queued for q in (await Monitor(deployment).status()).queues if q.model == model
+        )
+        await deployment.forget_model(model)
+    click.echo(f"Forgot {model!r}.")
+    if waiting:
+        click.echo(f"{waiting:,} of its jobs still wait, until they time out or are cancelled.")

@@ -1,0 +1,78 @@
+"""The client, for shells."""
+
+from contextlib import aclosing, suppress
+from typing import IO
+
+import click
+import msgspec
+
+from unspool import Client, Job, UnspoolError
+from unspool.broker.client.connection import Vacancies
+from unspool.broker.client.events import Events
+from unspool.broker.client.jobs import Jobs
+from unspool.broker.store.deployment import Deployment
+from unspool_workers.cli.common import async_command, json_option
+from unspool_workers.cli.display import Display
+from unspool_workers.cli.json_files import read_object
+from unspool_workers.runtime.escaping import json_line
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@click.option("--follow", is_flag=True, help="Show the job's events, too.")
+@json_option
+@async_command
+async def submit(file: IO[bytes], follow: bool, as_json: bool, redis_url: str, prefix: str) -> int:
+    """Queue the chat request in FILE, and print its job id. "-" is standard input."""
+    job = Job.from_openai(read_object(file))
+    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
+        jobs, vacancies = Jobs(deployment), Vacancies(deployment)
+        job_id = await jobs.submit(job)
+        click.echo(json_line({"job_id": job_id}) if as_json and not follow else job_id, err=follow)
+        if follow:
+            async with aclosing(Events(deployment, on_wait=vacancies.warn)) as events:
+                return await Display(as_json).follow(e async for _, e in events.read(job_id, None))
+        with suppress(UnspoolError):  # the job is accepted, whatever becomes of this check
+            if (state := await jobs.state(job_id)) in ("queued", "running"):
+                await vacancies.warn(job.model, state)
+    return 0
+
+
+@click.command()
+@click.argument("job")
+@click.option("--after", metavar="CURSOR", help="Resume after this cursor.")
+@click.option("--cursors", is_flag=True, help="Print JSON, with a `cursor` in each event.")
+@json_option
+@async_command
+async def tail(
+    job: str, after: str | None, cursors: bool, as_json: bool, redis_url: str, prefix: str
+) -> int:
+    """Show a job's events as they come. Exits with 1 unless the job finishes."""
+    display = Display(as_json or cursors)
+    async with Client(redis_url, prefix=prefix) as client:
+        async for cursor, event in client.events(job, after):
+            display.show(event, cursor if cursors else None)
+        if not display.has_ended:  # the cursor was the terminal event's
+            return int(await client.status(job) != "finished")
+    return display.exit_code
+
+
+@click.command()
+@click.argument("job")
+@json_option
+@async_command
+async def result(job: str, as_json: bool, redis_url: str, prefix: str) -> int:
+    """Wait for a job, and print its result as JSON. Exits with 1 unless it finished."""
+    async with Client(redis_url, prefix=prefix) as client:
+        outcome = await client.result(job)
+    click.echo(json_line(outcome) if as_json else msgspec.json.format(json_line(outcome)))
+    return int(outcome.status != "finished")
+
+
+@click.command()
+@click.argument("job")
+@async_command
+async def cancel(job: str, redis_url: str, prefix: str) -> None:
+    """End a job, wherever it is. What it has produced is kept."""
+    async with Client(redis_url, prefix=prefix) as client:
+        click.echo("Cancelled." if await client.cancel(job) else "It had already ended.")

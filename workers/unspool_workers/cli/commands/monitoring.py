@@ -1,0 +1,130 @@
+"""Commands that look at a deployment: `status` for people, `health` for supervisors."""
+
+import asyncio
+import socket
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+import click
+
+from unspool.broker.client.monitoring import Monitor, Status
+from unspool.broker.store.deployment import Deployment
+from unspool_workers.cli.common import async_command, json_option
+from unspool_workers.runtime.escaping import json_line, one_line, printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_WATCH_INTERVAL = 1.0
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Show it anew every second, until Ctrl-C.")
+@json_option
+@async_command
+async def status(watch: bool, as_json: bool, redis_url: str, prefix: str) -> None:
+    """Show queues, throughput, workers, parser lag and dead letters."""
+    from rich.console import Console
+    from rich.live import Live
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    deployment = await Deployment.connect(redis_url, prefix, shards=None)
+    async with aclosing(deployment):
+        monitor = Monitor(deployment)
+        if watch and not as_json and console.is_terminal:
+            with Live(console=console, auto_refresh=False) as live:
+                while True:
+                    live.update(_render(await monitor.status()), refresh=True)
+                    await asyncio.sleep(_WATCH_INTERVAL)
+        while True:
+            if as_json:
+                click.echo(json_line(await monitor.status()))
+            else:
+                console.print(_render(await monitor.status()))
+            if not watch:
+                return
+            await asyncio.sleep(_WATCH_INTERVAL)
+
+
+@click.command()
+@click.option("--role", type=click.Choice(["generator", "parser"]), help="By default, either.")
+@async_command
+async def health(role: str | None, redis_url: str, prefix: str) -> None:
+    """Exit with 0 if a worker on this host, or in this container, is alive in Redis."""
+    host = socket.gethostname()
+    deployment = await Deployment.connect(redis_url, prefix, retry_for=0, shards=None)
+    async with aclosing(deployment):
+        workers = await deployment.workers()
+    ours = [w for w in workers if w.name.rpartition("-")[0] == host and role in (None, w.role)]
+    if not ours:
+        raise click.ClickException(
+            f"No {role or 'worker'} on {host} is alive. If one is starting, wait; else see its log."
+        )
+    for worker in ours:
+        click.echo(printable(f"The {worker.role} {worker.name} is alive."))
+
+
+def _render(now: Status) -> "RenderableType":
+    from rich.console import Group
+
+    queues = [
+        [
+            *(queue.model, queue.lane, f"{queue.queued:,}"),
+            _age(queue.oldest_seconds) if queue.queued else "-",
+            *(f"{queue.running:,}", f"{queue.tokens_per_second:,.0f}"),
+        ]
+        for queue in now.queues
+    ]
+    workers = [
+        [
+            *(worker.name, worker.role, worker.model or "-"),
+            f"{sum(worker.jobs.values()):,}/{worker.slots:,}",
+            f"{sum(worker.tokens_per_second.values()):,.0f}" if worker.model else "-",
+        ]
+        for worker in now.workers
+    ]
+    lag = now.parser_lag
+    oldest = f" (the oldest for {_age(lag.oldest_seconds)})" if lag.waiting_jobs else ""
+    lines = [
+        f"Parser lag: {lag.waiting_jobs:,} jobs waiting{oldest}, "
+        f"{lag.unparsed_records:,} records unparsed",
+        f"Dead letters: {now.dead_letters:,}" + " (see `unspool dead`)" * bool(now.dead_letters),
+    ]
+    unserved = {q.model for q in now.queues if q.queued} - {w.model for w in now.workers}
+    lines += [f"No generator serves {model!r}, so its jobs wait." for model in sorted(unserved)]
+    if now.other_queued:
+        lines.append(f"{now.other_queued:,} more jobs wait for other models that nothing serves.")
+    lines += [
+        f"The {lane} lane is closed: Redis is too near its maxmemory. Delete ended jobs, shorten "
+        "retention with `unspool config`, or raise maxmemory."
+        for lane in now.closed_lanes
+    ]
+    if not any(worker.role == "parser" for worker in now.workers):
+        lines.append("No parser is alive, so no job can end. Start one: unspool parser")
+    return Group(
+        _table(["Model", "Lane"], ["Queued", "Oldest", "Running", "Tokens/s"], queues),
+        "",
+        _table(["Worker", "Role", "Model"], ["Jobs", "Tokens/s"], workers),
+        "",
+        *lines,
+    )
+
+
+def _table(names: list[str], figures: list[str], rows: list[list[str]]) -> "RenderableType":
+    from rich.table import Column, Table
+
+    table = Table(
+        *(Column(name, overflow="fold") for name in names),
+        *(Column(name, justify="right") for name in figures),
+        box=None,
+        pad_edge=False,
+    )
+    for row in rows:
+        table.add_row(*(one_line(cell) for cell in row))
+    return table
+
+
+def _age(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,74 @@
+"""The commands that serve HTTP."""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack, aclosing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from unspool_workers.cli.commands.workers import (
+    connect,
+    lease_option,
+    lossy_redis_option,
+    max_jobs_option,
+    served_name_option,
+)
+from unspool_workers.cli.common import async_command
+from unspool_workers.cli.gateway_options import access_for, gateway_options
+from unspool_workers.cli.generator_options import generator_options, loaded_generator
+from unspool_workers.local_redis import durable_redis
+from unspool_workers.parser.worker import ParserWorker
+from unspool_workers.runtime.watchdog import watched
+from unspool_workers.runtime.worker import running
+
+if TYPE_CHECKING:
+    from unspool_workers.gateway.server import Gateway
+
+
+@click.command()
+@gateway_options
+@lossy_redis_option
+@async_command
+async def gateway(redis_url: str, prefix: str, **given: Any) -> None:
+    """Serve OpenAI's chat API and the job routes. Any number can run side by side."""
+    from unspool_workers.gateway.server import Gateway, bound_socket
+
+    with bound_socket(given["host"], given["port"]) as listener:
+        access = access_for(listener, given)
+        deployment = await connect(redis_url, prefix, given["allow_lossy_redis"])
+        async with aclosing(deployment):
+            await _serve_until_signalled(Gateway(deployment, listener, access))
+
+
+@click.command()
+@click.argument("model")
+@served_name_option
+@gateway_options
+@generator_options
+@lease_option
+@max_jobs_option
+@lossy_redis_option
+@async_command
+async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) -> None:
+    """Run a generator for MODEL, a parser and a gateway. Without a Redis URL, a Redis too."""
+    from unspool_workers.gateway.server import Gateway, bound_socket
+
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(bound_socket(given["host"], given["port"]))
+        access = access_for(listener, given)
+        if not redis_url:
+            redis_url = stack.enter_context(durable_redis())
+            click.echo(f"Redis is at {redis_url}")
+        deployment = await connect(redis_url, prefix, given["allow_lossy_redis"])
+        await stack.enter_async_context(aclosing(deployment))
+        generator = await stack.enter_async_context(loaded_generator(deployment, model, given))
+        parser = ParserWorker(deployment, lease=generator.lease, max_jobs=given["max_jobs"])
+        async with watched(generator.lease), running(generator, parser):
+            await _serve_until_signalled(Gateway(deployment, listener, access))
+
+
+async def _serve_until_signalled(server: "Gateway") -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, server.stop)
+    await server.run()

@@ -1,0 +1,84 @@
+"""The commands that start workers."""
+
+import logging
+from contextlib import aclosing
+from typing import Any
+
+import click
+
+from unspool.broker.store.deployment import Deployment
+from unspool_workers.cli.common import async_command
+from unspool_workers.cli.generator_options import generator_options, loaded_generator
+from unspool_workers.parser.worker import DEFAULT_MAX_JOBS, ParserWorker
+from unspool_workers.runtime.worker import DEFAULT_LEASE, REDIS_RETRY_FOR, run_until_signalled
+
+log = logging.getLogger("unspool")
+
+served_name_option = click.option(
+    "--served-model-name", help="What requests call the model. By default, MODEL."
+)
+max_jobs_option = click.option(
+    "--max-jobs", type=click.IntRange(1), default=DEFAULT_MAX_JOBS, help="Jobs parsed at a time."
+)
+lease_option = click.option(
+    "--lease",
+    type=click.FloatRange(0.2, 3600),
+    default=DEFAULT_LEASE,
+    metavar="SECONDS",
+    help="How long a silent worker keeps its jobs.",
+)
+lossy_redis_option = click.option(
+    "--allow-lossy-redis",
+    is_flag=True,
+    help="Run on a Redis that can lose jobs: one that has no append-only file, or that evicts.",
+)
+
+
+async def connect(redis_url: str | None, prefix: str | None, allows_loss: bool) -> Deployment:
+    """A worker that is told where Redis is waits for it, since both may be starting."""
+    deployment = await Deployment.connect(
+        redis_url,
+        prefix,
+        retry_for=REDIS_RETRY_FOR,
+        first_retry_for=REDIS_RETRY_FOR if redis_url else 0,
+        shards=None,
+        allows_loss=allows_loss,
+    )
+    try:
+        await deployment.loss_check.before_start()
+        await deployment.fix_layout()
+    except BaseException:
+        await deployment.aclose()
+        raise
+    return deployment
+
+
+@click.command()
+@click.argument("model")
+@served_name_option
+@generator_options
+@lease_option
+@lossy_redis_option
+@async_command
+async def generator(model: str, redis_url: str, prefix: str, **given: Any) -> None:
+    """Generate for MODEL: a name on the Hugging Face hub, or a folder."""
+    async with (
+        aclosing(await connect(redis_url, prefix, given["allow_lossy_redis"])) as deployment,
+        loaded_generator(deployment, model, given) as worker,
+    ):
+        await run_until_signalled(worker)
+
+
+@click.command()
+@lease_option
+@max_jobs_option
+@lossy_redis_option
+@async_command
+async def parser(
+    lease: float, max_jobs: int, allow_lossy_redis: bool, redis_url: str, prefix: str
+) -> None:
+    """Turn all models' tokens into events and results. At least one must run."""
+    async with aclosing(await connect(redis_url, prefix, allow_lossy_redis)) as deployment:
+        worker = ParserWorker(deployment, lease=lease, max_jobs=max_jobs)
+        log.info("Parser %s is ready.", worker.name)
+        await run_until_signalled(worker)

@@ -1,0 +1,93 @@
+"""The reply to an unstreamed request, made from its jobs' results."""
+
+from collections.abc import AsyncIterable, Sequence
+from typing import Literal
+
+import msgspec
+
+from unspool_schemas import Enforcement, Event, Result, Usage
+from unspool_workers.dialects.errors import error_of
+
+
+class Function(msgspec.Struct):
+    name: str
+    arguments: str
+
+
+class FunctionCall(msgspec.Struct, tag_field="type", tag="function"):
+    id: str
+    function: Function
+
+
+class AssistantMessage(msgspec.Struct, omit_defaults=True):
+    """`reasoning` and `reasoning_content` hold the same text, since clients look for either."""
+
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None  # OpenAI's schema requires this key, and a choice's `logprobs`
+    reasoning: str | None
+    reasoning_content: str | None
+    tool_calls: list[FunctionCall] = []
+
+
+class Choice(msgspec.Struct, omit_defaults=True):
+    index: int
+    message: AssistantMessage
+    finish_reason: str | None
+    logprobs: None
+    enforcements: list[Enforcement] = []
+
+
+class CompletionUsage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens_details: dict[str, int]
+
+
+class ChatCompletion(msgspec.Struct, tag_field="object", tag="chat.completion"):
+    id: str
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: CompletionUsage
+
+
+async def enforcements_in(events: AsyncIterable[tuple[str, Event]]) -> list[Enforcement]:
+    return [event async for _, event in events if isinstance(event, Enforcement)]
+
+
+def completion_of(results: Sequence[Result]) -> ChatCompletion:
+    """Raises `ApiError` unless all the choices' jobs finished."""
+    if any(result.status != "finished" for result in results):
+        # A failure is the cause. The choices beside it were cancelled for it.
+        raise error_of(next((result.error for result in results if result.error), None))
+    first = results[0]
+    return ChatCompletion(
+        id=first.job_id,
+        created=int(first.timings.submitted_at) if first.timings else 0,
+        model=first.model,
+        choices=[Choice(i, _message_of(r), r.finish_reason, None) for i, r in enumerate(results)],
+        usage=usage_of([result.usage for result in results]),
+    )
+
+
+def usage_of(usages: Sequence[Usage]) -> CompletionUsage:
+    """The prompt counts once, however many choices there are."""
+    prompt, completion = usages[0].prompt_tokens, sum(u.completion_tokens for u in usages)
+    return CompletionUsage(
+        prompt_tokens=prompt,
+        completion_tokens=completion,
+        total_tokens=prompt + completion,
+        prompt_tokens_details={"cached_tokens": min(u.cached_tokens for u in usages)},
+        completion_tokens_details={"reasoning_tokens": sum(u.reasoning_tokens for u in usages)},
+    )
+
+
+def _message_of(result: Result) -> AssistantMessage:
+    # Incomplete calls stay, since a stream cannot take them back and both forms must agree.
+    calls = [FunctionCall(c.id, Function(c.name, c.arguments)) for c in result.tool_calls]
+    content = None if calls and not result.content else result.content
+    reasoning = result.reasoning or None
+    return AssistantMessage("assistant", content, None, reasoning, reasoning, calls)

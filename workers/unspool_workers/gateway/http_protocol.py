@@ -1,0 +1,89 @@
+"""One HTTP connection, with limits on what a caller can cost before its key is checked."""
+
+import asyncio
+from http import HTTPStatus
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from unspool_workers.dialects.errors import ApiError
+from unspool_workers.gateway.pending import SHUTDOWN_GRACE
+from unspool_workers.runtime.escaping import json_line
+
+MAX_HEAD_BYTES = 64 << 10
+HEAD_TIMEOUT = 10.0
+_SHUTDOWN_CHECK_INTERVAL = 0.5
+
+
+class HttpProtocol(HttpToolsProtocol):
+    """uvicorn's own protocol would buffer headers of any size, and wait for them for ever."""
+
+    _head_bytes = 0  # since the last part of a request ended, so trailers count too
+    _head_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_a_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_head_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self._expect_a_head()
+        while data and not self.transport.is_closing():
+            room = MAX_HEAD_BYTES - self._head_bytes
+            piece, data = data[:room], data[room:]
+            self._head_bytes += len(piece)
+            super().data_received(piece)
+            if self._head_bytes >= MAX_HEAD_BYTES:
+                self._refuse_head()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        self._stop_head_timer()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._drop_if_stalled(unsent_before=-1, give_up_at=self.loop.time() + SHUTDOWN_GRACE + 1)
+
+    def _drop_if_stalled(self, unsent_before: int, give_up_at: float) -> None:
+        """A caller that has stopped reading cannot be told of the shutdown, and would delay it."""
+        if self not in self.connections:
+            return
+        unsent = self.transport.get_write_buffer_size()
+        if unsent and (unsent == unsent_before or self.loop.time() > give_up_at):
+            self.transport.abort()
+        else:
+            self.loop.call_later(
+                _SHUTDOWN_CHECK_INTERVAL, self._drop_if_stalled, unsent, give_up_at
+            )
+
+    def _expect_a_head(self) -> None:
+        if self._head_timer is None:
+            self._head_timer = self.loop.call_later(HEAD_TIMEOUT, self.transport.close)
+
+    def _stop_head_timer(self) -> None:
+        if self._head_timer is not None:
+            self._head_timer.cancel()
+            self._head_timer = None
+
+    def _refuse_head(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:  # else a response is under way
+            status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
+            message = f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes. Send less."
+            body = json_line(ApiError(status, "headers_too_large", message).body)
+            self.transport.write(
+                f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
+                f"content-length: {len(body)}\r\nconnection: close\r\n\r\n{body}".encode()
+            )
+        self.transport.close()

@@ -1,0 +1,187 @@
+"""One job's output as it grows: tokens in, token records out. No I/O."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from unspool_schemas import Enforcement
+from unspool_schemas.tokens import Closing, Delta, Opening, TokenRecord
+from unspool_workers.engines.base import Output
+from unspool_workers.generator.plan import Plan
+from unspool_workers.generator.stop_strings import StopStrings
+from unspool_workers.models.base import Model
+
+
+@lru_cache(64)
+def _shared_set(*token_ids: int) -> frozenset[int]:
+    """Every token is looked up in it, and one set for all jobs stays in the CPU's cache."""
+    return frozenset(token_ids)
+
+
+class OutputDecoder:
+    """Continuing a job is the ordinary path: its `published` deltas are decoded once more."""
+
+    def __init__(self, plan: Plan, model: Model, published: Sequence[Delta] = ()) -> None:
+        params = self._params = plan.params
+        reasoning = params.reply_format.reasoning_tokens(model.tokenizer)
+        self.opening = Opening(
+            len(plan.prompt_ids),
+            params.reply_format.reasoning_parser,
+            params.reply_format.tool_call_parser,
+            params.reply_format.in_reasoning,
+            closer_is_token=reasoning.closer_id is not None,
+            answer_or_calls=bool(params.constraint and params.constraint.answer),
+        )
+        self.closing: Closing | None = None
+        self._detokenizer = model.detokenizer(plan.prompt_ids)
+        self._hidden_ids = _hidden_ids(model, plan)
+        self._reasoning = reasoning
+        self._watch = reasoning.watch()
+        self._is_watching = not self._watch.has_ended
+        self._stop_strings = None
+        if plan.stop_strings:
+            self._stop_strings = StopStrings(
+                plan.stop_strings,
+                self._watch,
+                reasoning.answer_opener,
+                params.reply_format.has_channels,
+            )
+        self._cached_tokens = 0
+        self._stop_ids = _shared_set(*params.stop_token_ids)
+        self._room = params.max_tokens  # how many more tokens may be decoded
+        # What is not published yet:
+        self._undecoded: list[int] = []
+        self._ids: list[int] = []
+        self._text = ""
+        self._closer_at: int | None = None
+        self._enforcements: tuple[Enforcement, ...] = ()
+
+        for delta in published:
+            self._add(delta.ids)
+            self._forget(len(delta.text))
+
+    @property
+    def token_count(self) -> int:
+        return self._decoded + len(self._undecoded)
+
+    @property
+    def _decoded(self) -> int:
+        return self._params.max_tokens - self._room
+
+    def defer(self, output: Output) -> bool:
+        """Take tokens that cannot end the job, if others already wait for a flush.
+
+        This is all that most tokens cost until that flush, so it touches as little as it can.
+        """
+        if self._undecoded and self._is_routine(output):
+            self._undecoded += output.token_ids
+            return True
+        return False
+
+    def accept(self, output: Output) -> None:
+        if self.closing:  # an engine may run past the end
+            return
+        self._cached_tokens = output.cached_tokens or self._cached_tokens
+        if self._is_routine(output) and not self._stop_strings:
+            self._undecoded += output.token_ids
+            return
+        self._decode()
+        self._add(output.token_ids)
+        if output.enforcements:
+            kept = (each for each in output.enforcements if each.position < self._decoded)
+            self._enforcements += tuple(kept)
+        if not self.closing:
+            if output.failure:
+                self.closing = Closing("failed", output.failure.code, str(output.failure))
+            elif output.finish_reason:
+                self._finish(output.finish_reason)
+
+    def take_records(self) -> list[TokenRecord]:
+        """All that can be published now. Text that may begin a stop string waits."""
+        self._decode()
+        end, closer_at = len(self._text), self._closer_at
+        if self._stop_strings and not self.closing:
+            end = self._stop_strings.safe_length(self._text)
+        if closer_at is not None and end < closer_at + len(self._reasoning.closer):
+            # The parser must get the closer in one piece.
+            end, closer_at = end if self.closing else min(end, closer_at), None
+        records: list[TokenRecord] = []
+        if self._ids or end:
+            text, reasoning_tokens = self._text[:end], self._watch.reasoning_tokens
+            records.append(Delta(self._ids, text, reasoning_tokens, closer_at, self._enforcements))
+            self._forget(end)
+        if self.closing:
+            records.append(self.closing)
+        return records
+
+    def _is_routine(self, output: Output) -> bool:
+        token_ids = output.token_ids
+        return (
+            not (output.finish_reason or output.failure or output.enforcements or output.is_stalled)
+            and len(self._undecoded) + len(token_ids) < self._room
+            and self._stop_ids.isdisjoint(token_ids)
+            and output.cached_tokens in (0, self._cached_tokens)
+        )
+
+    def _decode(self) -> None:
+        """None of these tokens can end the job, so they need not be looked at one by one."""
+        token_ids, self._undecoded = self._undecoded, []
+        has_closer = self._is_watching and self._reasoning.closer_id in token_ids
+        if has_closer or not self._hidden_ids.isdisjoint(token_ids):
+            self._add(token_ids)
+            return
+        texts = list(map(self._detokenizer.step, token_ids))
+        self._ids += token_ids
+        self._room -= len(token_ids)
+        self._text += "".join(texts)
+        self._is_watching = self._is_watching and not self._watch.skim(texts)
+
+    def _add(self, token_ids: list[int]) -> None:
+        for token_id in token_ids:
+            self._ids.append(token_id)
+            self._room -= 1
+            if token_id in self._stop_ids:
+                return self._finish("stop")
+            text = "" if token_id in self._hidden_ids else self._detokenizer.step(token_id)
+            self._text += text
+            if self._is_watching:
+                self._follow_reasoning(token_id, text)
+            if self._stop_strings and self._cut_at_stop_string():
+                self.closing = Closing("finished", "stop", cached_tokens=self._cached_tokens)
+                return None
+            if self._room <= 0:
+                return self._finish("length")
+        return None
+
+    def _follow_reasoning(self, token_id: int, text: str) -> None:
+        if token_id == self._reasoning.closer_id:  # the parser judges it, just as the watch does
+            self._closer_at = len(self._text) - len(self._reasoning.closer)
+        self._is_watching = not self._watch.step(token_id, text)
+
+    def _cut_at_stop_string(self) -> bool:
+        start = self._stop_strings.find(self._text) if self._stop_strings else None
+        if start is None or self._decoded <= self._params.min_tokens:
+            return False
+        self._text = self._text[:start]
+        return True
+
+    def _finish(self, reason: str) -> None:
+        rest = self._detokenizer.flush()  # whole characters can wait behind an unfinished one
+        self._text += rest
+        if rest and self._cut_at_stop_string():
+            reason = "stop"
+        self.closing = Closing("finished", reason, cached_tokens=self._cached_tokens)
+
+    def _forget(self, characters: int) -> None:
+        self._ids, self._text, self._enforcements = [], self._text[characters:], ()
+        if self._stop_strings:
+            self._stop_strings.forget(characters)
+        if self._closer_at is not None:
+            self._closer_at = (
+                self._closer_at - characters if self._closer_at >= characters else None
+            )
+
+
+def _hidden_ids(model: Model, plan: Plan) -> frozenset[int]:
+    if plan.shown_control_ids is None:
+        return frozenset()
+    return _shared_set(*sorted(model.control_tokens.keys() - set(plan.shown_control_ids)))

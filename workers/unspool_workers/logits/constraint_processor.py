@@ -1,0 +1,85 @@
+"""The processor that applies grammars and thinking budgets, and can say where they bit."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from unspool_schemas import Enforcement, TokenChoice
+from unspool_workers.grammars.matcher import Mask
+from unspool_workers.logits.constraint_state import ConstraintState, allows
+from unspool_workers.logits.interface import (
+    BatchUpdate,
+    LogitsProcessor,
+    ProcessorConfig,
+    RowStates,
+)
+from unspool_workers.logits.vocabulary import Vocabulary, vocabulary_of
+from unspool_workers.params import SamplingParams
+
+# For each byte of a mask, what to add to its eight logits.
+_BIAS_OF_BYTE = np.array(
+    [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)], np.float32
+)
+
+
+def vocabulary_for(config: ProcessorConfig) -> Vocabulary:
+    return vocabulary_of(config.tokenizer, config.vocab_size, config.stop_token_ids)
+
+
+class ConstraintProcessor(LogitsProcessor):
+    def __init__(self, config: ProcessorConfig, device: torch.device, is_pin_memory: bool) -> None:
+        self._config = config
+        self._bias_of_byte = torch.from_numpy(_BIAS_OF_BYTE).to(device)
+        self._states = RowStates(self._state_for)
+        self._recent: dict[
+            int, ConstraintState
+        ] = {}  # by the id of its live list; the oldest first
+        self._overridden: dict[int, torch.Tensor] = {}  # by row: what the model itself wanted
+
+    def _state_for(
+        self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
+    ) -> tuple[ConstraintState, bool] | None:
+        if not ConstraintState.is_needed(params):
+            return None
+        # Under pipeline parallelism a row sits steps out, and a new guide would read it all again.
+        state = self._recent.pop(id(output_ids), None)
+        state = state or ConstraintState(vocabulary_for(self._config), params, output_ids)
+        self._recent[id(output_ids)] = state
+        if len(self._recent) > self._config.max_num_seqs:
+            del self._recent[next(iter(self._recent))]
+        return state, params.explain
+
+    def update_state(self, batch_update: BatchUpdate | None) -> None:
+        self._states.follow(batch_update)
+
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        self._overridden = {}
+        masks = {row: state.mask() for row, (state, _) in self._states.items()}
+        for row, mask in masks.items():
+            if mask is not None:
+                scores = logits[row]
+                if self._states[row][1] and not allows(mask, int(scores.argmax())):
+                    self._overridden[row] = scores.softmax(0)
+                self._mask(scores, mask)
+        return logits
+
+    def _mask(self, scores: torch.Tensor, mask: Mask) -> None:
+        if scores.is_cpu and scores.dtype == torch.float32:  # torch's own overhead doubles the cost
+            values = scores.numpy()
+            values += _BIAS_OF_BYTE.take(mask, axis=0, mode="wrap").ravel()[: len(values)]
+        else:  # only the packed mask crosses to the device
+            mask_bytes = torch.from_numpy(mask.astype(np.int32)).to(scores.device)
+            scores += self._bias_of_byte.index_select(0, mask_bytes).view(-1)[: len(scores)]
+
+    def explain(self, row: int, position: int, token_id: int) -> Enforcement | None:
+        """If the last step overrode a row that asked for `explain`: what it got, and had wanted."""
+        probabilities = self._overridden.get(row)
+        if probabilities is None:
+            return None
+        generated, leading = (
+            TokenChoice(vocabulary_for(self._config).text_of(i), i, float(probabilities[i]))
+            for i in (token_id, int(probabilities.argmax()))
+        )
+        return Enforcement(position, generated, leading)

@@ -1,0 +1,149 @@
+"""Which tokens one job may write next, given its grammar and its thinking budget.
+
+Everything follows from the output so far, so a job that is taken over carries on in form.
+"""
+
+from collections.abc import Sequence
+from itertools import dropwhile
+
+from unspool.parsing.formats import find_formats
+from unspool_workers.grammars.matcher import Mask, Matcher
+from unspool_workers.logits.vocabulary import Vocabulary
+from unspool_workers.params import SamplingParams
+
+_TAIL = 256  # bytes of recent reasoning that are kept, to see a marker in the making
+
+
+class ConstraintState:
+    """Making one compiles its grammar, unless that is cached. Raises `Unenforceable`."""
+
+    def __init__(self, vocabulary: Vocabulary, params: SamplingParams, output_ids: list[int]):
+        reply = params.reply_format
+        reasoning, calls = find_formats(reply.reasoning_parser, reply.tool_call_parser)
+        self._vocabulary, self._params, self._output_ids = vocabulary, params, output_ids
+        self._seen = 0
+        self._tail = b""
+        self._markers = reply.reasoning_tokens(vocabulary.tokenizer)
+        self._watch = self._markers.watch()
+        self._opener_ids = vocabulary.spell(reasoning.opener) if reasoning else []
+        self._call_opener = calls.opener if calls and reasoning and reasoning.ended_by_call else ""
+        self._drafted_calls = calls if reasoning and reasoning.may_end_in_calls else None
+        # Harmony's reasoning is one message among others, so its grammar covers the whole reply.
+        self._has_channels = reply.has_channels
+        self._matcher: Matcher | None = None
+        if params.constraint:
+            if self._watch.has_ended or self._has_channels:
+                self._matcher = self._new_matcher(after_reasoning=False)
+            else:
+                self._new_matcher(after_reasoning=True)  # so that a bad schema fails at once
+                self._while_reasoning()
+
+    @staticmethod
+    def is_needed(params: SamplingParams) -> bool:
+        return params.constraint is not None or params.thinking_token_budget is not None
+
+    def mask(self) -> Mask | None:
+        """The tokens that may come next; None if any may."""
+        self._catch_up()
+        allowed = None
+        if self._matcher:
+            allowed = self._matcher.mask()
+        elif self._params.constraint:
+            is_reasoning = self._watch.is_reasoning
+            allowed = self._while_reasoning() if is_reasoning else self._before_reasoning()
+        forced = [i for i in self._next_of_closer() if allowed is None or allows(allowed, i)]
+        return self._vocabulary.mask(forced) if forced else allowed
+
+    def _catch_up(self) -> None:
+        ids = self._output_ids
+        while self._seen < len(ids) and not self._watch.has_ended:
+            token_id = ids[self._seen]
+            self._seen += 1
+            self._tail = (self._tail + self._vocabulary.table.decode_bytes([token_id]))[-_TAIL:]
+            has_ended = self._watch.step(token_id)
+            if self._matcher:
+                self._consume([token_id])
+            elif has_ended and self._params.constraint:
+                self._start_grammar()
+        if self._matcher and self._seen < len(ids):
+            self._consume(ids[self._seen :])
+        self._seen = len(ids)
+
+    def _start_grammar(self) -> None:
+        reasoning_tokens = self._watch.reasoning_tokens
+        is_at_a_call = self._call_opener and self._tail.endswith(self._call_opener.encode())
+        has_reasoned = bool(reasoning_tokens or is_at_a_call)
+        self._matcher = self._new_matcher(after_reasoning=has_reasoned)
+        if is_at_a_call:  # whose first token may hold the end of the reasoning, too
+            self._consume(self._vocabulary.spell(self._call_opener))
+        else:
+            self._consume(self._output_ids[reasoning_tokens : self._seen])
+
+    def _consume(self, ids: Sequence[int]) -> None:
+        assert self._matcher and self._params.constraint
+        words, constraint = self._vocabulary, self._params.constraint
+        kept = [token_id for token_id in ids if token_id not in words.stop_token_ids]
+        if not (self._matcher.consumed or constraint.answer or constraint.forces_a_call):
+            # A call that needs no opener may follow whitespace, which the parser skips too.
+            kept = list(dropwhile(lambda token_id: words.text_of(token_id).isspace(), kept))
+        self._matcher.consume(kept)
+
+    def _new_matcher(self, after_reasoning: bool) -> Matcher:
+        params = self._params
+        assert params.constraint
+        return self._vocabulary.matcher(params.constraint, params.reply_format, after_reasoning)
+
+    def _before_reasoning(self) -> Mask:
+        """The model may still open its reasoning, or answer at once."""
+        ids, opener = self._output_ids, self._opener_ids
+        is_opening = len(ids) < len(opener) and ids == opener[: len(ids)]
+        allowed = self._vocabulary.mask([opener[len(ids)]] if is_opening else [])
+        if answer := self._new_matcher(after_reasoning=False).followed_by(ids):
+            allowed |= answer.mask()[: len(allowed)]
+        return allowed
+
+    def _while_reasoning(self) -> Mask:
+        """Anything but the end, or a token that ends reasoning and starts the answer unchecked."""
+        banned = [] if self._ends_in_valid_calls() else list(self._vocabulary.stop_token_ids)
+        closer = self._markers.closer if self._markers.closer_id is None else ""
+        for marker, forgiven in ((closer, b"\n"), (self._call_opener, b"")):
+            for start, ids in (
+                self._vocabulary.overshooting(marker, forgiven).items() if marker else ()
+            ):
+                if self._tail.endswith(start):
+                    banned += ids
+        return self._vocabulary.mask_without(banned)
+
+    def _ends_in_valid_calls(self) -> bool:
+        """MiniMax may forget its closer. The parser then reports the block that it stops after."""
+        calls, words = self._drafted_calls, self._vocabulary
+        if not calls or not self._tail.rstrip().endswith(calls.closer.strip().encode()):
+            return False
+        text = words.table.decode_str(self._output_ids).rstrip()
+        _, opener, block = text.rpartition(calls.opener)
+        ids = words.tokenizer.encode(opener + block, add_special_tokens=False)
+        return bool(opener and self._new_matcher(after_reasoning=True).followed_by(ids))
+
+    def _next_of_closer(self) -> list[int]:
+        """Once the budget is spent: the tokens that begin the closer, or go on with it."""
+        budget = self._params.thinking_token_budget
+        if budget is None or not self._watch.is_reasoning or self._watch.reasoning_tokens < budget:
+            return []
+        if self._markers.closer_id is not None:
+            return [self._markers.closer_id]
+        closer = self._markers.closer.encode()
+        written = max(size for size in range(len(closer)) if self._tail.endswith(closer[:size]))
+        if self._has_channels and not written and self._is_in_a_header():
+            return []
+        rests = [closer[written:]]
+        if rests[0].startswith(b"final") and self._params.reply_format.tool_call_parser:
+            rests.append(b"commentary")  # the channel of Harmony's calls
+        return [self._vocabulary.table.tokenize_bytes(r, parse_special=True)[0] for r in rests]
+
+    def _is_in_a_header(self) -> bool:
+        start, body = self._tail.rfind(b"<|start|>"), self._tail.rfind(b"<|message|>")
+        return start > body or (body < 0 and len(self._tail) < _TAIL)
+
+
+def allows(mask: Mask, token_id: int) -> bool:
+    return bool(mask[token_id // 8] >> token_id % 8 & 1)

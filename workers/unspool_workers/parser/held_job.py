@@ -1,0 +1,85 @@
+"""One job in one parser worker. All of it is a cache: the next holder rebuilds it by replay."""
+
+from collections import deque
+
+from unspool.broker.store.streams import Entry, StreamPosition
+from unspool.broker.worker.claim import Claim
+from unspool.broker.worker.outbox import Outbox
+from unspool.parsing.formats import UnknownFormat
+from unspool_schemas import Event, Failed
+from unspool_schemas.events import FailureCode, decode_events
+from unspool_schemas.tokens import Closing, decode_record
+from unspool_workers.parser.transcriber import JobFacts, Transcriber
+from unspool_workers.runtime.logs import job_log
+
+
+class HeldJob:
+    """Writes exactly one events entry for each token record, so that their positions agree.
+
+    A `verdict` says why the job must fail unparsed.
+    `published` is what earlier holders wrote, or None if that is damaged.
+    """
+
+    def __init__(
+        self,
+        outbox: Outbox,
+        claim: Claim,
+        facts: JobFacts,
+        verdict: str,
+        published: list[bytes] | None,
+    ) -> None:
+        self.claim = claim
+        self.tokens_read = StreamPosition(claim.checksum_seed)
+        self.is_over = False
+        self.needs_another_parser = False
+        self._outbox = outbox
+        self._to_reproduce: deque[list[Event]] = deque()
+        try:
+            for data in published or ():
+                self._to_reproduce.append([event for event in decode_events(data) if event])
+        except ValueError:
+            published = None
+        self._events = [event for entry in self._to_reproduce for event in entry]
+        self._transcriber = Transcriber(claim.job_id, facts)
+        if verdict:
+            self._fail(verdict, "too_many_attempts")
+        elif published is None:
+            self._fail("The job's events in Redis are damaged.", "parser_error")
+
+    def take(self, entries: list[Entry]) -> None:
+        try:
+            for entry in entries:
+                self._take(entry)
+        except UnknownFormat as error:
+            job_log(self.claim.job_id).warning("Left for a newer parser. %s", error)
+            self.is_over = self.needs_another_parser = True
+        except Exception as error:
+            job_log(self.claim.job_id).error("Parsing raised %s.", type(error).__name__)
+            self._fail(f"The job could not be parsed: {error!r}"[:2000], "parser_error")
+
+    def _take(self, entry: Entry) -> None:
+        record = decode_record(self.tokens_read.follow(entry))
+        events = self._transcriber.events_of(record)
+        if self._to_reproduce:
+            if events != self._to_reproduce.popleft():
+                raise RuntimeError("a replay gave other events than those already published")
+        elif isinstance(record, Closing):
+            self._end(events)
+        else:
+            self._outbox.put_events(self.claim, events)
+            self._events += events
+
+    def _fail(self, message: str, code: FailureCode) -> None:
+        """This must not raise, or the job would go on to kill every parser."""
+        job_log(self.claim.job_id).info("Failed: %s.", code)
+        failed = Failed(message.encode(errors="replace").decode(), code)
+        try:
+            self._end([failed])
+        except Exception:  # the published events do not add up to a result
+            self._events = []
+            self._end([failed])
+
+    def _end(self, last_events: list[Event]) -> None:
+        result = self._transcriber.result_of(self._events + last_events)
+        self._outbox.put_last_events(self.claim, last_events, result, self._transcriber.tool_format)
+        self.is_over = True

@@ -1,0 +1,1 @@
+"""What every unspool process needs: errors, logs, a clean stop and a watchdog."""

@@ -1,0 +1,103 @@
+"""What generators and parsers share: a name, a lease, an announcement and a clean stop."""
+
+import asyncio
+import logging
+import secrets
+import signal
+import socket
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+
+import msgspec
+
+from unspool.broker.store.deployment import Announcement, Deployment
+from unspool_schemas import Unavailable
+from unspool_workers.runtime.watchdog import watched
+
+log = logging.getLogger("unspool")
+
+DEFAULT_LEASE = 10.0
+REDIS_RETRY_FOR = 60.0  # after this long without Redis, a worker drops the jobs that it holds
+_STOP_TIMEOUT = 5.0
+_ANNOUNCE_INTERVAL = 1.0
+
+
+class Worker(ABC):
+    def __init__(self, deployment: Deployment, lease: float) -> None:
+        self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self.lease = lease
+        self.tick = min(lease / 4, 0.4)  # how often leases are renewed, and expired ones sought
+        self.is_stopping = False
+        self.is_announced = asyncio.Event()
+        self._deployment = deployment
+        self._deadline: asyncio.Timeout | None = None
+
+    @abstractmethod
+    async def work(self) -> None:
+        """Work until `is_stopping`, then hand all jobs over."""
+
+    @abstractmethod
+    def announcement(self) -> Announcement: ...
+
+    def tokens(self) -> Counter[str]:
+        """How many it has generated so far, by lane."""
+        return Counter()
+
+    async def run(self) -> None:
+        announcer = asyncio.create_task(self._keep_announcing())
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                await self.work()
+        except TimeoutError:
+            log.warning("Redis did not answer, so jobs are left to their leases.")
+        finally:
+            self._deadline = None
+            announcer.cancel()
+            with suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._deployment.announce(self.announcement(), ttl=0)
+
+    def stop(self) -> None:
+        if self._deadline and not self.is_stopping:
+            self._deadline.reschedule(asyncio.get_running_loop().time() + _STOP_TIMEOUT)
+        self.is_stopping = True
+
+    async def _keep_announcing(self) -> None:
+        tokens, at = self.tokens(), monotonic() - _ANNOUNCE_INTERVAL
+        while True:
+            before, since, tokens, at = tokens, at, self.tokens(), monotonic()
+            rate = {lane: n / (at - since) for lane, n in (tokens - before).items()}
+            announcement = msgspec.structs.replace(self.announcement(), tokens_per_second=rate)
+            with suppress(Unavailable):
+                await self._deployment.announce(announcement, self.lease + _ANNOUNCE_INTERVAL)
+                self.is_announced.set()
+            await asyncio.sleep(_ANNOUNCE_INTERVAL)
+
+
+async def run_until_signalled(worker: Worker) -> None:
+    """Run a worker that has this process to itself."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, worker.stop)
+    async with watched(worker.lease):
+        await worker.run()
+
+
+@asynccontextmanager
+async def running(*workers: Worker) -> AsyncIterator[None]:
+    """Run workers beside the body. If one fails, the body is cancelled and its error raised."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for worker in workers:
+                tasks.create_task(worker.run())
+            try:
+                for worker in workers:
+                    await worker.is_announced.wait()
+                yield
+            finally:
+                for worker in workers:
+                    worker.stop()
+    except BaseExceptionGroup as group:
+        raise group.exceptions[0] from None
