@@ -3,23 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Self
 
-from unspool.broker.client.connection import Vacancies
-from unspool.broker.client.events import Events
-from unspool.broker.client.jobs import Jobs
+from unspool.broker.client.connection import Connection
 from unspool.broker.client.subscription import Delivery, Subscription
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Event, Job, Result, Unavailable
+from unspool_schemas.job import checked_job
 from unspool_schemas.results import JobState
-
-
-@dataclass(frozen=True)
-class _Connection:
-    deployment: Deployment
-    jobs: Jobs
-    events: Events
 
 
 class Client:
@@ -36,7 +27,7 @@ class Client:
         self, url: str | None = None, *, prefix: str | None = None, reconnect_for: float = 30
     ) -> None:
         self._url, self._prefix, self._reconnect_for = url, prefix, reconnect_for
-        self._connection: _Connection | None = None
+        self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._subscriptions: set[Subscription] = set()
         self._is_closed = False
@@ -55,7 +46,7 @@ class Client:
         async with self._connecting:
             connection, self._connection = self._connection, None
         if connection:
-            await connection.events.aclose()
+            await connection.aclose()
             await connection.deployment.aclose()
 
     async def submit(self, job: Job) -> str:
@@ -63,7 +54,7 @@ class Client:
 
         Raises `InvalidJob`, `JobConflict` or `QueueFull`.
         """
-        return await (await self._connect()).jobs.submit(job)
+        return await (await self._connect()).jobs.submit(checked_job(job))
 
     async def events(
         self, job_id: str, after: str | None = None
@@ -116,7 +107,7 @@ class Client:
             await subscription.aclose()
             self._subscriptions.discard(subscription)
 
-    async def _connect(self) -> _Connection:
+    async def _connect(self) -> Connection:
         async with self._connecting:
             if self._is_closed:
                 raise Unavailable("This client has been closed.")
@@ -124,8 +115,7 @@ class Client:
                 deployment = await Deployment.connect(
                     self._url, self._prefix, retry_for=self._reconnect_for, shards=None
                 )
-                events = Events(deployment, on_wait=Vacancies(deployment).warn)
-                self._connection = _Connection(deployment, Jobs(deployment), events)
+                self._connection = Connection(deployment)
             connection = self._connection
         await connection.deployment.look_for_layout()
         return connection

@@ -1,7 +1,7 @@
 """What consumers see of a job, in order."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal, TypeAlias, get_args
 
 import msgspec
 
@@ -87,6 +87,12 @@ class Enforcement(_Event, frozen=True, tag="enforcement"):
     leading: TokenChoice
 
 
+# An event about one output token, which a job gets only if it asks. Each has that token's
+# `position`. An engine puts details in `Output.details`, and the generator and the parser pass them
+# on without looking at their type. A new kind joins this union.
+TokenDetail: TypeAlias = Enforcement
+
+
 class Finished(_Event, frozen=True, tag="finished"):
     finish_reason: FinishReason
     usage: Usage | None = None
@@ -108,7 +114,7 @@ Event = (
     | ToolCallStart
     | ToolCallArguments
     | ToolCallEnd
-    | Enforcement
+    | TokenDetail
     | Finished
     | Failed
     | Cancelled

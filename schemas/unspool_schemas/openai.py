@@ -8,10 +8,10 @@ import msgspec
 from unspool_schemas import openai_parts
 from unspool_schemas.chat import NamedToolChoice
 from unspool_schemas.errors import InvalidJob
-from unspool_schemas.job import Job
+from unspool_schemas.job_fields import FIELD_TYPES, JobFields
 from unspool_schemas.json_checks import check_values, shown
 from unspool_schemas.json_text import read_json
-from unspool_schemas.validation import job_from_fields
+from unspool_schemas.validation import JobT, check_fields_agree, job_from_fields
 
 # These cannot change the answer.
 _IGNORED = {
@@ -37,7 +37,7 @@ _HARMLESS_VALUES: dict[str, Any] = {
 }  # fmt: skip
 
 # Data frames and some languages write every number with a point.
-_WHOLE_NUMBERS = ("max_tokens", "min_tokens", "top_k", "seed", "thinking_token_budget")
+_WHOLE_NUMBERS = [name for name, kind in FIELD_TYPES.items() if kind == int | None]
 _UNSET_AT_MINUS_ONE = ("max_tokens", "seed")
 
 # Where both names are given, these two spellings win.
@@ -58,7 +58,7 @@ _PARTS = {
 }
 
 
-def job_from_request(body: Mapping[str, Any]) -> Job:
+def job_from_request(kind: type[JobT], body: Mapping[str, Any]) -> JobT:
     if not isinstance(body, Mapping):
         raise InvalidJob(f"A request must be a JSON object, not {type(body).__name__}.")
     fields = {k: v for k, v in body.items() if v is not None and k not in _IGNORED}
@@ -70,8 +70,11 @@ def job_from_request(body: Mapping[str, Any]) -> Job:
         if name in fields:
             fields[name] = translate(fields[name])
     _translate_constraint(fields)
-    _translate_allowed_tools(fields)
-    return job_from_fields(fields)
+    allowed = _pop_allowed_tools(fields)
+    job = job_from_fields(kind, fields)
+    if allowed:
+        _keep_allowed_tools(job, allowed)
+    return job
 
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
@@ -119,22 +122,26 @@ class _Allowed(msgspec.Struct):
     tools: list[NamedToolChoice]
 
 
-def _translate_allowed_tools(fields: dict[str, Any]) -> None:
-    """The model is shown only the tools that it may call."""
+def _pop_allowed_tools(fields: dict[str, Any]) -> _Allowed | None:
     choice = fields.get("tool_choice")
     if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
-        return
-    check_values(choice, ("tool_choice",))
+        return None
+    check_values(fields.pop("tool_choice"), ("tool_choice",))
     try:
-        allowed = msgspec.convert(choice.get("allowed_tools"), _Allowed)
+        return msgspec.convert(choice.get("allowed_tools"), _Allowed)
     except msgspec.ValidationError as error:
         raise InvalidJob(f"In `tool_choice.allowed_tools`: {shown(error, 200)}") from None
-    declared = job_from_fields(fields | {"tool_choice": None}).tools or []
+
+
+def _keep_allowed_tools(job: JobFields, allowed: _Allowed) -> None:
+    """Drop the job's other tools, so that the model is shown only those that it may call."""
+    declared = job.tools or []
     names = {tool["function"]["name"] for tool in allowed.tools}
     if missing := names - {tool["function"]["name"] for tool in declared}:
         raise InvalidJob(f"`tool_choice` allows `{shown(min(missing))}`, which is not in `tools`.")
-    fields["tools"] = [tool for tool in declared if tool["function"]["name"] in names] or None
-    fields["tool_choice"] = allowed.mode
+    job.tools = [tool for tool in declared if tool["function"]["name"] in names] or None
+    job.tool_choice = allowed.mode
+    check_fields_agree(job)
 
 
 class _AnthropicThinking(msgspec.Struct, forbid_unknown_fields=True):

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from unspool_schemas.events import Enforcement
+from unspool_schemas.events import TokenDetail
 
 
 class _Record(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -33,7 +33,7 @@ class Delta(_Record, frozen=True, tag="d"):
     text: str
     reasoning_tokens: int = 0  # in the whole output so far
     closer_at: int | None = None  # where in `text` the reasoning closer's token stands
-    enforcements: tuple[Enforcement, ...] = ()
+    details: tuple[TokenDetail, ...] = ()
 
 
 class Closing(_Record, frozen=True, tag="close"):

@@ -1,54 +1,32 @@
-"""Jobs are checked here, where they enter, and trusted afterwards."""
+"""The rules that a job must follow. job.py applies them wherever a job enters."""
 
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from unspool_schemas import limits
 from unspool_schemas.errors import InvalidJob, UnknownField
-from unspool_schemas.job import Job
+from unspool_schemas.job_fields import JobFields
 from unspool_schemas.json_checks import check_names, check_values, shown
 from unspool_schemas.json_schema import stray_key
+
+JobT = TypeVar("JobT", bound=JobFields)
 
 _JOB_ID = re.compile(rf"\w[\w.:-]{{0,{limits.MAX_ID_LENGTH - 1}}}", re.ASCII)
 _TOOL_NAME = re.compile(r"[\w.-]+")
 
 
-def encode_job(job: Job) -> bytes:
-    """Validate a job that a program built, and return its JSON."""
-    return msgspec.json.encode(checked_job(job))
-
-
-def checked_job(job: Job) -> Job:
-    """Validate a job that a program built, and return a copy that holds only plain JSON."""
-    if not isinstance(job, Job):
-        raise InvalidJob(f"Expected a Job, got {type(job).__name__}: use Job.from_openai(body).")
-    checked = job_from_fields(msgspec.structs.asdict(job))
-    for name in ("id", "model", "lane"):  # these make keys, so a UUID or an enum will not do
-        if not isinstance(value := getattr(job, name), str | None):
-            raise InvalidJob(f"Expected `str`, got `{type(value).__name__}` - at `$.{name}`")
-    return checked
-
-
-def decode_job(data: bytes) -> Job:
-    """Read a stored job. Limits are not checked again: it was accepted under those of its day."""
-    try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise InvalidJob(f"The job is not a JSON object: {error}") from None
-    return _typed(fields)
-
-
-def job_from_fields(fields: dict[str, Any]) -> Job:
+def job_from_fields(kind: type[JobT], fields: dict[str, Any]) -> JobT:
+    """Validate Python values as a job, limits included. Raises `InvalidJob`."""
     check_values(fields)
     try:
         texts = {name: msgspec.json.encode(value) for name, value in fields.items()}
         plain = {name: msgspec.json.decode(text) for name, text in texts.items()}
     except (TypeError, ValueError) as error:
         raise InvalidJob(f"The job cannot be written as JSON: {error}") from None
-    job = _typed(plain)
+    job = typed_job(kind, plain)
     # What counts is the job as it is stored. Its messages, the bulk of it, are not encoded again.
     rest = msgspec.json.encode(msgspec.structs.replace(job, messages=[]))
     _check_sizes(job, len(rest) - len("[]") + len(texts["messages"]))
@@ -61,15 +39,15 @@ def is_job_id(text: str) -> bool:
     return _JOB_ID.fullmatch(text) is not None
 
 
-def _typed(fields: dict[str, Any]) -> Job:
-    """`fields` must be decoded JSON."""
+def typed_job(kind: type[JobT], fields: dict[str, Any]) -> JobT:
+    """Check the names and types in decoded JSON, and that its fields agree with each other."""
     _refuse_media(fields.get("messages"))
-    check_names(fields, Job)
+    check_names(fields, kind)
     try:
-        job = msgspec.convert(fields, Job, str_keys=True)
+        job = msgspec.convert(fields, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise InvalidJob(str(error)) from None
-    _check_fields_agree(job)
+    check_fields_agree(job)
     return job
 
 
@@ -84,14 +62,14 @@ def _refuse_media(messages: Any) -> None:
                 )
 
 
-def _check_sizes(job: Job, size: int) -> None:
+def _check_sizes(job: JobFields, size: int) -> None:
     if size > limits.MAX_JOB_BYTES:
         raise InvalidJob(f"The job is {size:,} bytes; the limit is {limits.MAX_JOB_BYTES:,}.")
     if len(msgspec.json.encode(job.metadata)) > limits.MAX_METADATA_BYTES:
         raise InvalidJob(f"`metadata` is over its limit of {limits.MAX_METADATA_BYTES:,} bytes.")
 
 
-def _check_names_in(job: Job) -> None:
+def _check_names_in(job: JobFields) -> None:
     if job.id is not None and not is_job_id(job.id):
         raise InvalidJob(
             f"`id` must be 1 to {limits.MAX_ID_LENGTH} ASCII letters, digits or `_.:-`, "
@@ -101,7 +79,7 @@ def _check_names_in(job: Job) -> None:
         raise InvalidJob(f"`model` must not hold control characters, as `{shown(job.model)}` does.")
 
 
-def _check_schemas(job: Job) -> None:
+def _check_schemas(job: JobFields) -> None:
     schemas = {
         f"tools[{index}].function.parameters": tool["function"].get("parameters", {})
         for index, tool in enumerate(job.tools or ())
@@ -119,7 +97,7 @@ def _check_schemas(job: Job) -> None:
             )
 
 
-def _check_fields_agree(job: Job) -> None:
+def check_fields_agree(job: JobFields) -> None:
     if job.min_tokens and job.max_tokens and job.min_tokens > job.max_tokens:
         raise InvalidJob("`min_tokens` must not be greater than `max_tokens`.")
     for index, message in enumerate(job.messages):
@@ -131,7 +109,7 @@ def _check_fields_agree(job: Job) -> None:
     _check_answer_form(job)
 
 
-def _check_tools(job: Job) -> None:
+def _check_tools(job: JobFields) -> None:
     names = [tool["function"]["name"] for tool in job.tools or ()]
     for index, name in enumerate(names):
         if not _TOOL_NAME.fullmatch(name):
@@ -148,7 +126,7 @@ def _check_tools(job: Job) -> None:
         raise InvalidJob(f"`tool_choice` names `{chosen}`, which is not in `tools`.")
 
 
-def _check_answer_form(job: Job) -> None:
+def _check_answer_form(job: JobFields) -> None:
     if job.structured_outputs is not None and len(job.structured_outputs) != 1:
         raise InvalidJob("`structured_outputs` takes exactly one of `json`, `regex` and `choice`.")
     if form := job.response_format:

@@ -9,7 +9,7 @@ import pytest
 from tests.support.servers import echo_generator, echo_job, wait_until
 from tests.support.topologies import job_ids_on
 from unspool.broker.store.deployment import Deployment
-from unspool.broker.worker.queue import Pool
+from unspool.broker.worker.queue import generator_queues
 from unspool_workers.runtime.worker import running
 
 ENDLESS = "more " * 10_000
@@ -38,10 +38,10 @@ def owners(server):
 
 
 async def homes(deployment, workers):
-    pools = [Pool.on_each(deployment.shards, name, 60, "echo") for name in workers]
+    queues = [generator_queues(deployment.shards, name, 60, "echo") for name in workers]
     for _ in range(2):  # the first round puts everyone on the rolls
-        await asyncio.gather(*(p.claim(0, takes_suspect=False) for each in pools for p in each))
-    return [[n for n, pool in enumerate(each) if pool.schedule.is_home] for each in pools]
+        await asyncio.gather(*(p.claim(0, takes_suspect=False) for each in queues for p in each))
+    return [[n for n, queue in enumerate(each) if queue.schedule.is_home] for each in queues]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ async def test_a_new_job_is_left_to_its_own_worker_and_an_old_one_is_not(sharded
     await client.submit(echo_job("hello", id=job_id))
     set_age(server, sharded.shards[0], [job_id], -600)
     await homes(sharded, "a")
-    stranger = Pool.on_each(sharded.shards, "b", 60, "echo")[0]
+    stranger = generator_queues(sharded.shards, "b", 60, "echo")[0]
     assert await stranger.claim(1, takes_suspect=False) == []
 
     set_age(server, sharded.shards[0], [job_id], 601)
@@ -74,13 +74,16 @@ async def test_new_jobs_go_to_the_less_loaded_worker(deployment, server, client)
     job_ids = [await client.submit(echo_job("hello")) for _ in range(12)]
     set_age(server, shard, job_ids, -600)
     server.redis.rename(BASE + "model:echo:interactive", "aside")
-    pools, held = {name: Pool(shard, name, 60, "echo") for name in "ab"}, Counter()
-    for pool in pools.values():
-        await pool.claim(16, takes_suspect=False, load=(0, 64))
+    queues, held = (
+        {name: generator_queues([shard], name, 60, "echo")[0] for name in "ab"},
+        Counter(),
+    )
+    for queue in queues.values():
+        await queue.claim(16, takes_suspect=False, load=(0, 64))
     server.redis.rename("aside", BASE + "model:echo:interactive")
 
     for name in "aaab" * 12:  # one asks three times as often, and for all that there is
-        held[name] += len(await pools[name].claim(16, takes_suspect=False, load=(held[name], 64)))
+        held[name] += len(await queues[name].claim(16, takes_suspect=False, load=(held[name], 64)))
 
     assert held.total() == 12 and abs(held["a"] - held["b"]) <= 2
 

@@ -18,7 +18,7 @@ from unspool.broker.store.deployment import Deployment
 
 
 async def refusal(url, retry_for=600):
-    """Retries last so long that a fault that was taken for a passing one would time the test out."""
+    """Retries last so long that the test times out if a lasting fault is retried."""
     with pytest.raises(Unavailable) as caught:
         await Deployment.connect(url, None, first_retry_for=retry_for)
     told = "".join(traceback.format_exception(caught.value))

@@ -14,7 +14,7 @@ from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_
 from unspool import Client
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Announcement, Deployment
-from unspool.broker.worker.queue import Pool
+from unspool.broker.worker.queue import generator_queues, parser_queues
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.logs import job_log, set_up_logging
 from unspool_workers.runtime.worker import running
@@ -64,7 +64,7 @@ async def test_status_adds_up_queues_running_jobs_and_lag_over_shards(server):
         assert [(w.role, w.jobs) for w in status.workers] == [("generator", {"interactive": 2})]
 
         for shard in deployment.shards:  # a parser that takes jobs, and then stalls
-            await Pool(shard, "stalled", 60, model=None).claim(2, takes_suspect=False)
+            await parser_queues([shard], "stalled", 60)[0].claim(2, takes_suspect=False)
         lag = (await monitor.status()).parser_lag
         assert lag.waiting_jobs == 0 and lag.unparsed_records >= 2
 
@@ -112,9 +112,9 @@ async def test_metrics_count_jobs_first_tokens_and_broken_calls(server, client):
 async def test_metrics_count_takeovers_and_dead_letters(server, client, deployment):
     job_id = await client.submit(echo_job("x"))
     await deployment.announce(Announcement(name="doomed", role="generator", model="echo"), 0.001)
-    pool, deaths = Pool(deployment.shards[0], "doomed", 60, "echo"), 0
-    while claims := await pool.claim(1, takes_suspect=True):
-        await pool.release(claims, crash_reason="crashed")
+    queue, deaths = generator_queues(deployment.shards, "doomed", 60, "echo")[0], 0
+    while claims := await queue.claim(1, takes_suspect=True):
+        await queue.release(claims, crash_reason="crashed")
         deaths += 1
     async with running(ParserWorker(deployment)):
         await client.result(job_id)

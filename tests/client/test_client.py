@@ -373,7 +373,7 @@ def test_a_sync_client_from_before_a_fork_says_so(processes):
 async def test_a_reader_is_warned_when_the_last_generator_leaves_in_mid_job(
     server, client, caplog, monkeypatch
 ):
-    monkeypatch.setattr("unspool.broker.client.connection._INTERVAL", 0.1)
+    monkeypatch.setattr("unspool.broker.client.connection._WARNING_INTERVAL", 0.1)
     async with echo_pipeline(server.url, rate=20):
         events = client.stream(echo_job("z" * 100_000))
         await anext(events)

@@ -238,7 +238,7 @@ async def test_a_prompt_that_was_seen_before_counts_as_cached(driver):
     only_on(driver, "vllm", "openai")
     first, second = (driver.request("The tide turns. " * 30, max_tokens=1) for _ in range(2))
     (cold,), (warm,) = await driver.run(first), await driver.run(second)
-    assert cold.cached_tokens < 128 <= warm.cached_tokens <= len(second.prompt_ids)
+    assert cold.cached_tokens < 128 <= warm.cached_tokens <= len(second.prompt.ids)
 
 
 async def test_there_is_no_room_while_long_prompts_wait_their_turn(driver):

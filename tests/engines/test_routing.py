@@ -12,6 +12,7 @@ from unspool_workers.engines.vllm.routing import (
     need_for_bridge,
     obstacle_to_bridge,
 )
+from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
 
 COUNTING = SamplingParams(presence_penalty=1, frequency_penalty=0.5)
@@ -19,12 +20,12 @@ COUNTING = SamplingParams(presence_penalty=1, frequency_penalty=0.5)
 
 def test_ordinary_settings_need_no_bridge_even_after_a_takeover():
     ordinary = SamplingParams(min_tokens=9, min_p=0.1, logit_bias={1: 1}, repetition_penalty=1.2)
-    assert not is_better_bridged(Request("", [1], [2], ordinary))
-    assert not is_better_bridged(Request("", [1], [], COUNTING))
+    assert not is_better_bridged(Request("", Prompt([1]), [2], ordinary))
+    assert not is_better_bridged(Request("", Prompt([1]), [], COUNTING))
 
 
 def test_past_penalties_go_through_the_bridge_or_else_as_a_bias():
-    continued = Request("", [1], [2, 2, 3], COUNTING)
+    continued = Request("", Prompt([1]), [2, 2, 3], COUNTING)
     assert is_better_bridged(continued) and need_for_bridge(COUNTING) is None
     bridged = bridged_fields(continued, "box", penalises_first=True)
     assert (bridged["logit_bias"], bridged["presence_penalty"]) == (None, 0)

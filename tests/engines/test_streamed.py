@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.servers import echo_job, wait_until
 from unspool_workers.engines.base import EngineDied, Output
+from unspool_workers.engines.echo import EchoEngine
 from unspool_workers.engines.streamed import StreamedEngine
 from unspool_workers.generator.worker import Generator
 from unspool_workers.models.byte_model import ByteModel
@@ -15,6 +16,8 @@ SLOTS, WINDOW = 8, 2
 
 
 class Manual(StreamedEngine):
+    support = EchoEngine.support
+
     """Its requests wait for the test to give them tokens."""
 
     def __init__(self):

@@ -9,6 +9,7 @@ from unspool_workers.engines.base import Request
 from unspool_workers.engines.loading import load_engine
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.torch import engine as engine_module
+from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
 
 GREEDY = SamplingParams(temperature=0)
@@ -20,7 +21,7 @@ async def run_staggered(engine, prompts, starts, lengths):
     while [len(ids) for ids in outputs.values()] != lengths:
         for number, start in enumerate(starts):
             if start == step:
-                await engine.add(Request(str(number), prompts[number], [], GREEDY))
+                await engine.add(Request(str(number), Prompt(prompts[number]), [], GREEDY))
         for output in await engine.step():
             assert output.failure is None
             outputs[output.request_id] += output.token_ids
@@ -74,8 +75,8 @@ async def test_a_sliding_window_and_a_one_token_prompt_come_out_right():
 
 async def test_a_prompt_that_the_model_fails_on_fails_alone():
     engine = engine_module.TorchEngine(tiny_model(), config_for(), [])
-    await engine.add(Request("good", [3, 4], [], GREEDY))
-    await engine.add(Request("bad", [999, 4], [], GREEDY))
+    await engine.add(Request("good", Prompt([3, 4]), [], GREEDY))
+    await engine.add(Request("bad", Prompt([999, 4]), [], GREEDY))
     outputs = [output for _ in range(3) for output in await engine.step()]
     assert {(output.request_id, output.failure is None) for output in outputs} == {
         ("good", True),
@@ -86,11 +87,11 @@ async def test_a_prompt_that_the_model_fails_on_fails_alone():
 async def test_a_prefill_shows_life_at_every_layer_and_stops_when_its_job_is_gone(monkeypatch):
     monkeypatch.setitem(engine_module._PREFILL_TOKENS, "cpu", 4)
     engine = engine_module.TorchEngine(tiny_model(), config_for(), [])
-    await engine.add(Request("long", list(range(60)), [], GREEDY))
+    await engine.add(Request("long", Prompt(list(range(60))), [], GREEDY))
     assert await engine.step() == [] and engine.last_progress_at > 0
 
     engine.abort("long")
-    await engine.add(Request("short", [3, 4], [], GREEDY))
+    await engine.add(Request("short", Prompt([3, 4]), [], GREEDY))
     assert [output.request_id for output in await engine.step()] == ["short"]
 
 

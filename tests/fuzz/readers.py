@@ -12,12 +12,13 @@ from contextlib import closing, suppress
 import atheris
 
 with atheris.instrument_imports(include=["unspool", "unspool_schemas", "unspool_workers"]):
+    from tests.support.jobs import encode_job
     from unspool import InvalidJob, Job
     from unspool.parsing import Parser
     from unspool.parsing.formats import REASONING_FORMATS, TOOL_FORMATS, markup_of
     from unspool_schemas import openai, openai_parts
     from unspool_schemas.identity import request_digest
-    from unspool_schemas.validation import decode_job, encode_job
+    from unspool_schemas.job import decode_job
     from unspool_workers.batch.input_file import BatchError, InputFile
     from unspool_workers.grammars import keywords
     from unspool_workers.grammars.compiling import Compiler

@@ -13,6 +13,7 @@ from unspool_schemas.tokens import Closing, Delta, decode_record, encode_record
 from unspool_workers.engines.base import Output
 from unspool_workers.generator.decoder import OutputDecoder
 from unspool_workers.generator.plan import Plan
+from unspool_workers.models.base import Prompt
 from unspool_workers.models.byte_model import ByteModel
 from unspool_workers.params import ReplyFormat, SamplingParams
 from unspool_workers.parser.transcriber import JobFacts, Transcriber
@@ -53,7 +54,9 @@ def ids_of(model, *pieces):
 
 
 def plan_for(model, stop=(), **params):
-    return Plan(model.fingerprint, ids_of(model, "Hi\n"), list(stop), SamplingParams(**params))
+    return Plan(
+        model.fingerprint, Prompt(ids_of(model, "Hi\n")), list(stop), SamplingParams(**params)
+    )
 
 
 def generate(model, plan, ids, schedule):
@@ -153,10 +156,10 @@ def test_nothing_counts_after_the_end():
     choice = TokenChoice("a", 97, 0.5)
     forced = tuple(Enforcement(position, choice, choice) for position in (0, 2))
     decoder = OutputDecoder(plan_for(ByteModel(), max_tokens=2), ByteModel())
-    decoder.accept(Output("", list(b"abc"), enforcements=forced))
+    decoder.accept(Output("", list(b"abc"), details=forced))
     decoder.accept(Output("", list(b"d"), "stop"))
     assert decoder.take_records() == [
-        Delta(list(b"ab"), "ab", enforcements=forced[:1]),
+        Delta(list(b"ab"), "ab", details=forced[:1]),
         Closing("finished", "length"),
     ]
 

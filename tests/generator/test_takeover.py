@@ -17,11 +17,12 @@ from tests.support.fleet import (
     takeovers,
     watch,
 )
-from tests.support.proxy import runs
+from tests.support.proxy import arguments_of, runs
 from tests.support.servers import echo_job, wait_until
 from unspool.broker.client.jobs import Jobs
 from unspool.broker.store import scripts
-from unspool.broker.worker.queue import Pool
+from unspool.broker.worker.outbox import TokenOutbox
+from unspool.broker.worker.queue import generator_queues
 from unspool_schemas.tokens import Delta, Opening
 
 
@@ -199,7 +200,9 @@ async def test_sigterm_hands_back_a_claim_whose_reply_was_lost(fleet, client, pr
     await fleet.up(generator)
     server.redis.script_load(scripts.CLAIM.source)
     # Only a claim that asks for no more jobs gets its reply.
-    proxy.loses_reply = lambda command: runs(command, scripts.CLAIM) and command[9] != b"0"
+    proxy.loses_reply = lambda command: (
+        runs(command, scripts.CLAIM) and arguments_of(command, scripts.CLAIM)["free"] != b"0"
+    )
     job_id = await client.submit(echo_job(TEXT))
     await wait_until(lambda: field(server, job_id, "state") == b"running")
 
@@ -233,16 +236,17 @@ async def test_a_generator_can_claim_a_job_that_it_still_holds(fleet, client, se
 
 async def test_a_stale_claim_is_refused_without_the_fresh_one_beside_it(client, deployment):
     await client.submit(echo_job(TEXT))
-    pool = Pool(deployment.shards[0], "worker", LONG, "echo")
-    (stale,) = await pool.claim(1, takes_suspect=False)
-    await pool.release([stale])
-    (fresh,) = await pool.claim(1, takes_suspect=False)
+    queue = generator_queues(deployment.shards, "worker", LONG, "echo")[0]
+    outbox = TokenOutbox(queue.shard)
+    (stale,) = await queue.claim(1, takes_suspect=False)
+    await queue.release([stale])
+    (fresh,) = await queue.claim(1, takes_suspect=False)
 
     for claim in (stale, fresh):
-        pool.outbox.put_record(claim, Opening(1))
+        outbox.put_record(claim, Opening(1))
 
-    assert await pool.outbox.flush() == [stale]
-    assert await pool.renew([stale, fresh], LONG) == [stale]
+    assert await outbox.flush() == [stale]
+    assert await queue.renew([stale, fresh], LONG) == [stale]
 
 
 async def test_damaged_tokens_fail_their_job_at_the_takeover(fleet, client, server):
@@ -266,17 +270,18 @@ async def test_only_a_lease_with_most_of_its_time_left_waits_for_its_renewal(
     client, deployment, server
 ):
     job_id = await client.submit(echo_job(TEXT))
-    pool = Pool(deployment.shards[0], "worker", LONG, "echo")
-    (claim,) = await pool.claim(1, takes_suspect=False)
+    queue = generator_queues(deployment.shards, "worker", LONG, "echo")[0]
+    outbox = TokenOutbox(queue.shard)
+    (claim,) = await queue.claim(1, takes_suspect=False)
 
     async def write_and_renew(record):
-        pool.outbox.put_record(claim, record)
-        await pool.outbox.flush()
-        await pool.renew([claim], LONG)
+        outbox.put_record(claim, record)
+        await outbox.flush()
+        await queue.renew([claim], LONG)
         return server.redis.zscore(f"{BASE}model:echo:leases", job_id)
 
     claimed = server.redis.zscore(f"{BASE}model:echo:leases", job_id)
     await asyncio.sleep(0.01)
     assert await write_and_renew(Opening(1)) == claimed
-    await pool.renew([claim], 1)  # as late in a slow step
+    await queue.renew([claim], 1)  # as late in a slow step
     assert await write_and_renew(Delta([97], "a")) > claimed

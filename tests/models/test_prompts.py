@@ -160,7 +160,7 @@ def test_unset_fields_come_from_the_models_own_settings(folder):
     plan = make_plan(Job(model="m", messages=[{"role": "user", "content": "Hi"}], top_k=-1), model)
     params = plan.params
     assert (params.temperature, params.top_k, params.top_p) == (0.6, 0, 1)
-    assert (params.stop_token_ids, params.max_tokens) == ([0, 2], 100 - len(plan.prompt_ids))
+    assert (params.stop_token_ids, params.max_tokens) == ([0, 2], 100 - len(plan.prompt.ids))
     assert params.presence_penalty == 1.5
     assert model.fingerprint == small_model().fingerprint
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from unspool_workers.models.detection import detect_formats
+from unspool.parsing.formats import detect_formats
 
 HERMES = '<tool_call>{"name": {{ name }}, "arguments": {{ arguments }}}'
 LLAMA_JSON = '{"name": {{ name }}, "parameters": {{ arguments }}}'

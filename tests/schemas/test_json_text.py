@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.jobs import encode_job
 from tests.support.servers import echo_job
 from unspool import InvalidJob
 from unspool_schemas import json_text
 from unspool_schemas.limits import MAX_VALUES
-from unspool_schemas.validation import encode_job
 
 TRICKY = st.text(alphabet='\\",[{a', max_size=12)
 

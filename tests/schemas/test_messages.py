@@ -10,6 +10,7 @@ import pytest
 
 import unspool_schemas
 from tests.support.corpus import fold
+from tests.support.jobs import encode_job
 from tests.support.servers import echo_job
 from unspool import (
     Cancelled,
@@ -31,8 +32,9 @@ from unspool import (
 from unspool_schemas import limits
 from unspool_schemas.errors import UnknownField
 from unspool_schemas.events import decode_events
+from unspool_schemas.job import decode_job
 from unspool_schemas.tokens import Closing, Delta, Opening, decode_record, encode_record
-from unspool_schemas.validation import decode_job, encode_job, job_from_fields
+from unspool_schemas.validation import job_from_fields
 
 
 def tool(name="tide", **fields):
@@ -91,7 +93,7 @@ def test_a_mistyped_name_is_named_with_its_place_and_its_cure(steps, key):
     holder = reach(request, steps)
     holder[key + key[-1]] = holder.pop(key)
     with pytest.raises(UnknownField) as caught:
-        job_from_fields(request)
+        job_from_fields(Job, request)
     assert str(caught.value) == (
         f"Unknown field `{key + key[-1]}` at `{path_of(steps)}`; did you mean `{key}`?"
     )
@@ -104,7 +106,7 @@ def test_a_value_of_the_wrong_type_is_named_by_its_path(steps, key):
     holder[key] = 7 if isinstance(holder[key], bool) else True
     place = steps[:-1] if steps[-2:] == ("content", 0) and key == "type" else (*steps, key)
     with pytest.raises(InvalidJob, match=re.escape(f"`{path_of(place)}`")):
-        job_from_fields(request)
+        job_from_fields(Job, request)
 
 
 def test_where_no_name_is_close_the_choices_are_listed():
@@ -168,7 +170,7 @@ def test_a_model_s_name_holds_no_control_characters(control):
 
 def test_a_quoted_name_cannot_forge_a_line():
     with pytest.raises(InvalidJob, match=re.escape(r"`a\n12:00:00 ERROR forged\n`")):
-        job_from_fields({"a\n12:00:00 ERROR forged\n": 1})
+        job_from_fields(Job, {"a\n12:00:00 ERROR forged\n": 1})
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import pydantic
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
+from tests.support.jobs import encode_job
 from unspool import InvalidJob, Job
 from unspool_schemas.openai import _HARMLESS_VALUES, _IGNORED
-from unspool_schemas.validation import encode_job
 
 QUESTION = {"role": "user", "content": "High tide?"}
 BASE = {"model": "m", "messages": [QUESTION]}

@@ -34,7 +34,7 @@ class Driver:
     def request(self, text="Tell me about the sea.", published=(), **fields):
         job = short_question(text, **{"max_tokens": 5, **fields})
         plan = make_plan(job, self.model)
-        return Request(f"request-{next(_numbers)}", plan.prompt_ids, list(published), plan.params)
+        return Request(f"request-{next(_numbers)}", plan.prompt, list(published), plan.params)
 
     async def reply(self, *arguments, **fields):
         return (await self.run(self.request(*arguments, **fields)))[0]
@@ -44,6 +44,7 @@ class Driver:
         running = {}
         for request in requests:
             try:
+                self.engine.support.check(request.params)
                 await self.engine.prepare(request.params)
                 await self.engine.add(request)
                 running[request.id] = request.params
@@ -56,7 +57,7 @@ class Driver:
                     self.engine.abort(output.request_id)
                     del running[output.request_id]
         for request in requests:
-            reply, detokenizer = replies[request.id], self.model.detokenizer(request.prompt_ids)
+            reply, detokenizer = replies[request.id], self.model.detokenizer(request.prompt)
             ends = request.params.stop_token_ids
             reply.text = "".join(detokenizer.step(i) for i in reply.ids if i not in ends)
         return list(replies.values())
@@ -64,7 +65,7 @@ class Driver:
 
 def _record(reply, output, params):
     """Return whether the reply has ended."""
-    reply.enforcements += output.enforcements
+    reply.enforcements += output.details
     reply.cached_tokens = output.cached_tokens or reply.cached_tokens
     for token_id in output.token_ids:
         reply.ids.append(token_id)

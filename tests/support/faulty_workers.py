@@ -11,6 +11,7 @@ import msgspec
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas.tokens import Delta
 from unspool_workers.engines.base import Engine, Output
+from unspool_workers.engines.echo import EchoEngine
 from unspool_workers.generator.worker import Generator
 from unspool_workers.models.byte_model import ByteModel
 from unspool_workers.parser.transcriber import Transcriber
@@ -22,13 +23,15 @@ from unspool_workers.runtime.worker import REDIS_RETRY_FOR, run_until_signalled
 class FaultyEngine(Engine):
     """Echoes a token a step, until a job that starts with `only` has `after` tokens."""
 
+    support = EchoEngine.support
+
     def __init__(self, options):
         self._options = options
         self._echoes = {}
         self._has_prefilled = False
 
     def _fault_for(self, request):
-        is_chosen = bytes(request.prompt_ids).startswith(self._options.only.encode())
+        is_chosen = bytes(request.prompt.ids).startswith(self._options.only.encode())
         return self._options.fault if is_chosen else None
 
     async def add(self, request):
@@ -64,10 +67,10 @@ class FaultyEngine(Engine):
                 await self._prefill()
             if fault == "unencodable":
                 outputs.append(Output(request.id, [], failure=JobFailure("engine_error", "\ud800")))
-            elif fault not in ("hold", "hang-in-add") and position < len(request.prompt_ids):
+            elif fault not in ("hold", "hang-in-add") and position < len(request.prompt.ids):
                 echo[1] += 1
-                reason = "stop" if echo[1] == len(request.prompt_ids) else None
-                outputs.append(Output(request.id, [request.prompt_ids[position]], reason))
+                reason = "stop" if echo[1] == len(request.prompt.ids) else None
+                outputs.append(Output(request.id, [request.prompt.ids[position]], reason))
         return outputs
 
     async def _prefill(self):

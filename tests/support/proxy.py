@@ -67,3 +67,8 @@ class Proxy:
 def runs(command, script):
     """Whether a command runs this script, by its hash or by its source."""
     return command[0].startswith(b"EVAL") and command[1].decode() in (script.sha, script.source)
+
+
+def arguments_of(command, script):
+    """The named arguments in a command that runs this script."""
+    return dict(zip(script.parameters, command[4:], strict=False))

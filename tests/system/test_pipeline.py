@@ -5,7 +5,6 @@ import random
 
 from tests.support.corpus import CASES, fold, summary, typed
 from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
-from unspool.broker.store.streams import Reader
 from unspool.parsing.formats import REASONING_FORMATS
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_workers.engines.echo import EchoEngine
@@ -66,18 +65,6 @@ async def test_two_generators_and_two_parsers_get_a_thousand_jobs_exact(
     for role in ("generator", "parser"):
         keys = (redis.job_key(f"job-{number}") for number in range(1000))
         assert len({await redis.call("HGET", key, f"{role}_owner") for key in keys}) == 2
-
-
-async def test_one_flush_to_many_streams_is_read_at_once(server, deployment):
-    keys = [f"stream-{number}" for number in range(40)]
-    reader = Reader(deployment.link, "bell")
-    read = asyncio.create_task(reader.read(dict.fromkeys(keys, 0), wait=30))
-    await wait_until(lambda: server.redis.info("clients")["blocked_clients"])
-
-    flush = "for _, key in ipairs(KEYS) do redis.call('XADD', key, '0-1', 'data', '') end"
-    server.redis.eval(flush, len(keys), *keys)
-
-    assert sorted(await read) == sorted(keys)
 
 
 async def test_a_job_that_is_slow_to_prepare_holds_up_no_other(deployment, client):

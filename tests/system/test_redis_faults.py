@@ -18,13 +18,13 @@ from tests.support.fleet import (
     takeovers,
     watch,
 )
-from tests.support.proxy import runs
+from tests.support.proxy import arguments_of, runs
 from tests.support.servers import RedisServer, echo_job, wait_until
 from unspool import Client, JobNotFound, StreamLost, Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.driver import link
 from unspool.broker.store import scripts
-from unspool.broker.worker.outages import Outages
+from unspool.broker.worker.schedule import Outages
 
 LEASE = 2.0
 DURABLE = ("--appendonly", "yes", "--appendfsync", "no")
@@ -122,18 +122,18 @@ async def test_connections_that_keep_dropping_do_not_put_a_takeover_off(fleet, c
 
 def test_only_leases_that_ran_out_during_a_gap_are_spared():
     outages = Outages(lease=1000)
-    outages.hear(10_000)
-    assert outages.reap_up_to() == 10_500  # even if the claim reaches Redis much later
+    outages.update(10_000)
+    assert outages.requeue_up_to() == 10_500  # even if the claim reaches Redis much later
 
     for now in range(15_000, 16_001, 250):
-        outages.hear(now)
-        assert outages.reap_up_to() == 10_000
-    outages.hear(16_250)
-    assert outages.reap_up_to() == 16_750
+        outages.update(now)
+        assert outages.requeue_up_to() == 10_000
+    outages.update(16_250)
+    assert outages.requeue_up_to() == 16_750
 
     for now in range(17_000, 30_000, 600):  # nothing but gaps
-        outages.hear(now)
-        assert outages.reap_up_to() > now - 2500
+        outages.update(now)
+        assert outages.requeue_up_to() > now - 2500
 
 
 async def test_a_command_whose_reply_is_lost_has_no_double_effect(fleet, proxy, server):
@@ -144,7 +144,7 @@ async def test_a_command_whose_reply_is_lost_has_no_double_effect(fleet, proxy, 
 
     def loses_every_first_reply(command):
         name = next((name for name in writes if runs(command, getattr(scripts, name))), None)
-        call = tuple(command[:8] if name == "CLAIM" else command)  # up to the fence
+        call = arguments_of(command, scripts.CLAIM)["fence"] if name == "CLAIM" else tuple(command)
         if name is None or call in unanswered:
             return False
         unanswered.add(call)

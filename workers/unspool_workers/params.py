@@ -5,8 +5,10 @@ from typing import Any
 import msgspec
 
 from unspool.parsing import ReasoningTokens
+from unspool.parsing.formats import find_formats
 from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas.chat import StructuredOutputs, Tool
+from unspool_schemas.job_fields import FIELD_TYPES, SETTINGS
 
 
 class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -20,7 +22,8 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     @property
     def has_channels(self) -> bool:
         """Whether the reply is a series of Harmony's messages."""
-        return self.reasoning_parser == "openai_gptoss"
+        reasoning, _ = find_formats(self.reasoning_parser, None)
+        return reasoning is not None and reasoning.has_channels
 
     def reasoning_tokens(self, tokenizer: Tokenizer) -> ReasoningTokens:
         return ReasoningTokens(
@@ -41,25 +44,25 @@ class Constraint(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     allows_many_calls: bool = True
 
 
-class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Token counts include the tokens from before a takeover."""
+# One field for each `Setting` of a job, so that a setting is declared only in job_fields.py.
+_Settings: Any = msgspec.defstruct(
+    "_Settings",
+    [(name, FIELD_TYPES[name], setting.default) for name, setting in SETTINGS.items()],
+    module=__name__,
+    frozen=True,
+    kw_only=True,
+    omit_defaults=True,
+)
 
-    max_tokens: int = 2**31 - 1
-    min_tokens: int = 0
-    temperature: float = 1.0  # 0: greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0: no limit
-    min_p: float = 0.0
-    seed: int = 0
-    is_seeded: bool = True  # False if the job left the seed to chance
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
-    stop_token_ids: list[int] = []
-    thinking_token_budget: int | None = None
+
+class SamplingParams(_Settings, frozen=True, kw_only=True):  # type: ignore[misc, call-arg]
+    """A job's sampling settings with their defaults filled in, and what the generator adds to them.
+
+    A `temperature` of 0 is greedy, and a `top_k` of 0 is no limit. Token counts, such as
+    `max_tokens`, include the tokens from before a takeover.
+    """
+
+    is_seeded: bool = True  # False if the job has no seed, so that `seed` was drawn at random
+    stop_token_ids: list[int] = []  # noqa: RUF012 (msgspec copies it)
     constraint: Constraint | None = None
-    explain: bool = False
-    cache_salt: str | None = None  # only jobs with the same salt share cached prefixes
-    extra_args: dict[str, Any] = {}
     reply_format: ReplyFormat = ReplyFormat()

@@ -8,6 +8,7 @@ from unspool.parsing.families.named_calls import NamedJson
 from unspool.parsing.families.tagged_calls import Tagged
 from unspool.parsing.parser import Parser
 from unspool.parsing.reasoning import ReasoningFormat
+from unspool.parsing.row import Signature
 from unspool.parsing.token_ids import ReasoningTokens
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "Parser",
     "ReasoningFormat",
     "ReasoningTokens",
+    "Signature",
     "Tagged",
 ]

@@ -1,8 +1,11 @@
-"""The formats, as data. docs/formats.md says which model needs which."""
+"""The formats, as data: one row each. docs/formats.md says which model needs which.
+
+A row holds a format's markers, its aliases, and the signatures by which its models are recognised.
+The first row with a matching signature wins, so a row must stand above any with a looser signature.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, lru_cache
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
@@ -13,89 +16,115 @@ from unspool.parsing.families.json_calls import JsonArray, JsonObject, JsonSeque
 from unspool.parsing.families.named_calls import Gemma, Mistral, NamedJson, Pythonic
 from unspool.parsing.families.tagged_calls import Tagged
 from unspool.parsing.reasoning import ReasoningFormat, Switches
+from unspool.parsing.row import FormatRow, PromptWith, Signature
 
 
 def _given(switches: Switches) -> list[Any]:
     return [switches[name] for name in ("thinking", "enable_thinking") if name in switches]
 
 
-_ON_UNLESS_ALL_FALSE = ReasoningFormat(
-    is_on=lambda switches: any(_given(switches) or [True]), ended_by_call=True
-)
-# Read by `scan_messages`, not by these markers. They serve prefills and thinking budgets.
+def _on_unless_all_false(switches: Switches) -> bool:
+    return any(_given(switches) or [True])
+
+
+def _opens_reasoning(prompt_with: PromptWith) -> bool:
+    return prompt_with().rstrip().endswith("<think>")
+
+
+def _thinks_only_if_asked(prompt_with: PromptWith) -> bool:
+    """Whether thinking is off by default, although the prompt does not close a thought.
+
+    The `qwen3` format would take such a model's whole answer for reasoning.
+    """
+    unasked = prompt_with()
+    if unasked.rstrip().endswith("</think>"):
+        return False
+    return prompt_with(enable_thinking=False) == unasked != prompt_with(enable_thinking=True)
+
+
+def _in_template(pattern: str) -> tuple[Signature, ...]:
+    return (Signature(template=pattern),)
+
+
+# Qwen3's instruct-only models mention <think> too, but have no switch for it.
+_THINKING_SWITCH = r"<think>.*enable_thinking|enable_thinking.*<think>"
+
+# `scan_messages` reads Harmony by its headers. These markers serve prefills and thinking budgets.
 HARMONY = ReasoningFormat(
     opener="<|channel|>analysis<|message|>",
     closer="<|end|><|start|>assistant<|channel|>final<|message|>",
     start="closed",
+    has_channels=True,
+    signatures=_in_template(r"<\|channel\|>"),
 )
 
 REASONING_FORMATS: dict[str, ReasoningFormat] = {
-    "deepseek_r1": ReasoningFormat(),
-    "deepseek_v3": ReasoningFormat(is_on=lambda switches: any(_given(switches))),
-    "gemma4": ReasoningFormat(
-        opener="<|channel>thought\n", closer="<channel|>", start="closed", ended_by_call=True
+    "minimax_m2": ReasoningFormat(
+        may_end_in_calls=True,
+        signatures=(Signature(model="minimax.?m2"), Signature(template="<minimax:tool_call>")),
     ),
-    "glm45": _ON_UNLESS_ALL_FALSE,
-    "holo2": ReasoningFormat(is_on=lambda switches: all(_given(switches))),
-    "hunyuan_a13b": ReasoningFormat(
-        start="closed", answer_opener="<answer>", answer_closer="</answer>"
-    ),
-    "kimi_k2": _ON_UNLESS_ALL_FALSE,
-    "minimax_m2": ReasoningFormat(may_end_in_calls=True),
     "minimax_m2_append_think": ReasoningFormat(stays_in_content=True),
-    "mistral": ReasoningFormat(
-        opener="[THINK]", closer="[/THINK]", start="closed", ended_by_call=True
-    ),
     "openai_gptoss": HARMONY,
+    "gemma4": ReasoningFormat(
+        opener="<|channel>thought\n",
+        closer="<channel|>",
+        start="closed",
+        ended_by_call=True,
+        signatures=_in_template(r"<\|channel>"),
+    ),
+    "mistral": ReasoningFormat(
+        opener="[THINK]",
+        closer="[/THINK]",
+        start="closed",
+        ended_by_call=True,
+        signatures=_in_template(r"\[THINK\]"),
+    ),
+    "holo2": ReasoningFormat(
+        is_on=lambda switches: all(_given(switches)), signatures=(Signature(model="holo2"),)
+    ),
+    "hunyuan_a13b": ReasoningFormat(
+        start="closed",
+        answer_opener="<answer>",
+        answer_closer="</answer>",
+        signatures=(Signature(model="hunyuan", template="<think>"),),
+    ),
+    "glm45": ReasoningFormat(
+        is_on=_on_unless_all_false,
+        ended_by_call=True,
+        aliases=("glm47",),
+        signatures=(Signature(model="glm", template="<think>"),),
+    ),
+    "kimi_k2": ReasoningFormat(
+        is_on=_on_unless_all_false,
+        ended_by_call=True,
+        signatures=(Signature(model="kimi", template="<think>"),),
+    ),
+    "deepseek_r1": ReasoningFormat(
+        signatures=(
+            Signature(model="deepseek.?r1"),
+            Signature(model="^(?!.*qwen3)", prompt=_opens_reasoning, is_weak=True),
+        )
+    ),
+    "deepseek_v3": ReasoningFormat(
+        is_on=lambda switches: any(_given(switches)),
+        signatures=(
+            Signature(model="deepseek", template=r"\bthinking\b"),
+            Signature(template=_THINKING_SWITCH, prompt=_thinks_only_if_asked),
+        ),
+    ),
     "qwen3": ReasoningFormat(
-        is_on=lambda switches: bool(switches.get("enable_thinking", True)), ended_by_call=True
+        is_on=lambda switches: bool(switches.get("enable_thinking", True)),
+        ended_by_call=True,
+        signatures=(
+            Signature(template=_THINKING_SWITCH),
+            Signature(model="qwen3", prompt=_opens_reasoning, is_weak=True),
+        ),
     ),
 }
 
-_DEEPSEEK_V31 = NamedJson(
-    opener="<｜tool▁calls▁begin｜>",
-    call="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",
-    call_end="<｜tool▁call▁end｜>",
-    closer="<｜tool▁calls▁end｜>",
-)
-_GLM47 = Tagged(
-    opener="<tool_call>",
-    call="{name}",
-    parameter="<arg_key>{key}</arg_key><arg_value>",
-    value_end="</arg_value>",
-    call_end="</tool_call>",
-)
-
-# Whitespace in a row is how the model lays its calls out. Grammars keep to it; scanners do not ask.
+# Whitespace in a row is how the model lays its calls out. A grammar writes exactly that whitespace,
+# and a scanner accepts any.
 TOOL_FORMATS: dict[str, ToolFormat] = {
-    "deepseek_v3": replace(
-        _DEEPSEEK_V31,
-        call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",
-        call_end="\n```<｜tool▁call▁end｜>",
-    ),
-    "deepseek_v31": _DEEPSEEK_V31,
-    "deepseek_v32": Tagged(
-        opener="<｜DSML｜function_calls>",
-        call='\n<｜DSML｜invoke name="{name}">',
-        parameter='\n<｜DSML｜parameter name="{key}" string="{string}">',
-        value_end="</｜DSML｜parameter>",
-        call_end="\n</｜DSML｜invoke>",
-        closer="\n</｜DSML｜function_calls>",
-    ),
-    "gemma4": Gemma(opener="<|tool_call>", closer="<tool_call|>"),
-    "glm45": replace(
-        _GLM47, parameter="\n<arg_key>{key}</arg_key>\n<arg_value>", call_end="\n</tool_call>"
-    ),
-    "glm47": _GLM47,
-    "hermes": JsonObject(opener="<tool_call>", closer="\n</tool_call>"),
-    "hunyuan_a13b": JsonArray(opener="<tool_calls>", closer="</tool_calls>", reply_prefix="助手："),
-    "kimi_k2": NamedJson(
-        opener="<|tool_calls_section_begin|>",
-        call="<|tool_call_begin|>{id}<|tool_call_argument_begin|>",
-        call_end="<|tool_call_end|>",
-        closer="<|tool_calls_section_end|>",
-    ),
-    "llama3_json": JsonSequence(opener="<|python_tag|>"),
     "minimax_m2": Tagged(
         opener="<minimax:tool_call>",
         call='\n<invoke name="{name}">',
@@ -103,10 +132,59 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         value_end="</parameter>",
         call_end="\n</invoke>",
         closer="\n</minimax:tool_call>",
+        signatures=_in_template("<minimax:tool_call>"),
     ),
-    "mistral": Mistral(opener="[TOOL_CALLS]"),
-    "openai": Channels(),
-    "pythonic": Pythonic(),
+    "deepseek_v32": Tagged(
+        opener="<｜DSML｜function_calls>",
+        call='\n<｜DSML｜invoke name="{name}">',
+        parameter='\n<｜DSML｜parameter name="{key}" string="{string}">',
+        value_end="</｜DSML｜parameter>",
+        call_end="\n</｜DSML｜invoke>",
+        closer="\n</｜DSML｜function_calls>",
+        signatures=_in_template("｜DSML｜.*function_calls>"),
+    ),
+    "deepseek_v3": NamedJson(
+        opener="<｜tool▁calls▁begin｜>",
+        call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",
+        call_end="\n```<｜tool▁call▁end｜>",
+        closer="<｜tool▁calls▁end｜>",
+        signatures=_in_template("<｜tool▁sep｜>.{0,200}```json"),
+    ),
+    "deepseek_v31": NamedJson(
+        opener="<｜tool▁calls▁begin｜>",
+        call="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",
+        call_end="<｜tool▁call▁end｜>",
+        closer="<｜tool▁calls▁end｜>",
+        signatures=_in_template("<｜tool▁calls▁begin｜>"),
+    ),
+    "kimi_k2": NamedJson(
+        opener="<|tool_calls_section_begin|>",
+        call="<|tool_call_begin|>{id}<|tool_call_argument_begin|>",
+        call_end="<|tool_call_end|>",
+        closer="<|tool_calls_section_end|>",
+        signatures=_in_template(r"<\|tool_calls_section_begin\|>"),
+    ),
+    "openai": Channels(signatures=_in_template(r"<\|channel\|>")),
+    "gemma4": Gemma(
+        opener="<|tool_call>", closer="<tool_call|>", signatures=_in_template(r"<\|tool_call>")
+    ),
+    "mistral": Mistral(opener="[TOOL_CALLS]", signatures=_in_template(r"\[TOOL_CALLS\]")),
+    "glm45": Tagged(
+        opener="<tool_call>",
+        call="{name}",
+        parameter="\n<arg_key>{key}</arg_key>\n<arg_value>",
+        value_end="</arg_value>",
+        call_end="\n</tool_call>",
+        signatures=_in_template(r"</arg_key>(\n|\\n)<arg_value>"),
+    ),
+    "glm47": Tagged(
+        opener="<tool_call>",
+        call="{name}",
+        parameter="<arg_key>{key}</arg_key><arg_value>",
+        value_end="</arg_value>",
+        call_end="</tool_call>",
+        signatures=_in_template("<arg_key>"),
+    ),
     "qwen3_coder": Tagged(
         opener="<tool_call>",
         call="\n<function={name}>",
@@ -115,22 +193,39 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         call_end="\n</function>",
         closer="\n</tool_call>",
         line_based=True,
+        aliases=("qwen3_xml",),
+        signatures=_in_template("<tool_call>.*<parameter="),
     ),
-    "smollm2": JsonArray(opener="<tool_call>", closer="</tool_call>"),
+    "hunyuan_a13b": JsonArray(
+        opener="<tool_calls>",
+        closer="</tool_calls>",
+        reply_prefix="助手：",
+        signatures=_in_template(r"<tool_calls>\["),
+    ),
+    "smollm2": JsonArray(
+        opener="<tool_call>", closer="</tool_call>", signatures=_in_template(r"<tool_call>\[")
+    ),
+    "hermes": JsonObject(
+        opener="<tool_call>",
+        closer="\n</tool_call>",
+        aliases=("qwen3_json",),
+        signatures=_in_template(r"<tool_call>.*arguments\\?[\"']: "),
+    ),
+    "pythonic": Pythonic(
+        aliases=("llama4_pythonic",),
+        signatures=(
+            Signature(template=r"\[func_name1?\("),
+            Signature(template=r"<\|header_start\|>", is_weak=True),
+        ),
+    ),
+    "llama3_json": JsonSequence(
+        opener="<|python_tag|>",
+        aliases=("llama4_json",),
+        signatures=_in_template(r"header_(id|start)\|>.*\"parameters\\?\": "),
+    ),
 }
 
-# vLLM has more than one name for some formats.
-_ALIASES = {
-    "reasoning": {"glm47": "glm45"},
-    "tool": {
-        "llama4_json": "llama3_json",
-        "llama4_pythonic": "pythonic",
-        "qwen3_json": "hermes",
-        "qwen3_xml": "qwen3_coder",
-    },
-}
-
-_Format = TypeVar("_Format")
+_Format = TypeVar("_Format", bound=FormatRow)
 
 
 class UnknownFormat(ValueError):
@@ -151,6 +246,23 @@ def find_formats(
     return HARMONY, calls
 
 
+def detect_formats(
+    model: str, template: str, prompt_with: PromptWith
+) -> tuple[str | None, str | None]:
+    """The names of a model's reasoning and tool formats. `Signature` describes the arguments."""
+
+    def detect(rows: Mapping[str, FormatRow]) -> str | None:
+        signatures = [(each, name) for name, row in rows.items() for each in row.signatures]
+        signatures.sort(key=lambda pair: pair[0].is_weak)
+        found = (name for each, name in signatures if each.matches(model, template, prompt_with))
+        return next(found, None)
+
+    return (
+        detect(_with_plugins(REASONING_FORMATS, "reasoning")),
+        detect(_with_plugins(TOOL_FORMATS, "tool")),
+    )
+
+
 @lru_cache(256)
 def markup_of(*names: str | None) -> str:
     """All the markers of the formats of either kind with these names. Unknown names have none."""
@@ -168,12 +280,24 @@ def markup_of(*names: str | None) -> str:
 def _find(name: str | None, table: Mapping[str, _Format], kind: str) -> _Format | None:
     if name is None or name == "none":
         return None
-    name = _ALIASES[kind].get(name, name)
     if name in table:
         return table[name]
-    added = entry_points(group=f"unspool.{kind}_formats")
-    if name not in added.names:
-        known = ", ".join(sorted({*table, *added.names}))
+    rows = _with_plugins(table, kind)
+    for row in (*table.values(), *rows.values()):
+        if name in row.aliases:
+            return row
+    plugins = entry_points(group=f"unspool.{kind}_formats")
+    if name not in plugins.names:
+        known = ", ".join(sorted({*table, *plugins.names}))
         raise UnknownFormat(f"Unknown {kind} format {name!r}. The known ones are: {known}, none.")
-    row: _Format = added[name].load()
-    return row
+    plugin: _Format = plugins[name].load()
+    return plugin
+
+
+def _with_plugins(table: Mapping[str, _Format], kind: str) -> dict[str, _Format]:
+    """The rows of installed packages, and then the table's. A plugin cannot replace a table row."""
+    rows: dict[str, _Format] = {}
+    for plugin in entry_points(group=f"unspool.{kind}_formats"):
+        with suppress(Exception):  # a broken plugin must fail only the jobs that name it
+            rows[plugin.name] = plugin.load()
+    return {name: row for name, row in rows.items() if name not in table} | dict(table)

@@ -3,8 +3,6 @@
 import json
 import re
 
-import msgspec
-
 _STRING_OR_BRACKET = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}])')
 _cut_short = re.compile(r'[-+.\w\\]*|"(?:[^"\\]|\\.?)*').fullmatch
 
@@ -14,32 +12,24 @@ def _refuse(constant: str) -> None:
 
 
 # Python's own limits are not JSON's: it takes NaN, and refuses integers of over 4,300 digits.
-_decode = json.JSONDecoder(parse_constant=_refuse, parse_int=float).raw_decode
-_skip = msgspec.json.Decoder(msgspec.Raw).decode
+# msgspec will not do, because it refuses half a surrogate pair, which JSON allows.
+_DECODER = json.JSONDecoder(parse_constant=_refuse, parse_int=float)
 
 
 def is_json(text: str) -> bool:
     try:
-        _skip(text)
-    except (ValueError, RecursionError):
-        return _is_unusual_json(text)
-    return True
-
-
-def _is_unusual_json(text: str) -> bool:
-    """msgspec is quick, but refuses half a surrogate pair and deep nesting, which JSON allows."""
-    try:
-        return not text[_decode(text)[1] :].strip(" \t\r\n")
+        _DECODER.decode(text)
     except ValueError:
         return False
     except RecursionError:
         return _is_deep_json(text)
+    return True
 
 
 def may_become_json(text: str) -> bool:
     """Whether this has no fault, except in a last word or string that may be cut short."""
     try:
-        return not text[_decode(text)[1] :].strip()
+        return not text[_DECODER.raw_decode(text)[1] :].strip()
     except json.JSONDecodeError as error:
         return _cut_short(text, error.pos) is not None
     except ValueError:
@@ -59,4 +49,4 @@ def _is_deep_json(text: str) -> bool:
             if len(containers) == 1 or not is_json("".join(containers.pop())):
                 return False
             containers[-1].append(" 0 ")
-    return len(containers) == 1 and is_json("".join(containers[0]).lstrip())
+    return len(containers) == 1 and is_json("".join(containers[0]))

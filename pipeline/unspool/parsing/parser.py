@@ -49,7 +49,7 @@ class Parser:
         self._closer = reasoning.closer if reasoning else ""
         self._tape = Tape()
         self._output = EventWriter(call_id_seed)
-        self._reply = Reply(
+        self.reply = Reply(  # for `ReasoningWatch`, which needs to know where reasoning ends
             self._tape,
             self._output,
             calls if tools else None,
@@ -57,7 +57,7 @@ class Parser:
             closer_is_token,
             answer_or_calls,
         )
-        self._scanner = self._reply.scan(reasoning, start)
+        self._scanner = self.reply.scan(reasoning, start)
         self._shortcut: Shortcut = next(self._scanner)
         if self._output.events:  # a format that begins by writing: the first feed returns that
             self._shortcut = no_shortcut
@@ -77,7 +77,7 @@ class Parser:
 
     def feed_closer(self) -> list[Event]:
         """Take the reasoning closer's own token, in place of its text."""
-        if self._reply.awaits_closer and not self._tape.ended:
+        if self.reply.awaits_closer and not self._tape.ended:
             self._tape.token_end = len(self._tape.text) + len(self._closer)
             self._shortcut = no_shortcut
         return self.feed(self._closer)

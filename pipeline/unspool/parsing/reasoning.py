@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from unspool.parsing.row import FormatRow
+
 # open: the output starts inside reasoning. closed: it starts as content, unless the opener comes
 # first. off: nothing is split off.
 Start = Literal["open", "closed", "off"]
@@ -11,7 +13,7 @@ Switches = Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReasoningFormat:
+class ReasoningFormat(FormatRow):
     opener: str = "<think>"
     closer: str = "</think>"
     start: Start = "open"
@@ -21,6 +23,7 @@ class ReasoningFormat:
     stays_in_content: bool = False  # reasoning is not split off, only kept clear of calls
     answer_opener: str = ""  # a wrapper round the content, which is dropped
     answer_closer: str = ""
+    has_channels: bool = False  # the reply is a series of messages with headers, as in Harmony
 
     @property
     def markup(self) -> list[str]:

@@ -3,7 +3,6 @@
 from unspool.parsing.calls_in_reasoning import CallsInReasoning
 from unspool.parsing.families.base import Schemas, ToolFormat
 from unspool.parsing.families.channels import scan_messages
-from unspool.parsing.formats import HARMONY
 from unspool.parsing.output import EventWriter, Field
 from unspool.parsing.patterns import MORE_TEXT, Markers, markers_for, next_is
 from unspool.parsing.reasoning import ReasoningFormat, Start
@@ -40,7 +39,7 @@ class Reply:
 
     def scan(self, reasoning: ReasoningFormat | None, start: Start) -> Scan[None]:
         tape, output, calls = self._tape, self._output, self._calls
-        if reasoning is HARMONY:
+        if reasoning and reasoning.has_channels:
             self.is_reasoning = self.has_reasoned = True
             yield from scan_messages(
                 tape, output, bool(calls), start == "open", self._end_reasoning

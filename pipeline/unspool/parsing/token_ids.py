@@ -71,7 +71,7 @@ class ReasoningWatch:
     def __init__(self, tokens: ReasoningTokens, parser: Parser) -> None:
         self._tokens = tokens
         self._parser = parser
-        self._reply = parser._reply
+        self._reply = parser.reply
         self._undecoded: list[int] = []
         self._texts: list[str] = []  # one for each token, until reasoning ends
         self._content_starts_at: int | None = None

@@ -51,7 +51,7 @@ async def test_a_lost_shard_stalls_no_other(tmp_path, monkeypatch, fault):
     # So that any wait for the lost shard is endless, and no clock needs watching.
     monkeypatch.setattr("unspool.broker.driver.link.REPLY_TIMEOUT", 600)
     monkeypatch.setattr("unspool_workers.runtime.worker._STOP_TIMEOUT", 0.5)
-    monkeypatch.setattr("unspool.broker.client.connection._INTERVAL", 0)
+    monkeypatch.setattr("unspool.broker.client.connection._WARNING_INTERVAL", 0)
     async with (
         running_cluster(tmp_path) as cluster,
         aclosing(await Deployment.connect(cluster.url, None, shards=3)) as deployment,

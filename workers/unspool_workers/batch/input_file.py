@@ -9,11 +9,13 @@ from hashlib import blake2b
 from io import BufferedReader, TextIOWrapper
 from typing import Any
 
+import msgspec
+
 from unspool_schemas import InvalidJob, Job, UnspoolError
 from unspool_schemas.identity import key_order_digest
 from unspool_schemas.json_text import read_json
 from unspool_schemas.limits import MAX_JOB_BYTES
-from unspool_workers.dialects.choices import read_request
+from unspool_workers.dialects.openai_chat.requests import read_job
 
 MAX_LINE_LENGTH = 4 * MAX_JOB_BYTES  # escapes make a line longer than its job
 MAX_CUSTOM_ID_LENGTH = 1024
@@ -33,7 +35,7 @@ class InputLine:
     key: str  # a digest of what is asked, whatever the order of its keys
     order: str  # a digest of the key order that shapes the answer, or empty if there is none
     custom_id: str | None
-    problem: str | None  # why the line is no request
+    problem: str | None  # why the line cannot be run
 
     @property
     def row_id(self) -> str:
@@ -57,7 +59,7 @@ class InputFile:
                 line INTEGER PRIMARY KEY, key TEXT, key_order TEXT, custom_id TEXT, problem TEXT,
                 has_row INTEGER DEFAULT 0
             );
-            CREATE TABLE bodies (line INTEGER PRIMARY KEY, body TEXT);
+            CREATE TABLE jobs (line INTEGER PRIMARY KEY, job BLOB, choices INTEGER);
             """
         )
 
@@ -67,13 +69,13 @@ class InputFile:
     def load(self, file: BufferedReader) -> None:
         is_array = False
         for number, text in _lines(file):
-            request, body = _parse(number, text)
+            request, job, choices = _parse(number, text)
             is_array = (is_array if self.count else text.startswith("[")) and not request.custom_id
             self._db.execute(
                 "INSERT INTO requests VALUES (?, ?, ?, ?, ?, 0)",
                 (number, request.key, request.order, request.custom_id, request.problem),
             )
-            self._db.execute("INSERT INTO bodies VALUES (?, ?)", (number, body))
+            self._db.execute("INSERT INTO jobs VALUES (?, ?, ?)", (number, job, choices))
             self.count += 1
         if is_array:
             raise BatchError("The input is a JSON array. Make it one request a line: jq -c '.[]'")
@@ -108,12 +110,11 @@ class InputFile:
         """The request's job and its number of choices. Raises `InvalidJob`."""
         if request.problem:
             raise InvalidJob(request.problem)
-        found = self._db.execute("SELECT body FROM bodies WHERE line = ?", (request.line,))
-        job, count = read_request(json.loads(found.fetchone()[0]))
-        if job.id is not None:
-            raise InvalidJob("A batch chooses its jobs' ids. Leave `id` out of `body`.")
+        found = self._db.execute("SELECT job, choices FROM jobs WHERE line = ?", (request.line,))
+        data, choices = found.fetchone()
+        job = msgspec.json.decode(data, type=Job)  # `load` has validated it
         job.lane = "batch"
-        return job, count
+        return job, choices
 
     def _refuse_duplicates(self) -> None:
         repeated = self._db.execute(
@@ -146,9 +147,10 @@ def _lines(file: BufferedReader) -> Iterator[tuple[int, str]]:
         raise BatchError("The input is not Unicode text. Save it as UTF-8.") from None
 
 
-def _parse(number: int, text: str) -> tuple[InputLine, str]:
+def _parse(number: int, text: str) -> tuple[InputLine, bytes, int]:
+    """The line, and unless it has a problem, its job as JSON and its number of choices."""
     custom_id = problem = None
-    body = order = ""
+    order, data, choices = "", b"", 0
     identity: list[Any] = [number, text]
     try:
         fields = _decode(text)
@@ -158,12 +160,15 @@ def _parse(number: int, text: str) -> tuple[InputLine, str]:
             raise InvalidJob("`body` must be a JSON object: the chat request.")
         if not _is_unicode(text):
             raise InvalidJob("It is not UTF-8 text. Save the file as that.")
-        body, identity = json.dumps(fields["body"]), [custom_id, fields["body"]]
-        order = _key_order(fields["body"])
+        identity = [custom_id, fields["body"]]
+        job, choices = read_job(fields["body"])
+        order, data = key_order_digest(job), msgspec.json.encode(job)
+        if job.id is not None:
+            raise InvalidJob("A batch chooses its jobs' ids. Leave `id` out of `body`.")
     except InvalidJob as error:
         problem = str(error)
     digest = blake2b(json.dumps(identity, sort_keys=True).encode(), digest_size=16).hexdigest()
-    return InputLine(number, "batch_req_" + digest, order, custom_id, problem), body
+    return InputLine(number, "batch_req_" + digest, order, custom_id, problem), data, choices
 
 
 def _check_route(fields: dict[str, Any]) -> None:
@@ -171,13 +176,6 @@ def _check_route(fields: dict[str, Any]) -> None:
     is_chat = url is None or (isinstance(url, str) and _CHAT_URL.search(url))
     if method not in (None, "POST", "post") or not is_chat:
         raise InvalidJob("`method` must be POST, and `url` /v1/chat/completions.")
-
-
-def _key_order(body: dict[str, Any]) -> str:
-    try:
-        return key_order_digest(read_request(body)[0])
-    except InvalidJob:  # the line's error row will name the cause
-        return ""
 
 
 def _decode(text: str) -> dict[str, Any]:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import click
 
-from unspool.broker.client.connection import Vacancies
-from unspool.broker.client.events import Events
+from unspool.broker.client.connection import Connection
 from unspool.broker.client.jobs import Jobs
 from unspool.broker.client.submission import Submission, choice_id
 from unspool.broker.store.deployment import Deployment
@@ -18,10 +17,11 @@ from unspool_schemas import InvalidJob, JobConflict, JobNotFound, QueueFull, Res
 from unspool_workers.batch.input_file import BatchError, InputFile, InputLine
 from unspool_workers.batch.output_file import MAX_GROUP, OutputFile, Row, RowError, RowResponse
 from unspool_workers.batch.progress import ProgressBar
-from unspool_workers.dialects.choices import submissions_for
-from unspool_workers.dialects.errors import ApiError
+from unspool_workers.dialects.choices import outcome_of, submissions_for
+from unspool_workers.dialects.errors import ApiError, error_of
 from unspool_workers.dialects.known_models import KnownModels
-from unspool_workers.dialects.openai_chat import replies as completions
+from unspool_workers.dialects.openai_chat.errors import error_body
+from unspool_workers.dialects.openai_chat.replies import completion_of
 from unspool_workers.runtime.escaping import one_line
 from unspool_workers.runtime.logs import job_log
 
@@ -38,7 +38,8 @@ async def run_batch(
     deployment: Deployment, file: BufferedReader, output: Path, retry_failed: bool, max_jobs: int
 ) -> int:
     """Return the number of error rows."""
-    jobs = Jobs(deployment)
+    connection = Connection(deployment)
+    jobs = connection.jobs
     try:
         with closing(InputFile()) as requests:
             requests.load(file)
@@ -50,7 +51,7 @@ async def run_batch(
                     id for id in output_file.unwanted_jobs(requests) if await _cancel(jobs, id)
                 ]
                 output_file.begin(requests, retry_failed)
-                await _Run(deployment, requests, output_file, max_jobs).run(unwanted)
+                await _Runner(connection, requests, output_file, max_jobs).run(unwanted)
                 output_file.end(requests)
                 if error := output_file.first_error:  # not logged, since it may quote the request
                     click.echo(one_line(f"The first error: {error.message}"), err=True)
@@ -62,14 +63,16 @@ async def run_batch(
     except asyncio.CancelledError:
         log.warning("Stopped. Submitted jobs go on; run the same command again to resume.")
         raise
+    finally:
+        await connection.aclose()
 
 
-class _Run:
+class _Runner:
     def __init__(
-        self, deployment: Deployment, requests: InputFile, output_file: OutputFile, max_jobs: int
+        self, connection: Connection, requests: InputFile, output_file: OutputFile, max_jobs: int
     ) -> None:
-        self._jobs, self._models = Jobs(deployment), KnownModels(deployment)
-        self._events = Events(deployment, on_wait=Vacancies(deployment).warn)
+        self._jobs, self._events = connection.jobs, connection.events
+        self._models = KnownModels(connection.deployment)
         self._requests, self._output_file = requests, output_file
         self._max_jobs = max_jobs
         self._window = asyncio.Semaphore(max_jobs)
@@ -90,8 +93,6 @@ class _Run:
                         await self._make_a_pass()
         except BaseExceptionGroup as group:
             raise _first_error_in(group) from None
-        finally:
-            await self._events.aclose()
 
     async def _make_a_pass(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -107,7 +108,7 @@ class _Run:
     async def _answer(self, request: InputLine) -> None:
         first_id = self._output_file.job_id(request.row_id)
         try:
-            count, explains = await self._submit_choices(request, first_id)
+            count, has_details = await self._submit_choices(request, first_id)
         except InvalidJob as error:
             self._hand_in(
                 _error_row(request, ApiError(400, "invalid_request", str(error)), None), 0
@@ -115,10 +116,10 @@ class _Run:
         except ApiError as error:
             self._hand_in(_error_row(request, error, None), 0)
         else:
-            await self._collect(request, first_id, count, explains)
+            await self._collect(request, first_id, count, has_details)
 
     async def _submit_choices(self, request: InputLine, first_id: str) -> tuple[int, bool]:
-        """Return the number of choices, and `explain`."""
+        """Return the number of choices, and whether their jobs ask for per-token details."""
         async with self._submissions:
             await self._disk_keeps_up.wait()
             job, count = self._requests.job_of(request)
@@ -126,7 +127,7 @@ class _Run:
             await self._models.check(job.model, unless_none_is_known=True)
             self._output_file.run_file.note_submitted(request.key)
             await self._submit(submissions_for(job, first_id, count))
-        return count, job.explain
+        return count, job.asks_for_details
 
     async def _submit(self, choices: list[Submission]) -> None:
         """All of a line's choices are admitted together, so no line waits with half its jobs."""
@@ -143,17 +144,18 @@ class _Run:
                     log.warning("The batch waits for room. %s", error)
                 await asyncio.sleep(_FULL_QUEUE_PAUSE)
 
-    async def _collect(self, request: InputLine, first_id: str, count: int, explains: bool) -> None:
+    async def _collect(
+        self, request: InputLine, first_id: str, count: int, has_details: bool
+    ) -> None:
         try:
             results = await self._results_of(first_id, count)
             self._progress.tokens += sum(result.usage.completion_tokens for result in results)
-            completion = completions.completion_of(results)
-            for choice in completion.choices if explains else ():
-                events = self._events.read(choice_id(first_id, choice.index), None)
-                choice.enforcements = await completions.enforcements_in(events)
-            row = Row(
-                request.row_id, request.custom_id, RowResponse(200, first_id, completion), None
-            )
+            if any(result.status != "finished" for result in results):
+                # If one choice failed, the others were cancelled, so the failure is the cause.
+                raise error_of(next((result.error for result in results if result.error), None))
+            outcomes = [await outcome_of(each, self._events, has_details) for each in results]
+            response = RowResponse(200, first_id, completion_of(outcomes))
+            row = Row(request.row_id, request.custom_id, response, None)
         except ApiError as error:
             row = _error_row(request, error, first_id)
         except (JobNotFound, StreamLost):
@@ -216,8 +218,9 @@ def _first_error_in(group: BaseExceptionGroup[BaseException]) -> BaseException:
 
 
 def _error_row(request: InputLine, error: ApiError, job_id: str | None) -> Row:
-    response = RowResponse(error.status, job_id, error.body) if job_id else None
-    detail = RowError(error.body.error.code, f"Line {request.line}: {error}", request.line)
+    body = error_body(error)
+    response = RowResponse(error.status, job_id, body) if job_id else None
+    detail = RowError(error.code, f"Line {request.line}: {body.error.message}", request.line)
     return Row(request.row_id, request.custom_id, response, detail)
 
 

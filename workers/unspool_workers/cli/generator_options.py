@@ -1,26 +1,20 @@
-"""The options that `generator`, `serve` and `run` share, and the generator that they describe."""
+"""The options that `generator`, `serve` and `run` share."""
 
-import logging
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
-from unspool.broker.store.deployment import Deployment
 from unspool.parsing.formats import find_formats
 from unspool_workers.cli.common import options
 from unspool_workers.cli.vllm_options import vllm_options
-from unspool_workers.engines.loading import default_engine, load_engine
+from unspool_workers.engines.loading import default_engine
 from unspool_workers.engines.options import ENGINES, EngineOptions
-from unspool_workers.generator.worker import Generator
+from unspool_workers.generator.build import GeneratorOptions
 from unspool_workers.models.template_file import read_template
 from unspool_workers.runtime.errors import SetupError
 from unspool_workers.runtime.worker import DEFAULT_LEASE
-
-log = logging.getLogger("unspool")
 
 
 def _choose_engine(context: click.Context, option: object, engine: str | None) -> str:
@@ -74,41 +68,19 @@ generator_options = options(
 )
 
 
-@asynccontextmanager
-async def loaded_generator(
-    deployment: Deployment, name: str, given: dict[str, Any]
-) -> AsyncIterator[Generator]:
-    """A generator for the model `name`, ready to run. `given` holds the command's options."""
-    chosen = _engine_options(name, given)
-    if chosen.engine != "echo":
-        log.info("Loading %r on the %s engine.", name, chosen.engine)
-    model, engine = await load_engine(chosen)
-    async with aclosing(engine):
-        model.reasoning_parser = given["reasoning_parser"] or model.reasoning_parser
-        model.tool_call_parser = given["tool_call_parser"] or model.tool_call_parser
-        served_name = given.get("served_model_name") or name
-        generator = Generator(
-            deployment,
-            model,
-            engine,
-            served_name=served_name,
-            slots=chosen.max_num_seqs,
-            lease=given.get("lease", DEFAULT_LEASE),
-        )
-        log.info(
-            "Generator %s serves %r on the %s engine. Reasoning format: %s. Tool format: %s.",
-            *(generator.name, served_name, chosen.engine),
-            *(model.reasoning_parser or "none", model.tool_call_parser or "none"),
-        )
-        yield generator
-
-
-def _engine_options(name: str, given: dict[str, Any]) -> EngineOptions:
+def read_generator_options(model: str, given: dict[str, Any]) -> GeneratorOptions:
+    """`given` holds the command's options. `run` has no --served-model-name and no --lease."""
     try:
         find_formats(given["reasoning_parser"], given["tool_call_parser"])
     except ValueError as error:
         raise SetupError(str(error)) from None
     template = given["chat_template"] and read_template(given["chat_template"])
     slots = given["max_num_seqs"] or (16 if given["engine"] == "torch" else 256)
-    given = given | {"model": name, "chat_template": template, "max_num_seqs": slots}
-    return EngineOptions(**{field.name: given[field.name] for field in fields(EngineOptions)})
+    given = given | {"model": model, "chat_template": template, "max_num_seqs": slots}
+    return GeneratorOptions(
+        engine=EngineOptions(**{field.name: given[field.name] for field in fields(EngineOptions)}),
+        served_name=given.get("served_model_name") or model,
+        lease=given.get("lease", DEFAULT_LEASE),
+        reasoning_parser=given["reasoning_parser"],
+        tool_call_parser=given["tool_call_parser"],
+    )

@@ -1,1 +1,1 @@
-"""OpenAI's chat API in terms of jobs: what the gateway and batch files share."""
+"""The HTTP APIs that unspool speaks. base.py says what a dialect is, and how to add one."""

@@ -1,42 +1,30 @@
 """A request may ask for `n` choices, and each is a job."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
+from unspool.broker.client.events import Events
 from unspool.broker.client.submission import Submission, choice_id
-from unspool_schemas import InvalidJob, Job
-from unspool_schemas.json_text import has_more_values_than
-from unspool_schemas.limits import MAX_ID_LENGTH, MAX_JOB_BYTES, MAX_VALUES
-
-MAX_CHOICES = 128
-_MAX_BYTES_OF_ALL_CHOICES = 4 * MAX_JOB_BYTES
-_MAX_VALUES_OF_ALL_CHOICES = 2 * MAX_VALUES
+from unspool_schemas import InvalidJob, Job, Result
+from unspool_schemas.events import TokenDetail
+from unspool_schemas.limits import MAX_ID_LENGTH
 
 
-def read_request(body: Any) -> tuple[Job, int]:
-    """A chat request's job, and how many choices it asks for."""
-    if not isinstance(body, dict):
-        raise InvalidJob("A chat request must be a JSON object, with `model` and `messages`.")
-    job, count = Job.from_openai(body | {"n": None}), body.get("n")
-    if count is None:
-        return job, 1
-    if type(count) is not int or not 1 <= count <= MAX_CHOICES:
-        raise InvalidJob(f"`n` must be a whole number from 1 to {MAX_CHOICES}.")
-    if count > 1:
-        _check_size_of_all(msgspec.json.encode(job), count)
-    return job, count
+class Outcome(NamedTuple):
+    """All that an unstreamed response can say of one choice."""
+
+    result: Result
+    details: Sequence[TokenDetail] = ()
 
 
-def _check_size_of_all(data: bytes, count: int) -> None:
-    if count * len(data) > _MAX_BYTES_OF_ALL_CHOICES:
-        limit = f"{_MAX_BYTES_OF_ALL_CHOICES:,} bytes"
-    elif has_more_values_than(_MAX_VALUES_OF_ALL_CHOICES // count, data.decode()):
-        limit = f"{_MAX_VALUES_OF_ALL_CHOICES:,} JSON values"
-    else:
-        return
-    raise InvalidJob(f"`n` copies of this request are over {limit}. Lower `n`.")
+async def outcome_of(result: Result, events: Events, has_details: bool) -> Outcome:
+    """A result does not hold per-token details, so they are read from the job's events."""
+    if not has_details:
+        return Outcome(result)
+    stream = events.read(result.job_id, None)
+    return Outcome(result, [event async for _, event in stream if isinstance(event, TokenDetail)])
 
 
 def submissions_for(job: Job, first_id: str, count: int) -> list[Submission]:

@@ -1,56 +1,69 @@
 """What the generator needs of an engine: token ids in, token ids out.
 
-Templates, text, stop strings and `max_tokens` are the generator's business. It aborts a request as
-soon as that has ended, so an engine may run past the end, but need not.
+For each job the generator checks its settings against the engine's `support`, then calls `prepare`
+and `add`, and then takes its tokens from `step` until it calls `abort`.
+
+Templates, text, stop strings and `max_tokens` are handled by the generator. It aborts a request as
+soon as the job has ended, so an engine may generate past the end, but does not have to.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
 
-from unspool_schemas import Enforcement, UnspoolError
+from unspool_schemas import UnspoolError
+from unspool_schemas.events import TokenDetail
+from unspool_workers.engines.support import Support
+from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
 
 class Request(msgspec.Struct, frozen=True):
     id: str  # never used twice, even for the same job
-    prompt_ids: Sequence[int]
+    prompt: Prompt
     output_ids: list[int]  # already published; the engine continues after them
     params: SamplingParams
 
+    def all_ids(self) -> list[int]:
+        """The tokens that come before the next one: the prompt, then the published output."""
+        return [*self.prompt.ids, *self.output_ids]
+
 
 class Output(msgspec.Struct, gc=False):
+    """What one step gave one request."""
+
     request_id: str
     token_ids: list[int]
     finish_reason: Literal["stop", "length"] | None = None
     failure: JobFailure | None = None
-    enforcements: tuple[Enforcement, ...] = ()
+    details: tuple[TokenDetail, ...] = ()  # about these tokens, if the job asked for any
     cached_tokens: int = 0
-    is_stalled: bool = False  # the engine is out of service, so the job is better off in the queue
+    is_stalled: bool = False  # the engine is out of service, so the job should be queued again
 
 
 class EngineDied(UnspoolError):
-    """Ends the generator, which first hands its jobs over."""
+    """Ends the generator, which first hands its jobs back."""
 
 
 class Engine(ABC):
-    # The `time.monotonic()` of the last sign of life within a step. A step that takes long, such
-    # as a prefill, must move it, or its jobs' leases run out as if the engine hung.
+    support: Support
+    # The `time.monotonic()` at which a step last showed progress. A long step, such as a prefill,
+    # must keep moving it. Otherwise the engine looks hung, and its jobs' leases run out.
     last_progress_at = 0.0
-    on_room: Callable[[], None] | None = None  # for the engine to call when `room` has grown
+    on_room: Callable[[], None] | None = None  # the engine calls this when `room` has grown
 
     async def prepare(self, params: SamplingParams) -> None:  # noqa: B027 (optional)
         """Do the slow work that comes before `add`, such as compiling a grammar.
 
-        It may raise `JobFailure`. Its time does not count as a stall, so it must end by itself.
+        It may raise `JobFailure`. The generator does not time it, so it needs its own time limit.
         """
 
     @abstractmethod
     async def add(self, request: Request) -> None:
-        """Take a request on at once, or raise `JobFailure` for what this engine cannot do."""
+        """Accept a request. This must be quick: a slow `add` counts as a stalled engine."""
 
     @abstractmethod
     def abort(self, request_id: str) -> None:
@@ -64,11 +77,14 @@ class Engine(ABC):
         """
 
     def room(self, free_slots: int) -> int:
-        """How many more requests could start soon. An idle engine reports its death from here."""
+        """How many more requests could start soon.
+
+        An idle engine is not stepped, so if it has died, this is where it raises `EngineDied`.
+        """
         return free_slots
 
     def is_full(self) -> bool:
-        """Whether a running request must leave before another can start, whatever the slots."""
+        """Whether a running request must leave before another can start, even with free slots."""
         return False
 
     def can_resume(self, params: SamplingParams) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from unspool_workers.engines.base import Engine, Output, Request
-from unspool_workers.runtime.errors import JobFailure
+from unspool_workers.engines.support import Support
 
 _FLAT_OUT_TOKENS = 64  # for each job in one step
 _LONGEST_STEP = 0.05
@@ -22,21 +22,26 @@ class _Echo:
 class EchoEngine(Engine):
     """As in a real batch, all jobs get their next token at once, `rate` times a second."""
 
+    # The reply is scripted, so most of these have no effect. They are accepted so that any agent
+    # can be tried out without a model.
+    support = Support(
+        settings={
+            "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
+            "presence_penalty", "frequency_penalty", "repetition_penalty", "constraint",
+            "thinking_token_budget", "explain", "extra_args", "cache_salt",
+        },
+        refusal="The echo engine has no logits, so it cannot apply {}. "
+        "Leave that out, or use a real engine.",
+    )  # fmt: skip
+
     def __init__(self, rate: float) -> None:
         self._rate = rate
         self._echoes: dict[str, _Echo] = {}
         self._tick = 0
 
     async def add(self, request: Request) -> None:
-        """Schemas and thinking budgets pass unapplied, so that any agent can be rehearsed."""
-        if request.params.logit_bias:
-            raise JobFailure(
-                "invalid_request",
-                "The echo engine has no logits, so it cannot apply `logit_bias`. "
-                "Leave that out, or use a real engine.",
-            )
         next_tick = int(monotonic() * self._rate) + 1
-        self._echoes[request.id] = _Echo(request.prompt_ids, len(request.output_ids), next_tick)
+        self._echoes[request.id] = _Echo(request.prompt.ids, len(request.output_ids), next_tick)
 
     def abort(self, request_id: str) -> None:
         self._echoes.pop(request_id, None)

@@ -6,6 +6,12 @@ from typing import Any
 from unspool_workers.engines.base import Request
 from unspool_workers.params import SamplingParams
 
+# The settings that vLLM applies itself. The engines send `cache_salt` with the prompt, and
+# `sampling_fields` holds the rest.
+VLLM_SETTINGS = frozenset({
+    "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
+    "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "cache_salt",
+})  # fmt: skip
 # vLLM does not check this when it takes a request on. Its sampler raises, and the engine dies.
 MAX_BIASED_TOKENS = 1024
 _GREEDY_BELOW = 1e-5
@@ -41,7 +47,7 @@ def sampling_fields(request: Request, always_seeded: bool = False) -> dict[str, 
 
 def is_complete(request: Request) -> bool:
     """A takeover by a generator with a shorter context can leave nothing to do."""
-    return len(request.output_ids) >= request.params.max_tokens
+    return bool(len(request.output_ids) >= request.params.max_tokens)
 
 
 def _bias_with_past_penalties(request: Request) -> dict[int, float]:

@@ -16,7 +16,7 @@ from unspool_workers.dialects.errors import ApiError
 from unspool_workers.gateway.access import Access
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.openapi import openapi_document
-from unspool_workers.gateway.routes import OPERATIONS, Operation
+from unspool_workers.gateway.routes import DIALECTS, OPERATIONS, Operation
 from unspool_workers.gateway.wire import error_response, json_response
 
 log = logging.getLogger("unspool")
@@ -57,4 +57,8 @@ def build_app(backend: Backend, access: Access) -> ASGIApp:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, Unavailable):
         log.warning("%s", error)
-    return error_response(error, error.headers if isinstance(error, HTTPException) else None)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    for dialect in DIALECTS:
+        if request.scope["path"] == dialect.path:
+            return error_response(error, headers, dialect.write_error)
+    return error_response(error, headers)

@@ -2,8 +2,7 @@
 
 import asyncio
 
-from unspool.broker.client.events import Events
-from unspool.broker.client.jobs import Jobs
+from unspool.broker.client.connection import Connection
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Unavailable
@@ -17,8 +16,9 @@ _PING_TIMEOUT = 1.5
 class Backend:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        self.jobs = Jobs(deployment)
-        self.events = Events(deployment, on_wait=_say_nothing)
+        # Waiting jobs show in the metrics, and a warning for each would flood the log.
+        self.connection = Connection(deployment, warns=False)
+        self.jobs, self.events = self.connection.jobs, self.connection.events
         self.monitor = Monitor(deployment)
         self.models = KnownModels(deployment)
         self.pending = PendingResponses()
@@ -35,7 +35,3 @@ class Backend:
             await self.monitor.ping(retry_for=0, timeout=_PING_TIMEOUT)
         except Unavailable:  # a burst can keep this process itself from reading the reply in time
             await self.monitor.ping(_PING_RETRY_FOR, _PING_TIMEOUT)
-
-
-async def _say_nothing(model: str, state: str) -> None:
-    """Waiting jobs show in the metrics. A log line for each would drown the rest."""

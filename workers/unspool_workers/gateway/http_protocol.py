@@ -6,6 +6,7 @@ from http import HTTPStatus
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from unspool_workers.dialects.errors import ApiError
+from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.gateway.pending import SHUTDOWN_GRACE
 from unspool_workers.runtime.escaping import json_line
 
@@ -81,7 +82,7 @@ class HttpProtocol(HttpToolsProtocol):
         if self.cycle is None or self.cycle.response_complete:  # else a response is under way
             status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
             message = f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes. Send less."
-            body = json_line(ApiError(status, "headers_too_large", message).body)
+            body = json_line(error_body(ApiError(status, "headers_too_large", message)))
             self.transport.write(
                 f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
                 f"content-length: {len(body)}\r\nconnection: close\r\n\r\n{body}".encode()

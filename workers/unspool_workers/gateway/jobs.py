@@ -11,7 +11,9 @@ from unspool.broker.client.jobs import not_found
 from unspool.broker.client.submission import Submission
 from unspool_schemas import Job, Result, Unavailable
 from unspool_schemas.results import JobState
+from unspool_workers.dialects.base import sse_data
 from unspool_workers.dialects.errors import ApiError
+from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.gateway import wire
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.pending import PendingResponse
@@ -113,11 +115,11 @@ class _EventStream(PendingResponse):
                 if is_first:  # only now is the reader tied to one submission of this id
                     await self.check_token()
                     is_first = False
-                await self.write(b"id: %b\n%b" % (cursor.encode(), wire.sse_data(event)))
+                await self.write(b"id: %b\n%b" % (cursor.encode(), sse_data(event)))
         return Response(status_code=204)  # which tells an EventSource to stop
 
     def error_event(self, error: ApiError) -> bytes:
-        return b"event: error\n" + wire.sse_data(error.body)
+        return b"event: error\n" + sse_data(error_body(error))
 
     async def hung_up(self) -> None:
         """The job goes on."""

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from unspool.broker.client.monitoring import UNSERVED, Queue, Status
-from unspool_schemas.job import LANES
+from unspool_schemas.job_fields import LANES
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.wire import json_response
 

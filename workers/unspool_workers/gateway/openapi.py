@@ -8,11 +8,10 @@ import msgspec
 from starlette.routing import compile_path
 
 from unspool_schemas import Job
-from unspool_workers.dialects.choices import MAX_CHOICES
-from unspool_workers.dialects.errors import ErrorBody
-from unspool_workers.gateway.relay import Streaming, create_chat_completion
-from unspool_workers.gateway.routes import JSON, OPERATIONS, Operation
+from unspool_workers.dialects.openai_chat.errors import ErrorBody
+from unspool_workers.gateway.routes import DIALECTS, JSON, OPERATIONS, Operation
 
+_REFERENCE = "#/components/schemas/{name}"
 _SECURITY: dict[str, list[dict[str, list[str]]]] = {
     "key": [{"key": []}],
     "key or token": [{"key": []}, {"token": []}],
@@ -22,19 +21,11 @@ _SECURITY: dict[str, list[dict[str, list[str]]]] = {
 
 def openapi_document() -> dict[str, Any]:
     replies = (kind for op in OPERATIONS for by in op.replies.values() for kind in by.values())
-    kinds = [Job, Streaming, ErrorBody, *replies]
-    references, components = msgspec.json.schema_components(
-        kinds, ref_template="#/components/schemas/{name}"
-    )
+    kinds = [Job, ErrorBody, *(dialect.error_type for dialect in DIALECTS), *replies]
+    references, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     schemas = dict(zip(kinds, references, strict=True))
-    # Not closed, as a job is: OpenAI's clients send other spellings, and fields that are ignored.
-    components["ChatRequest"] = {
-        "type": "object",
-        "required": components["Job"]["required"],
-        "properties": components["Job"]["properties"]
-        | components.pop("Streaming")["properties"]
-        | {"n": {"type": "integer", "minimum": 1, "maximum": MAX_CHOICES}},
-    }
+    for dialect in DIALECTS:
+        components = dialect.request_schemas(_REFERENCE) | components
     paths: dict[str, dict[str, Any]] = {}
     for op in OPERATIONS:
         _, path, in_path = compile_path(op.pattern)
@@ -61,9 +52,10 @@ def _describe(
         content = {media: {"schema": schemas[kind]} for media, kind in kinds.items()}
         return {"description": description, "content": content}
 
+    dialect = op.dialect
     described: dict[str, Any] = {
-        "operationId": op.handler.__name__,
-        "summary": op.handler.__doc__,
+        "operationId": dialect.operation_id if dialect else op.handler.__name__,
+        "summary": dialect.summary if dialect else op.handler.__doc__,
         "security": _SECURITY[op.needs],
         "parameters": [
             {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
@@ -73,11 +65,11 @@ def _describe(
             str(status): response(HTTPStatus(status).phrase, kinds)
             for status, kinds in op.replies.items()
         }
-        | {"default": response("An error", {JSON: ErrorBody})},
+        | {"default": response("An error", {JSON: dialect.error_type if dialect else ErrorBody})},
     }
-    if op.body:
-        schema = schemas[op.body]
-        if op.handler is create_chat_completion:
-            schema = {"$ref": "#/components/schemas/ChatRequest"}
-        described["requestBody"] = {"required": True, "content": {JSON: {"schema": schema}}}
+    body = schemas[op.body] if op.body else None
+    if dialect:
+        body = {"$ref": _REFERENCE.format(name=dialect.request_name)}
+    if body:
+        described["requestBody"] = {"required": True, "content": {JSON: {"schema": body}}}
     return described

@@ -1,29 +1,21 @@
-"""OpenAI's chat completions, whole or streamed."""
+"""Serving a request in any dialect: submit its jobs, then relay their results or their events.
+
+A caller that hangs up has its jobs cancelled, unless it chose their id, with an `id` or an
+`Idempotency-Key`. Such a caller can send the request again and get the same jobs.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from unspool.broker.client.submission import Submission
-from unspool_schemas import (
-    Cancelled,
-    Failed,
-    Finished,
-    InvalidJob,
-    Result,
-    Unavailable,
-    UnspoolError,
-    Usage,
-)
-from unspool_workers.dialects import choices
+from unspool_schemas import Cancelled, Failed, Finished, Unavailable, UnspoolError, Usage
+from unspool_workers.dialects.base import ApiRequest, Dialect
+from unspool_workers.dialects.choices import Outcome, outcome_of, submissions_for
 from unspool_workers.dialects.errors import ApiError, error_of
-from unspool_workers.dialects.openai_chat import replies as completions
-from unspool_workers.dialects.openai_chat.stream import DONE, Chunks
 from unspool_workers.gateway import wire
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.pending import PendingResponse
@@ -31,88 +23,67 @@ from unspool_workers.runtime import large_json
 from unspool_workers.runtime.logs import job_log
 
 _T = TypeVar("_T")
-
-_ID_PREFIX = "chatcmpl-"
-# A stream's status waits for the first token, but not so long that a proxy gives up, at 60 s.
+# A stream's status is held back until the first token, so that an early failure gets an error
+# status. Proxies commonly give up after 60 seconds, so it is not held longer than this.
 FIRST_TOKEN_WAIT = 45.0
 
 
-class StreamOptions(msgspec.Struct):
-    include_usage: bool | None = None
-
-
-class Streaming(msgspec.Struct):
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-
-
-class _ChatRequest(NamedTuple):
-    choices: list[Submission]
-    streaming: Streaming
-    is_repeatable: bool  # the caller chose its id, and so can come back for it
-
-
-async def create_chat_completion(backend: Backend, request: Request) -> Response | PendingResponse:
-    """Answer a chat request, whole or as a stream."""
-    asked = await _read_chat_request(request)
-    first = asked.choices[0]
-    await backend.models.check(first.job.model)
-    chat = _Chat(backend, asked)
-    try:
-        await backend.jobs.submit_all(asked.choices)
-    except Unavailable as error:  # so a job may exist
-        job_log(first.id).warning("%s", error)
-        return await chat.refuse(error)
-    job_log(first.id).info("Accepted for %r.", first.job.model)
-    return chat
-
-
-async def _read_chat_request(request: Request) -> _ChatRequest:
-    body, size = await wire.read_body(request)
-    job, count = await large_json.step(size, lambda: choices.read_request(body))
-    try:
-        streaming = msgspec.convert(body, Streaming)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InvalidJob(str(error)) from None
-    chosen_id = job.id or wire.id_from_key(request, _ID_PREFIX)
-    first_id = chosen_id or wire.new_id(_ID_PREFIX)
+async def relay(
+    dialect: Dialect[Any], backend: Backend, http_request: Request
+) -> Response | PendingResponse:
+    body, size = await wire.read_body(http_request)
+    request: ApiRequest = await large_json.step(size, lambda: dialect.read_request(body))
+    chosen_id = request.job.id or wire.id_from_key(http_request, dialect.id_prefix)
+    first_id = chosen_id or wire.new_id(dialect.id_prefix)
     submissions = await large_json.step(
-        size * count, lambda: choices.submissions_for(job, first_id, count)
+        size * request.choices, lambda: submissions_for(request.job, first_id, request.choices)
     )
-    return _ChatRequest(submissions, streaming, chosen_id is not None)
+    await backend.models.check(request.job.model)
+    job_ids = [submission.id for submission in submissions]
+    response = _Relay(dialect, backend, request, job_ids, is_repeatable=chosen_id is not None)
+    try:
+        await backend.jobs.submit_all(submissions)
+    except Unavailable as error:  # the jobs may have been stored, so the error carries their id
+        job_log(first_id).warning("%s", error)
+        return await response.refuse(error)
+    job_log(first_id).info("Accepted for %r.", request.job.model)
+    return response
 
 
-class _Chat(PendingResponse):
-    def __init__(self, backend: Backend, asked: _ChatRequest) -> None:
-        job = asked.choices[0].job
-        super().__init__(backend.pending, asked.choices[0].id)
-        self._backend = backend
-        self._ids = [choice.id for choice in asked.choices]
-        self._is_repeatable = asked.is_repeatable
-        self._explains = job.explain
-        options = asked.streaming.stream_options
-        self._includes_usage = bool(options and options.include_usage)
-        self._chunks = None
-        if asked.streaming.stream:
-            self._chunks = Chunks(self.job_id, job.model, includes_usage=self._includes_usage)
+class _Relay(PendingResponse):
+    def __init__(
+        self,
+        dialect: Dialect[Any],
+        backend: Backend,
+        request: ApiRequest,
+        job_ids: list[str],
+        is_repeatable: bool,
+    ) -> None:
+        super().__init__(backend.pending, job_ids[0])
+        self._dialect, self._backend, self._request = dialect, backend, request
+        self._job_ids = job_ids  # one for each choice
+        self._is_repeatable = is_repeatable
+        if request.is_streamed:
             self.opens_after = FIRST_TOKEN_WAIT
 
     async def answer(self) -> Response:
         try:
-            return await (self._stream(self._chunks) if self._chunks else self._whole())
+            return await (self._stream() if self._request.is_streamed else self._whole())
         except ApiError:  # one choice failed, so nobody will read the others
             await self._abandon()
             raise
 
     def error_event(self, error: ApiError) -> bytes:
-        return wire.sse_data(error.body) + DONE
+        return self._dialect.write_stream_error(error)
 
     async def refuse(self, error: BaseException) -> Response:
         refusal = wire.as_api_error(error)
-        job_log(self.job_id).info("Answered with an error: %s.", refusal.body.error.code)
-        # A retry would make another job, or meet the same failed one.
+        job_log(self.job_id).info("Answered with an error: %s.", refusal.code)
+        # Without a chosen id, a retry would make a second job. With one, it would get the same
+        # failed job again, unless the fault was the gateway's or Redis's.
         may_retry = self._is_repeatable and refusal.status == 503
-        return wire.error_response(error, self.headers | {"x-should-retry": str(may_retry).lower()})
+        headers = self.headers | {"x-should-retry": str(may_retry).lower()}
+        return wire.error_response(error, headers, self._dialect.write_error)
 
     async def hung_up(self) -> None:
         job_log(self.job_id).info("The caller hung up.")
@@ -125,41 +96,35 @@ class _Chat(PendingResponse):
                 await self._backend.jobs.cancel(self.job_id)
 
     async def _whole(self) -> Response:
-        async def wait(index: int) -> Result:
-            result = await self._backend.events.result(self._ids[index])
+        events = self._backend.events
+
+        async def wait(choice: int) -> Outcome:
+            result = await events.result(self._job_ids[choice])
             if result.status != "finished":
                 raise error_of(result.error)
-            return result
+            return await outcome_of(result, events, self._request.job.asks_for_details)
 
-        completion = completions.completion_of(await self._for_each_choice(wait))
-        if self._explains:
-            for choice, job_id in zip(completion.choices, self._ids, strict=True):
-                events = self._backend.events.read(job_id, None)
-                choice.enforcements = await completions.enforcements_in(events)
-        return wire.json_response(completion, headers=self.headers)
+        reply = self._dialect.write_reply(self._request, await self._for_each_choice(wait))
+        return wire.json_response(reply, headers=self.headers)
 
-    async def _stream(self, chunks: Chunks) -> Response:
-        # Clients index their list of choices, so all must open at once and in order.
-        openings = b"".join(map(chunks.opening, range(len(self._ids))))
+    async def _stream(self) -> Response:
+        writer = self._dialect.write_stream(self._request, self.job_id)
 
-        async def relay(index: int) -> Usage:
-            nonlocal openings
-            async with aclosing(self._backend.events.read(self._ids[index], None)) as events:
+        async def follow(choice: int) -> Usage:
+            async with aclosing(self._backend.events.read(self._job_ids[choice], None)) as events:
                 async for cursor, event in events:
-                    if chunk := chunks.of_event(index, cursor, event):
-                        chunk, openings = openings + chunk, b""
-                        await self.write(chunk)
-                    elif isinstance(event, Failed | Cancelled):
+                    if isinstance(event, (Failed, Cancelled)):
                         raise error_of(event if isinstance(event, Failed) else None)
+                    if data := writer.write_event(choice, cursor, event):
+                        await self.write(data)
             assert isinstance(event, Finished)
             return event.usage or Usage()
 
-        usage = completions.usage_of(await self._for_each_choice(relay))
-        await self.write(chunks.usage(usage) + DONE if self._includes_usage else DONE)
+        await self.write(writer.write_end(await self._for_each_choice(follow)))
         return Response()
 
     async def _for_each_choice(self, work: Callable[[int], Coroutine[Any, Any, _T]]) -> list[_T]:
-        tasks = [asyncio.create_task(work(index)) for index in range(len(self._ids))]
+        tasks = [asyncio.create_task(work(choice)) for choice in range(len(self._job_ids))]
         try:
             return await asyncio.gather(*tasks)
         finally:

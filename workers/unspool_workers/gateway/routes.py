@@ -2,16 +2,20 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from unspool_schemas import Event, Job
-from unspool_workers.dialects.openai_chat.replies import ChatCompletion
+from unspool_workers.dialects.base import Dialect
+from unspool_workers.dialects.openai_chat.dialect import OpenAiChat
 from unspool_workers.gateway import jobs, metrics, models
-from unspool_workers.gateway import relay as chat
 from unspool_workers.gateway.backend import Backend
+from unspool_workers.gateway.relay import relay
+
+DIALECTS: tuple[Dialect[Any], ...] = (OpenAiChat(),)
 
 JSON, SSE = "application/json", "text/event-stream"
 
@@ -25,17 +29,22 @@ class Operation:
     body: Any = None
     parameters: dict[str, Literal["header", "query"]] = field(default_factory=dict)
     needs: Literal["key", "key or token", "nothing"] = "key"
+    dialect: Dialect[Any] | None = None  # which then describes the operation and writes its errors
+
+
+def _operation_of(dialect: Dialect[Any]) -> Operation:
+    return Operation(
+        "POST",
+        dialect.path,
+        partial(relay, dialect),
+        {200: {JSON: dialect.reply_type, SSE: str}},
+        parameters={"Idempotency-Key": "header"},
+        dialect=dialect,
+    )
 
 
 OPERATIONS = (
-    Operation(
-        "POST",
-        "/v1/chat/completions",
-        chat.create_chat_completion,
-        {200: {JSON: ChatCompletion, SSE: str}},
-        body=Job,
-        parameters={"Idempotency-Key": "header"},
-    ),
+    *map(_operation_of, DIALECTS),
     Operation("GET", "/v1/models", models.list_models, {200: {JSON: models.ModelList}}),
     Operation("GET", "/v1/models/{model:path}", models.get_model, {200: {JSON: models.Model}}),
     Operation(

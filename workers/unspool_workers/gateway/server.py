@@ -72,7 +72,7 @@ class Gateway:
         try:
             await self._server.serve([self._listener])
         finally:
-            await self._backend.events.aclose()
+            await self._backend.connection.aclose()
 
     def stop(self) -> None:
         self._backend.pending.close()

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from typing import Any
 
@@ -21,6 +21,7 @@ from unspool_schemas import (
 from unspool_schemas.json_text import read_json
 from unspool_schemas.limits import MAX_JOB_BYTES
 from unspool_workers.dialects.errors import ApiError
+from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.runtime import large_json
 from unspool_workers.runtime.escaping import json_line
 
@@ -100,11 +101,6 @@ def json_response(
     return Response(json_line(value), status, headers, "application/json")
 
 
-def sse_data(value: object) -> bytes:
-    """The last line of a server-sent event, and the blank one that ends it."""
-    return f"data: {json_line(value)}\n\n".encode()
-
-
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
@@ -120,7 +116,12 @@ def as_api_error(error: BaseException) -> ApiError:
     return ApiError(500, "internal_error", "The gateway has a fault. Its log says more.")
 
 
-def error_response(error: BaseException, headers: Mapping[str, str] | None = None) -> Response:
+def error_response(
+    error: BaseException,
+    headers: Mapping[str, str] | None = None,
+    write_error: Callable[[ApiError], object] = error_body,
+) -> Response:
+    """`write_error` is a dialect's. Routes that belong to no dialect use OpenAI's shape."""
     refusal = as_api_error(error)
     usual = _HEADERS_OF_STATUS.get(refusal.status, {})
-    return json_response(refusal.body, refusal.status, {**usual, **(headers or {})})
+    return json_response(write_error(refusal), refusal.status, {**usual, **(headers or {})})

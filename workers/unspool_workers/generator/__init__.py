@@ -1,1 +1,1 @@
-"""The generation worker: claim, render, decode, publish."""
+"""The generator: claim, plan, engine, decode, publish. Start reading at worker.py."""

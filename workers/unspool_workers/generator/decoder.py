@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from unspool_schemas import Enforcement
+from unspool_schemas.events import TokenDetail
 from unspool_schemas.tokens import Closing, Delta, Opening, TokenRecord
 from unspool_workers.engines.base import Output
 from unspool_workers.generator.plan import Plan
@@ -24,7 +24,7 @@ class OutputDecoder:
         params = self._params = plan.params
         reasoning = params.reply_format.reasoning_tokens(model.tokenizer)
         self.opening = Opening(
-            len(plan.prompt_ids),
+            len(plan.prompt.ids),
             params.reply_format.reasoning_parser,
             params.reply_format.tool_call_parser,
             params.reply_format.in_reasoning,
@@ -32,7 +32,7 @@ class OutputDecoder:
             answer_or_calls=bool(params.constraint and params.constraint.answer),
         )
         self.closing: Closing | None = None
-        self._detokenizer = model.detokenizer(plan.prompt_ids)
+        self._detokenizer = model.detokenizer(plan.prompt)
         self._hidden_ids = _hidden_ids(model, plan)
         self._reasoning = reasoning
         self._watch = reasoning.watch()
@@ -47,13 +47,14 @@ class OutputDecoder:
             )
         self._cached_tokens = 0
         self._stop_ids = _shared_set(*params.stop_token_ids)
-        self._room = params.max_tokens  # how many more tokens may be decoded
+        self._max_tokens: int = params.max_tokens
+        self._room: int = self._max_tokens  # how many more tokens may be decoded
         # What is not published yet:
         self._undecoded: list[int] = []
         self._ids: list[int] = []
         self._text = ""
         self._closer_at: int | None = None
-        self._enforcements: tuple[Enforcement, ...] = ()
+        self._details: tuple[TokenDetail, ...] = ()
 
         for delta in published:
             self._add(delta.ids)
@@ -65,7 +66,7 @@ class OutputDecoder:
 
     @property
     def _decoded(self) -> int:
-        return self._params.max_tokens - self._room
+        return self._max_tokens - self._room
 
     def defer(self, output: Output) -> bool:
         """Take tokens that cannot end the job, if others already wait for a flush.
@@ -86,9 +87,9 @@ class OutputDecoder:
             return
         self._decode()
         self._add(output.token_ids)
-        if output.enforcements:
-            kept = (each for each in output.enforcements if each.position < self._decoded)
-            self._enforcements += tuple(kept)
+        if output.details:
+            kept = (each for each in output.details if each.position < self._decoded)
+            self._details += tuple(kept)
         if not self.closing:
             if output.failure:
                 self.closing = Closing("failed", output.failure.code, str(output.failure))
@@ -107,7 +108,7 @@ class OutputDecoder:
         records: list[TokenRecord] = []
         if self._ids or end:
             text, reasoning_tokens = self._text[:end], self._watch.reasoning_tokens
-            records.append(Delta(self._ids, text, reasoning_tokens, closer_at, self._enforcements))
+            records.append(Delta(self._ids, text, reasoning_tokens, closer_at, self._details))
             self._forget(end)
         if self.closing:
             records.append(self.closing)
@@ -116,7 +117,7 @@ class OutputDecoder:
     def _is_routine(self, output: Output) -> bool:
         token_ids = output.token_ids
         return (
-            not (output.finish_reason or output.failure or output.enforcements or output.is_stalled)
+            not (output.finish_reason or output.failure or output.details or output.is_stalled)
             and len(self._undecoded) + len(token_ids) < self._room
             and self._stop_ids.isdisjoint(token_ids)
             and output.cached_tokens in (0, self._cached_tokens)
@@ -172,7 +173,7 @@ class OutputDecoder:
         self.closing = Closing("finished", reason, cached_tokens=self._cached_tokens)
 
     def _forget(self, characters: int) -> None:
-        self._ids, self._text, self._enforcements = [], self._text[characters:], ()
+        self._ids, self._text, self._details = [], self._text[characters:], ()
         if self._stop_strings:
             self._stop_strings.forget(characters)
         if self._closer_at is not None:

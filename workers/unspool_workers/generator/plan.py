@@ -12,29 +12,68 @@ from unspool.parsing.formats import find_formats, markup_of
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
 from unspool_schemas.chat import text_of
-from unspool_workers.models.base import Model, TokenIds, prompt_too_long
+from unspool_schemas.job_fields import SETTINGS
+from unspool_workers.models.base import Model, Prompt, TokenIds, prompt_too_long
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
-_COPIED_FIELDS = (
-    "temperature", "top_p", "top_k", "min_p", "min_tokens", "presence_penalty",
-    "frequency_penalty", "repetition_penalty", "logit_bias", "extra_args", "explain",
-    "cache_salt",
-)  # fmt: skip
-
 
 class Plan(msgspec.Struct, frozen=True):
+    fingerprint: str  # the model's. Only a model with the same one can continue the job.
+    prompt: Prompt
+    stop_strings: list[str]
+    params: SamplingParams
+    # The control tokens that appear in the output's text. None, as in older plans, means all.
+    shown_control_ids: list[int] | None = None
+
+
+class _StoredPlan(msgspec.Struct):
+    """A plan as it is kept in Redis."""
+
     fingerprint: str
     prompt_ids: TokenIds
     stop_strings: list[str]
     params: SamplingParams
-    shown_control_ids: list[int] | None = None  # the others have no text. None shows them all.
+    shown_control_ids: list[int] | None = None
 
 
 def make_plan(job: Job, model: Model) -> Plan:
-    prompt = model.render(job)
+    """Raises `JobFailure` if this model cannot run the job."""
+    prompt = _prompt_for(job, model)
+    params = _params_for(job, model, prompt)
+    return Plan(model.fingerprint, prompt, job.stop_strings, params, _shown_ids(job, model))
+
+
+def encode_plan(plan: Plan) -> bytes:
+    # The echo engine's prompt is the job's own text as bytes, so it is not stored a second time.
+    ids = b"" if isinstance(plan.prompt.ids, bytes) else plan.prompt.ids
+    return msgspec.json.encode(
+        _StoredPlan(plan.fingerprint, ids, plan.stop_strings, plan.params, plan.shown_control_ids)
+    )
+
+
+def decode_plan(data: bytes, job: Job, model: Model, tokens_so_far: int) -> Plan:
+    """The plan of a job that another generator began. Raises `JobFailure` if it does not fit."""
+    stored = msgspec.json.decode(data, type=_StoredPlan)
+    is_same_model = stored.fingerprint == model.fingerprint
+    is_prompt_left_out = isinstance(stored.prompt_ids, bytes)
+    prompt = (
+        model.render(job) if is_prompt_left_out and is_same_model else Prompt(stored.prompt_ids)
+    )
     room = model.context_length - len(prompt.ids)
-    if room <= 0:
+    if not is_same_model or room <= tokens_so_far:
+        raise JobFailure(
+            "model_changed",
+            "The job was begun on a model with another tokenizer or a longer context, under the "
+            "same name, so it cannot be continued. Submit it again.",
+        )
+    params = msgspec.structs.replace(stored.params, max_tokens=min(stored.params.max_tokens, room))
+    return Plan(stored.fingerprint, prompt, stored.stop_strings, params, stored.shown_control_ids)
+
+
+def _prompt_for(job: Job, model: Model) -> Prompt:
+    prompt = model.render(job)
+    if len(prompt.ids) >= model.context_length:
         raise prompt_too_long(f"{len(prompt.ids):,}", model.context_length)
     if isinstance(prompt.ids, list) and max(prompt.ids, default=0) >= model.vocab_size:
         token = model.tokenizer.decode([max(prompt.ids)], skip_special_tokens=False)
@@ -42,21 +81,18 @@ def make_plan(job: Job, model: Model) -> Plan:
             "invalid_request",
             f"The model has no embedding for the token {token!r}. Take it out of the messages.",
         )
+    return prompt
+
+
+def _params_for(job: Job, model: Model, prompt: Prompt) -> SamplingParams:
+    """Each setting is the job's, or else the model's default, or else the setting's own."""
     if any(token_id >= model.vocab_size for token_id in job.logit_bias or ()):
         raise JobFailure(
             "invalid_request", f"`logit_bias` takes token ids below {model.vocab_size:,}."
         )
     constraint = _constraint(job)
     reply_format = _reply_format(job, model, prompt.text, constraint)
-    budget = job.thinking_token_budget
-    if budget == -1 or (budget == 0 and not reply_format.reasoning_parser):
-        budget = None
-    if budget is not None and not reply_format.reasoning_parser:
-        raise JobFailure(
-            "invalid_request",
-            "`thinking_token_budget` needs a reasoning format, and none is known for this model. "
-            "Set `reasoning_parser`, or leave the budget out.",
-        )
+    budget = _thinking_budget(job, reply_format)
     is_shaped = job.answer_form or job.forces_a_call
     if is_shaped and job.continue_final_message and not reply_format.in_reasoning:
         raise JobFailure(
@@ -65,22 +101,35 @@ def make_plan(job: Job, model: Model) -> Plan:
             "`continue_final_message`. Prefill only reasoning, or drop the constraint.",
         )
     settings = dict(model.sampling_defaults)
-    settings |= {
-        name: value for name in _COPIED_FIELDS if (value := getattr(job, name)) is not None
-    }
+    settings |= {name: value for name in SETTINGS if (value := getattr(job, name)) is not None}
+    room = model.context_length - len(prompt.ids)
     is_seeded = job.seed not in (None, -1)
-    settings["seed"] = job.seed if is_seeded else secrets.randbits(63)
-    settings["top_k"] = max(settings.get("top_k", 0), 0)
-    params = SamplingParams(
+    settings |= {
+        "max_tokens": min(job.max_tokens or room, room),
+        "seed": job.seed if is_seeded else secrets.randbits(63),
+        "top_k": max(settings.get("top_k", 0), 0),  # -1 and 0 both mean no limit
+        "thinking_token_budget": budget,
+    }
+    return SamplingParams(
         **settings,
         is_seeded=is_seeded,
-        max_tokens=min(job.max_tokens or room, room),
         stop_token_ids=list(model.stop_token_ids),
-        thinking_token_budget=budget,
         constraint=constraint,
         reply_format=reply_format,
     )
-    return Plan(model.fingerprint, prompt.ids, job.stop_strings, params, _shown_ids(job, model))
+
+
+def _thinking_budget(job: Job, reply_format: ReplyFormat) -> int | None:
+    budget = job.thinking_token_budget
+    if budget == -1 or (budget == 0 and not reply_format.reasoning_parser):
+        return None
+    if budget is not None and not reply_format.reasoning_parser:
+        raise JobFailure(
+            "invalid_request",
+            "`thinking_token_budget` needs a reasoning format, and none is known for this model. "
+            "Set `reasoning_parser`, or leave the budget out.",
+        )
+    return budget
 
 
 def _shown_ids(job: Job, model: Model) -> list[int]:
@@ -89,28 +138,6 @@ def _shown_ids(job: Job, model: Model) -> list[int]:
     markup = markup_of(model.reasoning_parser, model.tool_call_parser, *formats)
     needed = " ".join([markup, *job.stop_strings])
     return [token_id for token_id, text in model.control_tokens.items() if text.strip() in needed]
-
-
-def encode_plan(plan: Plan) -> bytes:
-    """A prompt of bytes is only the job's own text, so it is not stored a second time."""
-    if isinstance(plan.prompt_ids, bytes):
-        plan = msgspec.structs.replace(plan, prompt_ids=b"")
-    return msgspec.json.encode(plan)
-
-
-def stored_plan(data: bytes, job: Job, model: Model, tokens_so_far: int) -> Plan:
-    plan = msgspec.json.decode(data, type=Plan)
-    if isinstance(plan.prompt_ids, bytes) and plan.fingerprint == model.fingerprint:
-        plan = msgspec.structs.replace(plan, prompt_ids=model.render(job).ids)
-    room = model.context_length - len(plan.prompt_ids)
-    if plan.fingerprint != model.fingerprint or room <= tokens_so_far:
-        raise JobFailure(
-            "model_changed",
-            "The job was begun on a model with another tokenizer or a longer context, under the "
-            "same name, so it cannot be continued. Submit it again.",
-        )
-    params = msgspec.structs.replace(plan.params, max_tokens=min(plan.params.max_tokens, room))
-    return msgspec.structs.replace(plan, params=params)
 
 
 def _reply_format(
@@ -130,7 +157,7 @@ def _reply_format(
     except ValueError as error:
         raise JobFailure("invalid_request", str(error)) from None
     if reasoning and reasoning_name in (None, "none"):
-        reasoning_name = "openai_gptoss"  # which its tool format implies
+        reasoning_name = calls.reasoning_format if calls else None
     return ReplyFormat(
         reasoning_parser=reasoning_name if reasoning else None,
         tool_call_parser=tool_name if calls and job.offered_tools else None,

@@ -1,31 +1,10 @@
 """Finding a job's stop strings in its answer. Its reasoning may hold them freely."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from unspool.parsing.families.channels import AnswerTracker
 from unspool.parsing.token_ids import ReasoningWatch
-
-_ANSWER_HEADER = re.compile(r"<\|channel\|>\s*(final|commentary)((?!<\|end\|>).)*<\|message\|>$")
-_LONGEST_HEADER = 200
-
-
-class _Channels:
-    """Harmony's messages from the answer's start on. Reasoning can follow a message of content."""
-
-    def __init__(self) -> None:
-        self._recent = ""
-        self._is_in_answer = True
-
-    def is_answer(self, character: str) -> bool:
-        """Take the next character."""
-        was_in_answer = self._is_in_answer
-        self._recent = self._recent[-_LONGEST_HEADER:] + character
-        if self._recent.endswith("<|end|>"):
-            self._is_in_answer = False
-        elif self._recent.endswith("<|message|>") and _ANSWER_HEADER.search(self._recent):
-            self._is_in_answer = True
-        return was_in_answer
 
 
 class StopStrings:
@@ -37,7 +16,7 @@ class StopStrings:
     def __init__(
         self, stops: Sequence[str], watch: ReasoningWatch, answer_opener: str, has_channels: bool
     ) -> None:
-        self._channels = _Channels() if has_channels else None
+        self._channels = AnswerTracker() if has_channels else None
         self._stops = sorted(stops)
         self._longest = max(map(len, stops))
         self._first_characters = {stop[0] for stop in stops}

@@ -32,7 +32,7 @@ def reply_grammar(
     reasoning, row = find_formats(reasoning_parser, tool_call_parser)
     calls = grammar.rule(Calls(grammar, row, constraint).after_opener()) if row else ""
     answer = _answer(grammar, constraint.answer) if constraint.answer else ""
-    if reasoning_parser == "openai_gptoss":
+    if reasoning and reasoning.has_channels:
         return grammar.source(_channels(grammar, answer, calls, constraint.forces_a_call))
     if row and not answer and not constraint.forces_a_call:
         return grammar.source(_text_then_calls(grammar, row, calls))

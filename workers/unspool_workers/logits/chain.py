@@ -7,6 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 import torch
 
 from unspool_schemas import Enforcement
+from unspool_schemas.events import TokenDetail
 from unspool_workers.logits.builtin import LogitBias, MinP, MinTokens, Penalties
 from unspool_workers.logits.constraint_processor import ConstraintProcessor, vocabulary_for
 from unspool_workers.logits.constraint_state import ConstraintState
@@ -117,6 +118,11 @@ class ProcessorChain:
             return logits
         scales = logits.new_tensor([temperature or 1 for temperature in temperatures])
         return self._apply(logits / scales[:, None], argmax_invariant=True)
+
+    def details(self, row: int, position: int, token_id: int) -> tuple[TokenDetail, ...]:
+        """What the row's job asked to be told about the token that was just sampled."""
+        enforcement = self.explain(row, position, token_id)
+        return (enforcement,) if enforcement else ()
 
     def explain(self, row: int, position: int, token_id: int) -> Enforcement | None:
         constraints = next(each for each in self._processors if type(each) is ConstraintProcessor)

@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from copy import copy
+from typing import Any, Protocol, Self
+
+import msgspec
 
 from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas import Job
@@ -20,9 +23,13 @@ def prompt_too_long(tokens: str, context_length: int) -> JobFailure:
     )
 
 
-class Prompt(NamedTuple):
+class Prompt(msgspec.Struct, frozen=True):
+    """What the model is given. `Model.render` makes it, and a plan carries it to the engine."""
+
     ids: TokenIds
-    text: str  # as the template rendered it; empty if there is no template
+    # As the template rendered it. It is not stored, so it is empty after a takeover, and it is
+    # also empty for a model that has no template.
+    text: str = ""
 
 
 class Detokenizer(Protocol):
@@ -34,6 +41,8 @@ class Detokenizer(Protocol):
 
 
 class Model(ABC):
+    """A model is not changed once it is made. `with_overrides` gives a changed copy."""
+
     tokenizer: Tokenizer
     fingerprint: str  # equal for tokenizers whose ids mean the same
     vocab_size: int
@@ -44,9 +53,28 @@ class Model(ABC):
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None
 
+    def with_overrides(
+        self,
+        *,
+        context_length: int | None = None,
+        vocab_size: int | None = None,
+        sampling_defaults: Mapping[str, Any] | None = None,
+        reasoning_parser: str | None = None,
+        tool_call_parser: str | None = None,
+    ) -> Self:
+        """For what an engine or an operator knows better than the model's own files."""
+        model = copy(self)
+        model.context_length = context_length or self.context_length
+        model.vocab_size = vocab_size or self.vocab_size
+        if sampling_defaults is not None:
+            model.sampling_defaults = sampling_defaults
+        model.reasoning_parser = reasoning_parser or self.reasoning_parser
+        model.tool_call_parser = tool_call_parser or self.tool_call_parser
+        return model
+
     @abstractmethod
     def render(self, job: Job) -> Prompt:
         """Raises `JobFailure`."""
 
     @abstractmethod
-    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer: ...
+    def detokenizer(self, prompt: Prompt) -> Detokenizer: ...

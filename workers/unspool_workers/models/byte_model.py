@@ -1,7 +1,6 @@
 """The echo engine's model: one token for each UTF-8 byte, and the last user message as prompt."""
 
 import codecs
-from collections.abc import Sequence
 
 from unspool_schemas import Job
 from unspool_schemas.chat import text_of
@@ -25,9 +24,9 @@ class ByteModel(Model):
 
     def render(self, job: Job) -> Prompt:
         said = [message for message in job.messages if message["role"] == "user"]
-        return Prompt(text_of(said[-1]).encode() if said else b"", "")
+        return Prompt(text_of(said[-1]).encode() if said else b"")
 
-    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
+    def detokenizer(self, prompt: Prompt) -> Detokenizer:
         return _ByteDetokenizer()
 
 

@@ -10,28 +10,25 @@ import msgspec
 from tokenizers.decoders import DecodeStream
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from unspool.parsing.formats import HARMONY, find_formats, markup_of
+from unspool.parsing.formats import HARMONY, detect_formats, find_formats, markup_of
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
+from unspool_schemas.job_fields import SETTINGS
 from unspool_schemas.limits import MAX_TOKENS
 from unspool_workers.models.base import Detokenizer, Model, Prompt, prompt_too_long
 from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.models.control_tokens import MARK, ControlTokens, as_text, encode
-from unspool_workers.models.detection import detect_formats
 from unspool_workers.models.history import Turn, turns_of
 from unspool_workers.runtime.errors import SetupError
 
-_SAMPLING_FIELDS = (
-    "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty",
-    "frequency_penalty",
-)  # fmt: skip
 _PRIMING_TOKENS = 4
 _CHUNK_LENGTH = 128 << 10
 
 
 def sampling_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a generation config's settings that `vllm serve` takes as defaults too."""
-    return {key: settings[key] for key in _SAMPLING_FIELDS if settings.get(key) is not None}
+    names = (name for name, setting in SETTINGS.items() if setting.from_model)
+    return {name: settings[name] for name in names if settings.get(name) is not None}
 
 
 class HfModel(Model):
@@ -83,6 +80,7 @@ class HfModel(Model):
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self.stop_token_ids = sorted({end for end in ends if end is not None})
 
+        self.template.sample()  # which refuses a template that cannot render a plain question
         self.reasoning_parser, self.tool_call_parser = detect_formats(
             f"{name} {self.config.model_type}", self.template.source, self.template.sample
         )
@@ -142,8 +140,8 @@ class HfModel(Model):
             if tokens > 2 * self.context_length:  # cuts add tokens, so this count is only rough
                 raise prompt_too_long(f"over {self.context_length:,}", self.context_length)
 
-    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
-        return _Detokenizer(self.tokenizer.backend_tokenizer, prompt_ids[-_PRIMING_TOKENS:])
+    def detokenizer(self, prompt: Prompt) -> Detokenizer:
+        return _Detokenizer(self.tokenizer.backend_tokenizer, prompt.ids[-_PRIMING_TOKENS:])
 
 
 def _with_mentions_kept(turn: Turn, reasoning: ReasoningFormat) -> str:

@@ -3,8 +3,8 @@
 from collections import deque
 
 from unspool.broker.store.streams import Entry, StreamPosition
-from unspool.broker.worker.claim import Claim
-from unspool.broker.worker.outbox import Outbox
+from unspool.broker.worker.outbox import EventOutbox
+from unspool.broker.worker.queue import Claim
 from unspool.parsing.formats import UnknownFormat
 from unspool_schemas import Event, Failed
 from unspool_schemas.events import FailureCode, decode_events
@@ -16,16 +16,14 @@ from unspool_workers.runtime.logs import job_log
 class HeldJob:
     """Writes exactly one events entry for each token record, so that their positions agree.
 
-    A `verdict` says why the job must fail unparsed.
     `published` is what earlier holders wrote, or None if that is damaged.
     """
 
     def __init__(
         self,
-        outbox: Outbox,
+        outbox: EventOutbox,
         claim: Claim,
         facts: JobFacts,
-        verdict: str,
         published: list[bytes] | None,
     ) -> None:
         self.claim = claim
@@ -41,8 +39,8 @@ class HeldJob:
             published = None
         self._events = [event for entry in self._to_reproduce for event in entry]
         self._transcriber = Transcriber(claim.job_id, facts)
-        if verdict:
-            self._fail(verdict, "too_many_attempts")
+        if claim.failure:
+            self._fail(claim.failure, "too_many_attempts")
         elif published is None:
             self._fail("The job's events in Redis are damaged.", "parser_error")
 

@@ -105,7 +105,7 @@ class Transcriber:
             events = self._parser.feed(delta.text[: delta.closer_at])
             events += self._parser.feed_closer()
             events += self._parser.feed(delta.text[delta.closer_at + self._closer_length :])
-        return [*delta.enforcements, *events] if delta.enforcements else events
+        return [*delta.details, *events] if delta.details else events
 
     def _close(self, closing: Closing) -> list[Event]:
         self._cached_tokens = closing.cached_tokens

@@ -6,8 +6,8 @@ from contextlib import suppress
 from time import monotonic
 
 from unspool.broker.store.deployment import Announcement, Deployment
-from unspool.broker.worker.claim import Claim
-from unspool.broker.worker.queue import Pool
+from unspool.broker.worker.outbox import EventOutbox
+from unspool.broker.worker.queue import Claim, ShardQueue, parser_queues
 from unspool_schemas import StreamLost, Unavailable
 from unspool_workers.parser.held_job import HeldJob
 from unspool_workers.parser.transcriber import facts_in
@@ -29,51 +29,52 @@ class ParserWorker(Worker):
     ) -> None:
         super().__init__(deployment, lease)
         self._max_jobs = max_jobs
-        # For each shard, its sessions by the keys of their token streams.
-        self._jobs: dict[Pool, dict[str, HeldJob]] = {
-            pool: {} for pool in Pool.on_each(deployment.shards, self.name, lease, model=None)
+        # For each shard, its jobs by the keys of their token streams.
+        self._jobs: dict[ShardQueue, dict[str, HeldJob]] = {
+            queue: {} for queue in parser_queues(deployment.shards, self.name, lease)
         }
-        self._suspect: tuple[Pool, Claim] | None = None
+        self._outboxes = {queue: EventOutbox(queue.shard) for queue in self._jobs}
+        self._suspect: tuple[ShardQueue, Claim] | None = None
         self._is_claiming_a_suspect = False
 
     def announcement(self) -> Announcement:
-        lanes = (claim.lane for pool in self._jobs for claim in self._claims(pool))
+        lanes = (claim.lane for queue in self._jobs for claim in self._claims(queue))
         return Announcement(
             name=self.name, role="parser", slots=self._max_jobs, jobs=Counter(lanes)
         )
 
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for pool in self._jobs:
-                tasks.create_task(self._serve(pool))
+            for queue in self._jobs:
+                tasks.create_task(self._serve(queue))
 
-    async def _serve(self, pool: Pool) -> None:
-        jobs, schedule, tick_at = self._jobs[pool], pool.schedule, 0.0
+    async def _serve(self, queue: ShardQueue) -> None:
+        jobs, schedule, tick_at = self._jobs[queue], queue.schedule, 0.0
         while not self.is_stopping:
             try:
                 # Leases are renewed in this very loop, so a parser that hangs loses them.
                 if monotonic() >= tick_at:
                     tick_at = monotonic() + self.tick
-                    self._drop(pool, await pool.renew(self._claims(pool), self.lease))
-                    await pool.housekeep()
-                if monotonic() >= schedule.due_at or (schedule.is_home and pool.reader.was_woken):
-                    await self._claim(pool)
+                    self._drop(queue, await queue.renew(self._claims(queue), self.lease))
+                    await queue.housekeep()
+                if monotonic() >= schedule.due_at or (schedule.is_home and queue.reader.was_woken):
+                    await self._claim(queue)
                 wait = min(max(schedule.due_at - monotonic(), 0), self.tick / 2)
                 if jobs or schedule.is_home:
-                    await self._parse_what_arrives(pool, wait)
+                    await self._parse_what_arrives(queue, wait)
                 else:
-                    self._drop(pool, await pool.outbox.flush())
+                    self._drop(queue, await self._outboxes[queue].flush())
                     await asyncio.sleep(wait)
             except Unavailable:
                 jobs.clear()
                 await asyncio.sleep(self.tick)
         with suppress(Unavailable):  # then their leases run out
-            await pool.release(self._claims(pool))
-            await pool.stop_claiming()
+            await queue.release(self._claims(queue))
+            await queue.stop_claiming()
 
-    async def _claim(self, pool: Pool) -> None:
-        pool.reader.was_woken = False
-        pool.schedule.due_at = monotonic() + self.tick  # expired leases ring no bell
+    async def _claim(self, queue: ShardQueue) -> None:
+        queue.reader.was_woken = False
+        queue.schedule.due_at = monotonic() + self.tick  # expired leases ring no bell
         held = self._held()
         free = min(self._max_jobs - held, _CLAIM_SIZE)
         suspect = self._held_suspect()
@@ -83,64 +84,64 @@ class ParserWorker(Worker):
         takes_suspect = not self._is_claiming_a_suspect and not suspect
         self._is_claiming_a_suspect |= takes_suspect
         try:
-            claims = await pool.claim(
+            claims = await queue.claim(
                 free, takes_suspect=takes_suspect, load=(held, self._max_jobs)
             )
         except Unavailable:
             claims = []  # the jobs in hand are worth keeping through a short outage
         else:
             for claim in claims:
-                self._suspect = (pool, claim) if claim.is_suspect else self._suspect
-                await self._adopt(pool, claim)
+                self._suspect = (queue, claim) if claim.is_suspect else self._suspect
+                await self._adopt(queue, claim)
         finally:
             self._is_claiming_a_suspect &= not takes_suspect
         if len(claims) == free or any(claim.is_suspect for claim in claims):
-            pool.schedule.due_at = 0
+            queue.schedule.due_at = 0
 
     def _held_suspect(self) -> Claim | None:
         if self._suspect is None:
             return None
-        pool, claim = self._suspect
-        return claim if claim.is_suspect and self._holds(pool, claim) else None
+        queue, claim = self._suspect
+        return claim if claim.is_suspect and self._holds(queue, claim) else None
 
-    async def _adopt(self, pool: Pool, claim: Claim) -> None:
+    async def _adopt(self, queue: ShardQueue, claim: Claim) -> None:
         try:
-            published = await pool.read_written(claim) if claim.written else []
+            published = await queue.read_written(claim) if claim.written else []
         except StreamLost:
             published = None
-        body, verdict = await pool.read_body_and_note(claim)
+        body, _ = await queue.read_body_and_plan(claim)
         facts = await large_json.step(len(body), lambda: facts_in(body))
-        job = HeldJob(pool.outbox, claim, facts, verdict.decode(), published)
-        key = pool.shard.tokens_key(claim.job_id)
+        job = HeldJob(self._outboxes[queue], claim, facts, published)
+        key = queue.shard.tokens_key(claim.job_id)
         if job.is_over:
-            self._jobs[pool].pop(key, None)  # an earlier stay, which the claim has fenced off
+            self._jobs[queue].pop(key, None)  # an earlier stay, which the claim has fenced off
         else:
-            self._jobs[pool][key] = job
+            self._jobs[queue][key] = job
 
-    async def _parse_what_arrives(self, pool: Pool, wait: float) -> None:
-        jobs = self._jobs[pool]
-        await pool.reader.pause()
+    async def _parse_what_arrives(self, queue: ShardQueue, wait: float) -> None:
+        jobs = self._jobs[queue]
+        await queue.reader.pause()
         positions = {key: job.tokens_read.position for key, job in jobs.items()}
-        for key, entries in (await pool.reader.read(positions, wait)).items():
+        for key, entries in (await queue.reader.read(positions, wait)).items():
             job = jobs[key]
             job.take(entries)
             if job.is_over:
                 del jobs[key]
             if job.needs_another_parser:
-                await pool.release([job.claim], delay=_UNKNOWN_FORMAT_DELAY)
-        self._drop(pool, await pool.outbox.flush())
+                await queue.release([job.claim], delay=_UNKNOWN_FORMAT_DELAY)
+        self._drop(queue, await self._outboxes[queue].flush())
 
-    def _drop(self, pool: Pool, lost: list[Claim]) -> None:
+    def _drop(self, queue: ShardQueue, lost: list[Claim]) -> None:
         for claim in lost:
-            if self._holds(pool, claim):
-                del self._jobs[pool][pool.shard.tokens_key(claim.job_id)]
+            if self._holds(queue, claim):
+                del self._jobs[queue][queue.shard.tokens_key(claim.job_id)]
 
-    def _holds(self, pool: Pool, claim: Claim) -> bool:
-        job = self._jobs[pool].get(pool.shard.tokens_key(claim.job_id))
+    def _holds(self, queue: ShardQueue, claim: Claim) -> bool:
+        job = self._jobs[queue].get(queue.shard.tokens_key(claim.job_id))
         return job is not None and job.claim is claim
 
-    def _claims(self, pool: Pool) -> list[Claim]:
-        return [job.claim for job in self._jobs[pool].values()]
+    def _claims(self, queue: ShardQueue) -> list[Claim]:
+        return [job.claim for job in self._jobs[queue].values()]
 
     def _held(self) -> int:
         return sum(map(len, self._jobs.values()))

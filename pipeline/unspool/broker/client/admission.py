@@ -1,19 +1,21 @@
-"""Storing a request's jobs: all of them, or none."""
+"""Storing a request's jobs: all of them, or none.
+
+One small job is checked for room and stored in a single call. For a large job, or for several, room
+is asked for first. That way a refused request never sends its bodies, and never leaves half of its
+jobs behind.
+"""
 
 import asyncio
 import secrets
 from collections.abc import Sequence
-from typing import Any
 
 from unspool.broker.client.submission import Submission
-from unspool.broker.driver.node import Argument
 from unspool.broker.store import scripts
 from unspool.broker.store.deployment import Deployment
-from unspool.broker.store.settings import DEFAULTS
-from unspool.broker.store.shard import pool_for
+from unspool.broker.store.scripts import Refusal, Room
 from unspool_schemas import InvalidJob, JobConflict, QueueFull, UnspoolError
 from unspool_schemas.identity import request_digest
-from unspool_schemas.validation import decode_job
+from unspool_schemas.job import decode_job
 
 # A body that is on its way counts as used memory, so room for a larger one is asked for first.
 _SMALL_BODY_BYTES = 64 << 10
@@ -33,42 +35,48 @@ class Admission:
             await deployment.loss_check.before_submit(shard)
         await deployment.fix_layout()
         if len(submissions) == 1 and len(first.body) <= _SMALL_BODY_BYTES:
-            await self._store(first, self._room_for(submissions))
+            await self._store(first, is_admitted=False)
             return
         missing = [each for each in submissions if not await self._is_stored(each)]
         async with self._asking_first:
             # A request that is partly stored has been admitted, and must be able to finish.
             if len(missing) == len(submissions):
                 shard = deployment.shard_of(first.id)
-                if refusal := await shard.run(scripts.ADMIT, *self._room_for(submissions)):
+                if refusal := await scripts.admit(shard, self._room_for(submissions)):
                     raise _error_for(refusal, submissions)
             for each in missing:
-                await self._store(each, ())
+                await self._store(each, is_admitted=True)
 
     async def is_closed(self, lane: str) -> bool:
         """Whether memory is too short for even the smallest job, on any shard."""
-        question = self._question("", lane, 0, 0)
-        refusals = [await shard.run(scripts.ADMIT, *question) for shard in self._deployment.shards]
-        return any(refusal and refusal[0] == b"memory" for refusal in refusals)
+        shards = self._deployment.shards
+        nothing = Room(model="", lane=lane, jobs=0, size=0, shards=len(shards))
+        refusals = [await scripts.admit(shard, nothing) for shard in shards]
+        return any(refusal and refusal.cause == "memory" for refusal in refusals)
 
-    async def _store(self, submission: Submission, room: Sequence[Argument]) -> None:
-        job, shard = submission.job, self._deployment.shard_of(submission.id)
+    async def _store(self, submission: Submission, is_admitted: bool) -> None:
+        shard = self._deployment.shard_of(submission.id)
         while True:
             checksum_seed, body = secrets.randbits(32), submission.body
             if len(body) > _LARGE_BODY_BYTES:
                 staged, body = f"{shard.base}staged:{checksum_seed}:{submission.id}", b""
-                await shard.run(scripts.STAGE, staged)
+                await scripts.stage(shard, staged)
                 await shard.call("HSET", staged, "body", submission.body)
-            reply = await shard.run(
-                scripts.SUBMIT,
-                *(submission.id, body, submission.digest, submission.choice, checksum_seed),
-                *(job.model, pool_for(job.model), job.lane),
-                *(submission.timeout_ms, submission.bytes_to_reserve, *room),
-                low_priority=True,
+            outcome = await scripts.submit(
+                shard,
+                submission.id,
+                body,
+                digest=submission.digest,
+                choice=submission.choice,
+                checksum_seed=checksum_seed,
+                timeout=submission.timeout,
+                bytes_to_reserve=submission.bytes_to_reserve,
+                room=self._room_for([submission]),
+                is_admitted=is_admitted,
             )
-            if reply[0] not in (b"accepted", b"taken", b"unstaged"):
-                raise _error_for(reply, [submission])
-            if reply[0] == b"accepted" or await self._is_stored(submission):
+            if isinstance(outcome, Refusal):
+                raise _error_for(outcome, [submission])
+            if outcome == "accepted" or await self._is_stored(submission):
                 return
 
     async def _is_stored(self, submission: Submission) -> bool:
@@ -89,14 +97,9 @@ class Admission:
             )
         return True
 
-    def _room_for(self, submissions: Sequence[Submission]) -> list[Argument]:
-        job = submissions[0].job
-        return self._question(job.model, job.lane, len(submissions), _bytes_of(submissions))
-
-    def _question(self, model: str, lane: str, jobs: int, size: int) -> list[Argument]:
-        """The arguments of `refusal` in room.lua."""
-        limits = [getattr(DEFAULTS, f"max_{each}_{lane}") for each in ("queued", "memory_percent")]
-        return [pool_for(model), lane, jobs, size, len(self._deployment.shards), *limits]
+    def _room_for(self, submissions: Sequence[Submission]) -> Room:
+        job, shards = submissions[0].job, len(self._deployment.shards)
+        return Room(job.model, job.lane, len(submissions), _bytes_of(submissions), shards)
 
 
 def _is_same_request(body: bytes, submission: Submission) -> bool:
@@ -112,21 +115,21 @@ def _bytes_of(submissions: Sequence[Submission]) -> int:
     return reserved + sum(each.bytes_at_start for each in submissions)
 
 
-def _error_for(refusal: list[Any], submissions: Sequence[Submission]) -> UnspoolError:
-    kind, limit = refusal
+def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolError:
+    cause, limit = refusal
     job, count = submissions[0].job, len(submissions)
-    if kind == b"too_large":
+    if cause == "too_large":
         return InvalidJob(
             f"This request can never fit: it needs {_bytes_of(submissions):,} bytes in Redis, and "
             f"the {job.lane} lane has room for {limit:,} when it is empty. Shorten the messages"
             f"{', lower `n`,' if count > 1 else ''} or raise Redis's maxmemory."
         )
-    if kind == b"too_many":
+    if cause == "too_many":
         return InvalidJob(
             f"This request can never fit: `n` is {count}, and the {job.lane} queue holds {limit:,} "
             "jobs. Lower `n`, or raise the limit with `unspool config`."
         )
-    if kind == b"queue":
+    if cause == "queue":
         return QueueFull(
             f"The {job.lane} queue of {job.model!r} is at its limit of {limit:,} jobs. "
             "Try again later, add generators, or raise the limit with `unspool config`."

@@ -1,32 +1,50 @@
-"""Telling someone who waits on a job that no worker is there to do it."""
+"""Everything that a producer or a consumer needs of one deployment, wired together."""
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from time import monotonic
 
+from unspool.broker.client.events import Events
+from unspool.broker.client.jobs import Jobs
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Unavailable
 
 log = logging.getLogger("unspool")
 
-_INTERVAL = 10.0  # between two looks for one model's workers
+_WARNING_INTERVAL = 10.0  # seconds between two checks for one model's workers
 
 
-class Vacancies:
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
+class Connection:
+    """`Client`, the gateway, batch files and the commands all reach jobs through one of these.
+
+    With `warns`, a reader that has to wait is told in the log if no worker can serve its job.
+    """
+
+    def __init__(self, deployment: Deployment, *, warns: bool = True) -> None:
+        self.deployment = deployment
+        self.jobs = Jobs(deployment)
+        self.events = Events(self.jobs, on_wait=self.warn_if_unserved)
+        self._warns = warns
         self._checked_at: dict[str, float] = {}  # by model
 
-    async def warn(self, model: str, state: str) -> None:
+    async def aclose(self) -> None:
+        """End all reads. The deployment stays open, for its owner to close."""
+        await self.events.aclose()
+
+    async def warn_if_unserved(self, model: str, state: str) -> None:
         """Log a warning if a job of this model, in this state, lacks a generator or a parser."""
-        now = monotonic()
-        if model in self._checked_at and now - self._checked_at[model] < _INTERVAL:
+        if not self._warns:
             return
-        recent = {name: at for name, at in self._checked_at.items() if now - at < _INTERVAL}
+        now = monotonic()
+        if model in self._checked_at and now - self._checked_at[model] < _WARNING_INTERVAL:
+            return
+        recent = {name: at for name, at in self._checked_at.items() if now - at < _WARNING_INTERVAL}
         self._checked_at = recent | {model: now}
         try:
             async with asyncio.timeout(1):  # the list is on the first shard, and the job may not be
-                workers = await self._deployment.workers()
+                workers = await self.deployment.workers()
         except (TimeoutError, Unavailable):
             return
         served = sorted({worker.model for worker in workers if worker.role == "generator"})
@@ -38,3 +56,13 @@ class Vacancies:
             )
         if not any(worker.role == "parser" for worker in workers):
             log.warning("No parser is alive, so no events will come. Start one: unspool parser")
+
+
+@asynccontextmanager
+async def connected(url: str | None, prefix: str | None) -> AsyncIterator[Connection]:
+    """A connection with a deployment of its own. It leaves the number of shards open."""
+    async with (
+        aclosing(await Deployment.connect(url, prefix, shards=None)) as deployment,
+        aclosing(Connection(deployment)) as connection,
+    ):
+        yield connection

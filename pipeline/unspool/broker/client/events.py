@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from unspool.broker.client.following import Follower, stream_lost
 from unspool.broker.client.jobs import Jobs
 from unspool.broker.store import scripts
-from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import (
     PAGE,
@@ -27,10 +26,8 @@ _CURSOR = re.compile(r"([1-9]\d{0,11})-(\d{1,9})-(\d{1,10})", re.ASCII)
 class Events:
     """`on_wait` is told the model and state of a job that a reader has to wait for."""
 
-    def __init__(
-        self, deployment: Deployment, on_wait: Callable[[str, str], Awaitable[None]]
-    ) -> None:
-        self._jobs = Jobs(deployment)
+    def __init__(self, jobs: Jobs, on_wait: Callable[[str, str], Awaitable[None]]) -> None:
+        self._jobs = jobs
         self._followers: dict[Shard, Follower] = {}
         self._on_wait = on_wait
 
@@ -44,14 +41,14 @@ class Events:
             if position:
                 raise stream_lost(job_id) from None
             raise
-        chain, is_behind = StreamPosition(checksum_seed), len(entries) == PAGE
+        read_to, is_behind = StreamPosition(checksum_seed), len(entries) == PAGE
         if position:
             if not entries or (position_of(entries[0]), int(entries[0][1][1])) != (
                 position,
                 checksum,
             ):
                 raise stream_lost(job_id)
-            chain, entry = StreamPosition(checksum, position), entries.pop(0)
+            read_to, entry = StreamPosition(checksum, position), entries.pop(0)
             for number, event in enumerate(decode_events(entry[1][3])):
                 if event is not None and number > index:
                     yield f"{position}-{number}-{checksum}", event
@@ -60,18 +57,18 @@ class Events:
         while True:
             for entry in entries:
                 try:
-                    events = decode_events(chain.follow(entry))
+                    events = decode_events(read_to.follow(entry))
                 except StreamLost:
                     raise stream_lost(job_id) from None
                 for number, event in enumerate(events):
                     if event is not None:
-                        yield f"{chain.position}-{number}-{chain.checksum}", event
+                        yield f"{read_to.position}-{number}-{read_to.checksum}", event
             if entries and is_last(entries[-1]):
                 return
             if is_behind:  # catch up alone, rather than hold back others on the same job
-                entries = await read_page(shard.link, shard.events_key(job_id), chain.position)
+                entries = await read_page(shard.link, shard.events_key(job_id), read_to.position)
             else:
-                entries = await follower.next_entries(job_id, checksum_seed, chain)
+                entries = await follower.next_entries(job_id, checksum_seed, read_to)
             is_behind = len(entries) == PAGE
 
     async def result(self, job_id: str) -> Result:
@@ -95,10 +92,10 @@ class Events:
 
     def _follower_of(self, shard: Shard) -> Follower:
         if shard not in self._followers:
-            self._followers[shard] = Follower(shard, self._look_into)
+            self._followers[shard] = Follower(shard, self._check_on_one)
         return self._followers[shard]
 
-    async def _look_into(self, idle_jobs: list[str]) -> None:
+    async def _check_on_one(self, idle_jobs: list[str]) -> None:
         """One is enough: over time, chance finds every model that has lost its generators."""
         job_id = random.choice(idle_jobs)
         shard = self._jobs.shard_of(job_id)
@@ -107,13 +104,13 @@ class Events:
             await self._on_wait(model.decode(), state.decode())
 
     async def _open(self, job_id: str, first: int, count: int) -> tuple[int, list[Entry]]:
-        reply = await self._jobs.shard_of(job_id).run(scripts.OPEN, job_id, first, count)
-        if reply is None:
+        shard = self._jobs.shard_of(job_id)
+        opened = await scripts.open_events(shard, job_id, first=first, count=count)
+        if opened is None:
             raise await self._jobs.why_missing(job_id)
-        checksum_seed, state, model, entries = reply
-        if not entries:
-            await self._on_wait(model.decode(), state.decode())
-        return int(checksum_seed), entries
+        if not opened.entries:
+            await self._on_wait(opened.model, opened.state)
+        return opened.checksum_seed, opened.entries
 
 
 def _parse_cursor(cursor: str) -> tuple[int, int, int]:

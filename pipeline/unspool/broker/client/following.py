@@ -24,7 +24,7 @@ _PROBES_PER_CALL = 1000
 class _Waiter:
     job_id: str
     checksum_seed: int
-    chain: StreamPosition
+    read_to: StreamPosition
     after: int
     entries: asyncio.Future[list[Entry]]
     is_idle: bool = False
@@ -43,10 +43,10 @@ class Follower:
         self._wakers: set[asyncio.Task[None]] = set()
 
     def next_entries(
-        self, job_id: str, checksum_seed: int, chain: StreamPosition
+        self, job_id: str, checksum_seed: int, read_to: StreamPosition
     ) -> asyncio.Future[list[Entry]]:
-        """The job's entries after `chain`, once there are any."""
-        return self._wait(job_id, checksum_seed, chain, chain.position)
+        """The job's entries after `read_to`, once there are any."""
+        return self._wait(job_id, checksum_seed, read_to, read_to.position)
 
     async def wait_for_end(self, job_id: str, checksum_seed: int) -> None:
         await self._wait(job_id, checksum_seed, StreamPosition(checksum_seed), END)
@@ -59,10 +59,10 @@ class Follower:
         self._fail_all(Unavailable("This client has been closed."))
 
     def _wait(
-        self, job_id: str, checksum_seed: int, chain: StreamPosition, after: int
+        self, job_id: str, checksum_seed: int, read_to: StreamPosition, after: int
     ) -> asyncio.Future[list[Entry]]:
         waiter = _Waiter(
-            job_id, checksum_seed, chain, after, asyncio.get_running_loop().create_future()
+            job_id, checksum_seed, read_to, after, asyncio.get_running_loop().create_future()
         )
         self._waiters.setdefault(self._shard.events_key(job_id), []).append(waiter)
         if self._loop is None or self._loop.done():
@@ -76,7 +76,7 @@ class Follower:
 
     async def _wake(self) -> None:
         with suppress(Unavailable):  # then the read fails or returns by itself
-            await self._shard.run(scripts.WAKE, self._reader.wakeup_key, retry_for=0)
+            await scripts.wake(self._shard, self._reader.wakeup_key)
 
     async def _follow(self) -> None:
         probe_at = monotonic() + _PROBE_INTERVAL
@@ -124,8 +124,8 @@ class Follower:
                 waiter.is_idle = True
         for start in range(0, len(idle), _PROBES_PER_CALL):
             some = idle[start : start + _PROBES_PER_CALL]
-            places = [(w.job_id, w.checksum_seed, w.chain.position, w.chain.checksum) for w in some]
-            for index in await self._shard.run(scripts.PROBE, *(a for p in places for a in p)):
+            readers = [(w.job_id, w.checksum_seed, w.read_to) for w in some]
+            for index in await scripts.probe(self._shard, readers):
                 if not some[index].entries.done():
                     some[index].entries.set_exception(stream_lost(some[index].job_id))
         if idle:

@@ -14,9 +14,10 @@ from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import StreamPosition, read_all
 from unspool_schemas import Job, JobConflict, JobNotFound, Result
+from unspool_schemas.job import decode_job
 from unspool_schemas.results import JobState
 from unspool_schemas.tokens import TokenRecord, decode_record
-from unspool_schemas.validation import checked_job, decode_job, is_job_id
+from unspool_schemas.validation import is_job_id
 
 
 def not_found(job_id: str) -> JobNotFound:
@@ -36,7 +37,8 @@ class Jobs:
         return self._deployment.shard_of(job_id)
 
     async def submit(self, job: Job) -> str:
-        submission = Submission.of(checked_job(job))
+        """`job` must be valid already: from `checked_job` or `Job.from_openai`."""
+        submission = Submission.of(job)
         await self.submit_all([submission])
         return submission.id
 
@@ -46,20 +48,20 @@ class Jobs:
 
     async def cancel(self, job_id: str) -> bool:
         """The first of a request's choices has the request's id, and so stands for them all."""
-        has_ended_it, choice = await self._cancel(job_id, "")
-        if has_ended_it is None:
+        first = await self._cancel(job_id, only_choice="")
+        if first is None:
             raise await self.why_missing(job_id)
-        index, _, count = choice.partition("/")
+        index, _, count = first.choice.partition("/")
         others = range(1, int(count)) if index == "0" else ()
         replies = await asyncio.gather(
             *(self._cancel(choice_id(job_id, other), f"{other}/{count}") for other in others)
         )
-        return bool(has_ended_it) or any(has_ended for has_ended, _ in replies)
+        return any(reply and reply.has_ended_job for reply in (first, *replies))
 
-    async def _cancel(self, job_id: str, only_choice: str) -> tuple[int | None, str]:
-        request = secrets.token_hex(8)
-        reply = await self.shard_of(job_id).run(scripts.CANCEL, job_id, request, only_choice)
-        return (reply[0], reply[1].decode()) if reply else (None, "")
+    async def _cancel(self, job_id: str, only_choice: str) -> scripts.Cancellation | None:
+        request = secrets.token_hex(8)  # so that a retry can tell that its first try ended the job
+        shard = self.shard_of(job_id)
+        return await scripts.cancel(shard, job_id, request=request, only_choice=only_choice)
 
     async def why_missing(self, job_id: str) -> JobNotFound:
         shard = self.shard_of(job_id)
@@ -71,7 +73,7 @@ class Jobs:
         )
 
     async def delete(self, job_id: str) -> None:
-        if not await self.shard_of(job_id).run(scripts.DELETE, job_id):
+        if not await scripts.delete(self.shard_of(job_id), job_id):
             raise JobConflict(f"Job {job_id!r} has no result yet. Wait for that, or cancel it.")
 
     async def state(self, job_id: str) -> JobState:
@@ -95,10 +97,10 @@ class Jobs:
     async def watch_token(self, job_id: str) -> str:
         """A secret of this job alone. A later job with the same id gets another."""
         fresh = secrets.token_urlsafe(24)
-        token: bytes | None = await self.shard_of(job_id).run(scripts.WATCH_TOKEN, job_id, fresh)
+        token = await scripts.watch_token(self.shard_of(job_id), job_id, fresh=fresh)
         if token is None:
             raise not_found(job_id)  # whoever guesses at a token learns nothing more
-        return token.decode()
+        return token
 
     async def dead_letters(self) -> list[Result]:
         results = []

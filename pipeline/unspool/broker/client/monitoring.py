@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter
-from typing import Any
 from urllib.parse import unquote
 
 import msgspec
@@ -12,12 +11,12 @@ from unspool.broker.store import scripts
 from unspool.broker.store.deployment import Announcement, Deployment
 from unspool.broker.store.shard import Shard, pool_for
 from unspool_schemas import Unavailable
-from unspool_schemas.job import LANES
+from unspool_schemas.job_fields import LANES
 
 UNSERVED = "(unserved)"  # stands for the names that no generator has announced, as in lifecycle.lua
 
 _KEYS_PER_SCAN = 2000
-_MAX_STRAYS = 20
+_MAX_UNANNOUNCED = 20
 _TIME_TO_REPORT = 1.5  # seconds in which a live worker announces itself and renews its leases
 
 
@@ -51,7 +50,7 @@ class Monitor:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._admission = Admission(deployment)
-        self._strays: set[str] = set()  # models that have jobs, but were never announced
+        self._unannounced: set[str] = set()  # models that have jobs, but were never announced
 
     async def ping(self, retry_for: float, timeout: float) -> None:
         """Raise `Unavailable` unless Redis answers. `retry_for` is for errors, as in `Link`."""
@@ -66,7 +65,7 @@ class Monitor:
         """Just after Redis has stalled, live workers look dead. They get time to report first."""
         await self._deployment.look_for_layout()
         status = await self._snapshot()
-        if await self._deployment.shards[0].run(scripts.SILENCE):
+        if await scripts.silence(self._deployment.shards[0]):
             await asyncio.sleep(_TIME_TO_REPORT)
             status = await self._snapshot()
         return status
@@ -77,26 +76,24 @@ class Monitor:
         queues: dict[tuple[str, str], Queue] = {}
         lag, dead_letters, other_queued = ParserLag(), 0, 0
         for shard in self._deployment.shards:
-            pools, (elsewhere, (waiting, longest_wait, records), dead) = await self._census(
-                shard, known
-            )
-            other_queued += max(elsewhere, 0)
-            for model, lanes in pools.items():
-                for lane, queued, age, running in lanes:
-                    queue = queues.setdefault((model, lane.decode()), Queue(model, lane.decode()))
-                    queue.queued += queued
-                    queue.oldest_seconds = max(queue.oldest_seconds, age / 1000)
-                    queue.running += running
-            lag.waiting_jobs += waiting
-            lag.oldest_seconds = max(lag.oldest_seconds, longest_wait / 1000)
-            lag.unparsed_records += records
-            dead_letters += dead
+            census = await self._census(shard, known)
+            other_queued += max(census.other_jobs, 0)
+            for model, lanes in census.lanes.items():
+                for counts in lanes:
+                    queue = queues.setdefault((model, counts.lane), Queue(model, counts.lane))
+                    queue.queued += counts.queued
+                    queue.oldest_seconds = max(queue.oldest_seconds, counts.oldest_seconds)
+                    queue.running += counts.running
+            lag.waiting_jobs += census.unclaimed_by_parsers
+            lag.oldest_seconds = max(lag.oldest_seconds, census.longest_wait_for_a_parser)
+            lag.unparsed_records += census.unparsed_records
+            dead_letters += census.dead_letters
         for worker in workers:
             for lane, rate in worker.tokens_per_second.items():
                 if (worker.model, lane) in queues:
                     queues[worker.model, lane].tokens_per_second += rate
-        self._strays = {q.model for q in queues.values() if q.queued} - known
-        models = sorted(known | self._strays)
+        self._unannounced = {q.model for q in queues.values() if q.queued} - known
+        models = sorted(known | self._unannounced)
         shown = [queues[model, lane] for model in models for lane in LANES]
         closed: list[str] = [lane for lane in LANES if await self._admission.is_closed(lane)]
         return Status(shown, workers, lag, dead_letters, closed, other_queued)
@@ -112,16 +109,15 @@ class Monitor:
                 totals[name, label, model if model in known else UNSERVED] += int(value)
         return totals
 
-    async def _census(self, shard: Shard, known: set[str]) -> tuple[dict[str, Any], list[Any]]:
-        """Each model's lanes, and the rest of what census.lua returns."""
-        models = sorted(known | self._strays)
-        pools, *rest = await shard.run(scripts.CENSUS, *map(pool_for, models))
-        has_jobs_elsewhere, room = rest[0] > 0, _MAX_STRAYS - len(self._strays)
-        if has_jobs_elsewhere and room > 0:  # only then is it worth a walk through the keys
-            self._strays |= await _models_with_queues(shard, set(models), room)
-            models = sorted(known | self._strays)
-            pools, *rest = await shard.run(scripts.CENSUS, *map(pool_for, models))
-        return dict(zip(models, pools, strict=True)), rest
+    async def _census(self, shard: Shard, known: set[str]) -> scripts.Census:
+        models = known | self._unannounced
+        census = await scripts.census(shard, sorted(models))
+        room = _MAX_UNANNOUNCED - len(self._unannounced)
+        # Finding the models of other jobs takes a scan of all keys, so it is done only if needed.
+        if census.other_jobs > 0 and room > 0:
+            self._unannounced |= await _models_with_queues(shard, models, room)
+            census = await scripts.census(shard, sorted(known | self._unannounced))
+        return census
 
 
 async def _models_with_queues(shard: Shard, besides: set[str], at_most: int) -> set[str]:

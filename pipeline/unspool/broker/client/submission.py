@@ -35,8 +35,8 @@ class Submission:
         return cls(job.id or "job_" + secrets.token_hex(16), job, body, digest, f"{index}/{count}")
 
     @property
-    def timeout_ms(self) -> int:
-        return int((self.job.timeout or DEFAULT_TIMEOUT) * 1000)
+    def timeout(self) -> float:
+        return self.job.timeout or DEFAULT_TIMEOUT
 
     @property
     def bytes_at_start(self) -> int:

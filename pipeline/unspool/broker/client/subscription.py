@@ -3,12 +3,12 @@
 import asyncio
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
 import msgspec
 
 from unspool.broker.store import scripts
 from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.scripts import Delivered, Missed, NothingNew
 from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
 from unspool_schemas import Result, StreamLost, Unavailable
 from unspool_schemas.limits import MAX_NAME_LENGTH
@@ -16,6 +16,9 @@ from unspool_schemas.limits import MAX_NAME_LENGTH
 _LOOK_AGAIN_AFTER = 0.5  # results that come again do not wake a reader
 _LOOK_FOR_LAYOUT_AFTER = 0.1
 _IDS_IN_A_MESSAGE = 20
+
+
+_Reply = Delivered | Missed | NothingNew | None
 
 
 class Delivery:
@@ -38,10 +41,10 @@ class Subscription:
         self._shards: list[Shard] = []
         self._is_closed = False
         self._group = group
-        self._redeliver_after = int(redeliver_after * 1000)
+        self._redeliver_after = redeliver_after
         self._unacknowledged: dict[tuple[Shard, bytes], float] = {}  # since when; oldest first
         # Cancelling a command costs its connection, so both kinds outlive the call that began them.
-        self._asking: dict[Shard, asyncio.Task[Any]] = {}
+        self._asking: dict[Shard, asyncio.Task[_Reply]] = {}
         self._waiting: dict[Shard, asyncio.Task[None]] = {}
 
     async def next(self) -> Delivery:
@@ -51,17 +54,18 @@ class Subscription:
             quiet: dict[Shard, bytes] = {}
             late = 0
             for shard in self._shards:
-                kind, *reply = await self._ask(shard)
-                late += kind == b"late"
-                if kind == b"result":
-                    receipt = (shard, reply[0])
-                    self._hold(receipt)
-                    return Delivery(msgspec.json.decode(reply[1], type=Result), self, receipt)
-                if kind == b"missed":
-                    await shard.run(scripts.ACKNOWLEDGE, self._group, "accept", reply[0])
-                    raise _missed(self._group, int(reply[0]), [id.decode() for id in reply[1]])
-                if kind == b"wait":
-                    quiet[shard] = reply[0]
+                if not await self._has_replied(shard):
+                    late += 1
+                    continue
+                match self._asking.pop(shard).result():
+                    case Delivered(reference, data):
+                        self._hold(receipt := (shard, reference))
+                        return Delivery(msgspec.json.decode(data, type=Result), self, receipt)
+                    case Missed(total, job_ids):
+                        await scripts.clear_missed(shard, self._group, total)
+                        raise _missed(self._group, total, job_ids)
+                    case NothingNew(last_reference):
+                        quiet[shard] = last_reference
             if late == len(self._shards):
                 await asyncio.wait(self._asking.values(), return_when=asyncio.FIRST_COMPLETED)
             elif len(quiet) + late == len(self._shards):
@@ -79,7 +83,7 @@ class Subscription:
         """After `redeliver_after`, a result is the group's again, and need not be returned."""
         held, now = self._unacknowledged, monotonic()
         held.pop(receipt, None)
-        while held and now - next(iter(held.values())) > self._redeliver_after / 1000:
+        while held and now - next(iter(held.values())) > self._redeliver_after:
             del held[next(iter(held))]
         held[receipt] = now
 
@@ -90,15 +94,16 @@ class Subscription:
         reads = [self._waiting[shard] for shard in last_references]
         await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _ask(self, shard: Shard) -> Any:
+    async def _has_replied(self, shard: Shard) -> bool:
+        """Ask the shard for a result, unless an earlier call is still under way."""
         if shard not in self._asking:
-            call = shard.run(scripts.DELIVER, self._group, self._redeliver_after)
+            call = scripts.deliver(shard, self._group, redeliver_after=self._redeliver_after)
             self._asking[shard] = asyncio.create_task(call)
             await asyncio.wait([self._asking[shard]], timeout=SLOW_SHARD_WAIT)
-        return self._asking.pop(shard).result() if self._asking[shard].done() else [b"late"]
+        return self._asking[shard].done()
 
     async def acknowledge(self, receipt: tuple[Shard, bytes]) -> None:
-        await receipt[0].run(scripts.ACKNOWLEDGE, self._group, "ack", receipt[1])
+        await scripts.acknowledge(receipt[0], self._group, receipt[1])
         self._unacknowledged.pop(receipt, None)
 
     async def aclose(self) -> None:
@@ -111,7 +116,7 @@ class Subscription:
         with suppress(Unavailable):  # then they get it after `redeliver_after`
             while self._unacknowledged:
                 (shard, reference), _ = self._unacknowledged.popitem()
-                await shard.run(scripts.ACKNOWLEDGE, self._group, "return", reference, retry_for=0)
+                await scripts.redeliver(shard, self._group, reference)
 
 
 async def _wait_for_result(shard: Shard, last: bytes) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,9 +14,9 @@ from typing import Any
 from redis import exceptions
 
 from unspool.broker.driver.node import Argument
-from unspool.broker.driver.servers import local_url, servers_at
+from unspool.broker.driver.script import Script
+from unspool.broker.driver.servers import OneServer, local_url, servers_at
 from unspool.broker.driver.urls import without_password
-from unspool.broker.store.scripts import Script
 from unspool_schemas import Unavailable
 
 log = logging.getLogger("unspool")
@@ -41,22 +42,16 @@ class CommandRefused(Unavailable):
 
 
 @dataclass(slots=True, eq=False)
-class _Line:
+class _Gate:
     """Where one shard's commands wait their turn, so that waiting is not taken for an outage."""
 
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_COMMANDS_AT_ONCE))
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_COMMANDS_AT_ONCE))
     # A burst of submissions waits here first, so that it never stands ahead of open streams' reads.
-    bursts: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_COMMANDS_AT_ONCE))
+    low_priority_slots: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_COMMANDS_AT_ONCE)
+    )
     answered_at: float = 0
     failed_at: float = 0
-
-
-@dataclass(frozen=True)
-class ServerFacts:
-    """What the first server to answer said of itself."""
-
-    started_at: float = -float("inf")  # on the `monotonic` clock
-    wakes_with_one: bool = False  # before 7.2, a woken XREAD brings only the stream that woke it
 
 
 class Link:
@@ -65,20 +60,26 @@ class Link:
     def __init__(self, url: str, retry_for: float) -> None:
         self.address = without_password(url)
         self.retry_for = retry_for
-        self.server = ServerFacts()
+        self.server_started_at = -float("inf")  # on the `monotonic` clock, once it is known
         self._servers = servers_at(url)
-        self._lines = defaultdict[str, _Line](_Line)
-        self._down: set[_Line] = set()
+        self.is_one_server = isinstance(self._servers, OneServer)
+        self._gates = defaultdict[str, _Gate](_Gate)
+        self._down: set[_Gate] = set()
         self._is_closed = False
 
     async def run(
         self,
         script: Script,
         key: str,
-        *arguments: Argument,
+        /,
+        rows: Sequence[Argument] = (),
+        *,
         retry_for: float | None = None,
         low_priority: bool = False,
+        **named: Argument,
     ) -> Any:
+        """Run a script with `key` as its KEYS[1], and return its raw reply."""
+        arguments = script.argv(named, rows)
         call = partial(self.call, key, retry_for=retry_for, low_priority=low_priority)
         try:
             return await call("EVALSHA", script.sha, 1, key, *arguments)
@@ -94,7 +95,7 @@ class Link:
         low_priority: bool = False,
     ) -> Any:
         """Send a command to the server that holds `key`, and return its raw reply."""
-        line = self._lines[key.partition("}")[0]]
+        gate = self._gates[key.partition("}")[0]]
         give_up_at, backoff = (
             monotonic() + (self.retry_for if retry_for is None else retry_for),
             0.01,
@@ -105,12 +106,15 @@ class Link:
                     reply = await self._send(key, command, blocks_for)
                 else:
                     queued_at = monotonic()
-                    async with line.bursts if low_priority else nullcontext(), line.turns:
-                        give_up_at += max(line.answered_at - queued_at, 0)
-                        if line.failed_at > max(line.answered_at, queued_at, give_up_at):
+                    async with (
+                        gate.low_priority_slots if low_priority else nullcontext(),
+                        gate.slots,
+                    ):
+                        give_up_at += max(gate.answered_at - queued_at, 0)
+                        if gate.failed_at > max(gate.answered_at, queued_at, give_up_at):
                             raise TimeoutError  # those ahead have waited for all of us
                         reply = await self._send(key, command, 0)
-                        line.answered_at = monotonic()
+                        gate.answered_at = monotonic()
             except exceptions.NoScriptError:
                 raise
             except (exceptions.RedisError, OSError) as error:
@@ -118,19 +122,19 @@ class Link:
                     is_reply = isinstance(error, exceptions.ResponseError)
                     kind = CommandRefused if is_reply else Unavailable
                     raise kind(f"Redis at {self.address} refused: {error}") from error
-                line.failed_at = monotonic()
+                gate.failed_at = monotonic()
                 why = str(error) or "no answer"
                 if monotonic() >= give_up_at:
                     raise Unavailable(
                         f"Cannot reach Redis at {self.address} ({why}). {_cure(self.address)}"
                     ) from error
                 if backoff > 0.02:
-                    self._note_down(line, why)
+                    self._note_down(gate, why)
                 await asyncio.sleep(backoff * random.uniform(0.5, 1))
                 backoff = min(2 * backoff, _MAX_BACKOFF)
             else:
-                if line in self._down:
-                    self._note_back(line)
+                if gate in self._down:
+                    self._note_back(gate)
                 return reply
         raise Unavailable("This client has been closed.")
 
@@ -142,13 +146,13 @@ class Link:
         self._is_closed = True
         await self._servers.aclose()
 
-    def _note_down(self, line: _Line, why: str) -> None:
+    def _note_down(self, gate: _Gate, why: str) -> None:
         if not self._down:
             log.warning("Cannot reach Redis at %s (%s). Retrying.", self.address, why)
-        self._down.add(line)
+        self._down.add(gate)
 
-    def _note_back(self, line: _Line) -> None:
-        self._down.remove(line)
+    def _note_back(self, gate: _Gate) -> None:
+        self._down.remove(gate)
         if not self._down:
             log.warning("Redis at %s is back.", self.address)
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from time import monotonic
 
-from unspool.broker.driver.link import CommandRefused, Link, ServerFacts
+from unspool.broker.driver.link import CommandRefused, Link
 
 _NEEDED_FIELDS = ("aof_enabled", "maxmemory_policy", "maxmemory", "used_memory")
 
@@ -32,9 +32,15 @@ class ServerInfo:
     def missing_fields(self) -> list[str]:
         return [name for name in _NEEDED_FIELDS if name not in self.fields]
 
-    def facts(self) -> ServerFacts:
-        uptime = float(self.fields.get("uptime_in_seconds", "inf"))
-        return ServerFacts(monotonic() - uptime - 1, wakes_with_one=self.version < (7, 2))
+    @property
+    def mode(self) -> str:
+        """One of standalone, cluster and sentinel. Valkey has a name of its own for the field."""
+        return self.fields.get("redis_mode") or self.fields.get("server_mode", "standalone")
+
+    @property
+    def started_at(self) -> float:
+        """On the `monotonic` clock. It can be up to a second early."""
+        return monotonic() - float(self.fields.get("uptime_in_seconds", "inf")) - 1
 
     def risk_of_loss(self) -> str | None:
         """How this server can lose accepted jobs, with the cure."""

@@ -1,14 +1,13 @@
 """From a URL to the Redis server that holds a key."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any, Protocol
 
 from platformdirs import user_data_path
 
 from unspool.broker.driver.cluster import Cluster
-from unspool.broker.driver.node import Argument, Misconfigured, Node
+from unspool.broker.driver.node import Argument, Node
 from unspool.broker.driver.sentinel import Sentinels
 from unspool.broker.driver.urls import RedisUrl, read_url, without_password
 from unspool_schemas import Unavailable
@@ -28,11 +27,7 @@ class OneServer:
         self._node = Node(url.options, *url.addresses)
 
     async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
-        reply = await self._node.execute(*command)
-        # INFO is every deployment's first command.
-        if command[0] == "INFO" and (mode := re.search(r"_mode:(cluster|sentinel)", str(reply))):
-            raise Misconfigured(f"it runs in {mode[1]} mode. Use a redis+{mode[1]}:// URL.")
-        return reply
+        return await self._node.execute(*command)
 
     def key_on_each_primary(self) -> list[str]:
         return ["any"]

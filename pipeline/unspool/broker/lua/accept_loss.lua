@@ -1,2 +1,3 @@
--- Note that the operator accepts a lossy Redis, for ARGV[1] milliseconds. KEYS[1] is the note's key.
-redis.call('SET', KEYS[1], 1, 'PX', ARGV[1])
+-- Record that the operator accepts a lossy Redis, for `ttl` milliseconds. KEYS[1] is the record's key.
+local ttl = unpack(ARGV)
+redis.call('SET', KEYS[1], 1, 'PX', ttl)

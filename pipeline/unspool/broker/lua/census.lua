@@ -1,4 +1,4 @@
--- Count the jobs in the pools that ARGV names. Changes nothing.
+-- Count the jobs in the pools that the rows name. Changes nothing.
 -- Returns {{lane...} for each pool, jobs in no such pool, parser lag, dead letters}, where a lane
 -- is {name, queued, the oldest one's age in ms, running}.
 

@@ -1,14 +1,14 @@
--- Lease waiting jobs to a worker. Returns {now, streak, {job...}, standing}.
-local role, pool, worker, fence = ARGV[1], base .. ARGV[2], ARGV[3], ARGV[4]
-local lease, free, preemptible, streak = ARGV[5] + 0, ARGV[6] + 0, ARGV[7] + 0, ARGV[8] + 0
-local reap_up_to, takes_suspect = math.min(ARGV[9] + 0, now), ARGV[10] == '1'
-local held, slots, shard, shards = ARGV[11] + 0, ARGV[12] + 0, ARGV[13] + 0, ARGV[14] + 0
-local away_after, preempt_after = ARGV[15] + 0, ARGV[16] + 0
-
-local BATCH_TURN = 10 -- while both lanes wait, every tenth start is a batch job's
+-- Lease waiting jobs to a worker. Returns {now, streak, {job...}, backlog}.
+local role, pool, worker, fence, lease, free, preemptible, streak, requeue_up_to, takes_suspect,
+  held, slots, shard_index, shards, away_after, preempt_after = unpack(ARGV)
+pool, takes_suspect, requeue_up_to = base .. pool, takes_suspect == '1', math.min(requeue_up_to + 0, now)
+lease, free, preemptible, streak = lease + 0, free + 0, preemptible + 0, streak + 0
+held, slots, shard_index, shards = held + 0, slots + 0, shard_index + 0, shards + 0
+away_after, preempt_after = away_after + 0, preempt_after + 0
+local BATCH_SHARE_EVERY = 10 -- while both lanes wait, every tenth start is a batch job's
 local DEFER_FOR = 100 -- ms that a job waits for a less loaded worker, before any may take it
 local LOAD_SLACK = 1.05
-local ROLL_TTL = 2000 -- ms; workers call at least five times as often
+local REGISTRY_TTL = 2000 -- ms; workers call at least five times as often
 local MAX_BYTES = 16 * 2 ^ 20 -- of all the jobs in one claim
 local MAX_PASSED_BYTES = 2 ^ 18 -- of one job
 local MEMO_GRACE = 120000 -- ms; longer than a worker waits for Redis
@@ -17,16 +17,16 @@ local leases, loads = pool .. ':leases', pool .. ':roll:loads'
 
 -- Lay the live workers, in the order of their names, along the same line as the shards. A worker's
 -- home is the shards that its stretch overlaps. Each shard keeps its own roll, and needs no other.
-local function call_the_roll()
+local function register_worker()
   local expiries, names = pool .. ':roll:expiries', pool .. ':roll:names'
   for _, gone in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, now)) do
     for _, set in ipairs({ expiries, names, loads }) do redis.call('ZREM', set, gone) end
   end
-  redis.call('ZADD', expiries, now + math.min(lease, ROLL_TTL), worker)
+  redis.call('ZADD', expiries, now + math.min(lease, REGISTRY_TTL), worker)
   redis.call('ZADD', names, 0, worker)
-  for _, set in ipairs({ expiries, names, loads }) do redis.call('PEXPIRE', set, ROLL_TTL) end
+  for _, set in ipairs({ expiries, names, loads }) do redis.call('PEXPIRE', set, REGISTRY_TTL) end
   local rank, workers = redis.call('ZRANK', names, worker), redis.call('ZCARD', names)
-  return rank * shards < (shard + 1) * workers and shard * workers < (rank + 1) * shards
+  return rank * shards < (shard_index + 1) * workers and shard_index * workers < (rank + 1) * shards
 end
 
 -- How many new jobs the worker may take, before a peer at home here is clearly less loaded.
@@ -50,7 +50,7 @@ local function most_pressing()
   return 0, 0
 end
 
-local is_home, has_deferred = call_the_roll(), false
+local is_home, has_deferred = register_worker(), false
 
 local function is_on_last_try(id)
   return tonumber(redis.call('HGET', job_key(id), role .. '_strikes') or 0) >= MAX_STRIKES - 1
@@ -59,16 +59,18 @@ end
 local function describe(taken)
   local jobs = {}
   for _, item in ipairs(taken) do
-    local id, has_turn = item[1], item[2]
+    local id, is_batch_share = item[1], item[2]
     if holds(role, id, fence) then
-      local job, note = job_key(id), role == 'parser' and 'parser_verdict' or 'plan'
+      local job = job_key(id)
       -- A script is slow to pass megabytes, so the worker fetches those itself. No field is ''.
-      local size = redis.call('HSTRLEN', job, 'body') + redis.call('HSTRLEN', job, note)
+      local size = redis.call('HSTRLEN', job, 'body')
+      if role == 'generator' then size = size + redis.call('HSTRLEN', job, 'plan') end
       local is_small = size <= MAX_PASSED_BYTES
       local fields = redis.call('HMGET', job, is_small and 'body' or '', 'seed', 'lane',
-        role .. '_suspect', is_small and note or '')
+        role .. '_suspect', is_small and role == 'generator' and 'plan' or '',
+        role == 'parser' and 'parser_verdict' or '')
       local written = redis.call('XLEN', stream_of(role, id))
-      jobs[#jobs + 1] = { id, has_turn, is_on_last_try(id) and 1 or 0, written, unpack(fields) }
+      jobs[#jobs + 1] = { id, is_batch_share, is_on_last_try(id) and 1 or 0, written, unpack(fields) }
       redis.call('ZADD', leases, now + lease, id)
     end
   end
@@ -92,7 +94,7 @@ local function drop_if_gone(set, id)
   return redis.call('ZREM', set, id)
 end
 
-for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, reap_up_to, 'LIMIT', 0, 1000)) do
+for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, requeue_up_to, 'LIMIT', 0, 1000)) do
   if not drop_if_gone(leases, id) then
     local was_held = redis.call('HEXISTS', job_key(id), role .. '_fence') == 1
     give_up(role, id, was_held and 'let its lease run out')
@@ -100,16 +102,16 @@ for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, reap_up_to, 'LIMIT', 
 end
 
 redis.call('ZREM', loads, worker)
-local share, patience = 0, away_after
-if is_home then share, patience = fair_share(), DEFER_FOR end
+local share, min_wait = 0, away_after
+if is_home then share, min_wait = fair_share(), DEFER_FOR end
 
 local taken, bytes = {}, 0
-local function take(queue, latest_order, has_turn)
+local function take(queue, latest_order, is_batch_share)
   local set = pool .. ':' .. queue
   local id = redis.call('ZRANGEBYSCORE', set, 0, latest_order or '+inf', 'LIMIT', 0, 1)[1]
   if not id or bytes > MAX_BYTES then return false end
-  if drop_if_gone(set, id) then return take(queue, latest_order, has_turn) end
-  if #taken >= share and queue ~= 'suspects' and waited(id) < patience then
+  if drop_if_gone(set, id) then return take(queue, latest_order, is_batch_share) end
+  if #taken >= share and queue ~= 'suspects' and waited(id) < min_wait then
     has_deferred = is_home
     return false
   end
@@ -123,14 +125,14 @@ local function take(queue, latest_order, has_turn)
     redis.call('HINCRBY', job, 'attempts', 1)
   end
   bytes = bytes + redis.call('HSTRLEN', job, 'body')
-  taken[#taken + 1] = { id, has_turn and 1 or 0 }
+  taken[#taken + 1] = { id, is_batch_share and 1 or 0 }
   return true
 end
 
 -- `streak` counts the interactive starts that kept a batch job waiting. Only a turn resets it,
 -- since a batch job that starts without one may be pre-empted before its first token.
 local function take_next()
-  if streak >= BATCH_TURN - 1 and take('batch', nil, true) then
+  if streak >= BATCH_SHARE_EVERY - 1 and take('batch', nil, true) then
     streak = 0
     return true
   end
@@ -149,7 +151,7 @@ end
 
 if is_home and free > 0 then
   redis.call('ZADD', loads, (held + #taken) / slots, worker)
-  redis.call('PEXPIRE', loads, ROLL_TTL)
+  redis.call('PEXPIRE', loads, REGISTRY_TTL)
 end
 if #taken > 0 then
   memo = cmsgpack.pack({ fence = fence, streak = streak, taken = taken })

@@ -1,2 +1,3 @@
--- Store settings, given as names and values. A full Redis would refuse a plain HSET.
-redis.call('HSET', base .. 'settings', unpack(ARGV))
+-- Store one setting. This is a script because a full Redis would refuse a plain HSET.
+local name, value = unpack(ARGV)
+redis.call('HSET', base .. 'settings', name, value)

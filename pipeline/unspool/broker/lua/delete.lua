@@ -1,5 +1,5 @@
 -- Remove an ended job. Returns 0 if it has no result yet, and otherwise 1.
-local id = ARGV[1]
+local id = unpack(ARGV)
 
 local seed, reference = unpack(redis.call('HMGET', job_key(id), 'seed', 'reference'))
 if not seed then return 1 end

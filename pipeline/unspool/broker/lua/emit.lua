@@ -1,6 +1,7 @@
 -- Append events for many jobs. Returns the indexes of the entries that were refused.
 -- Beside a terminal event stand a summary of the job and its result; otherwise both are empty.
-local retention = { interactive = ARGV[1], batch = ARGV[2] }
+local retention_interactive, retention_batch = unpack(ARGV, 1, 2)
+local retention = { interactive = retention_interactive, batch = retention_batch }
 
 local function with_timings(result, id)
   local attempts, submitted, started, first_token, ended = unpack(redis.call(

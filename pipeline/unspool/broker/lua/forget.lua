@@ -1,5 +1,5 @@
 -- Remove a model's name, and its counters, whose fields end with that name.
-local model = ARGV[1]
+local model = unpack(ARGV)
 
 redis.call('SREM', base .. 'models', model)
 for _, field in ipairs(redis.call('HKEYS', base .. 'counters')) do

@@ -1,5 +1,5 @@
 -- Append token records for many jobs. Returns the indexes of those that were refused.
--- `extra` is the job's plan beside its opening, 'last' beside its closing, and otherwise empty.
+-- `plan` is empty except beside an opening, and `last` except beside a closing.
 
 local function note_first_token(id)
   redis.call('HSET', job_key(id), 'first_token', now)
@@ -10,14 +10,14 @@ local function note_first_token(id)
   count(id, waited, 'first_token_ms', lane)
 end
 
-return for_each_job(1, 6, function(id, fence, position, sum, data, extra)
+return for_each_job(1, 7, function(id, fence, position, sum, data, plan, last)
   local allowed = may_write('generator', id, fence, tonumber(position))
   if not allowed then return allowed end
-  append(tokens_key(id), position, extra == 'last', sum, data)
-  if extra == 'last' then
+  append(tokens_key(id), position, last ~= '', sum, data)
+  if last ~= '' then
     after_closing(id)
   elseif position == '1' then
-    redis.call('HSET', job_key(id), 'plan', extra, 'started', now)
+    redis.call('HSET', job_key(id), 'plan', plan, 'started', now)
     enqueue('parser', id)
   elseif position == '2' then
     note_first_token(id)

@@ -1,5 +1,6 @@
 -- Extend leases, even expired ones that nobody has taken. Returns {now, indexes of the lost}.
-local role, leases, deadline = ARGV[1], base .. ARGV[2] .. ':leases', now + ARGV[3]
+local role, pool, lease = unpack(ARGV, 1, 3)
+local leases, deadline = base .. pool .. ':leases', now + lease
 
 local lost = for_each_job(4, 3, function(id, fence, written)
   if may_write(role, id, fence, written + 1) == false then return false end

@@ -1,6 +1,7 @@
--- Accept a job. Returns {outcome, detail...}. Without the arguments for `refusal`, the job has been
--- admitted already. Without a body, that has been staged under `seed`.
-local id, body, digest, choice, seed, model, pool, lane, timeout, reserve = unpack(ARGV, 1, 10)
+-- Accept a job. Returns {outcome, detail...}. An empty `body` means that stage.lua has taken it.
+-- The arguments from `jobs` on are those of `refusal`, which is skipped if `is_admitted` is 1.
+local id, body, digest, choice, seed, model, pool, lane, timeout, reserve, is_admitted,
+  jobs, bytes, shards, max_queued, max_memory_percent = unpack(ARGV)
 local staged = base .. 'staged:' .. seed .. ':' .. id
 
 local known_digest, known_choice = unpack(redis.call('HMGET', job_key(id), 'digest', 'choice'))
@@ -8,7 +9,8 @@ if known_digest then
   redis.call('DEL', staged)
   return { known_digest == digest and known_choice == choice and 'accepted' or 'taken' }
 end
-local refused = ARGV[11] and refusal(unpack(ARGV, 11))
+local refused = is_admitted == '0'
+  and refusal(pool, lane, jobs, bytes, shards, max_queued, max_memory_percent)
 if refused then return refused end
 
 if body ~= '' then

@@ -1,2 +1,3 @@
 -- Interrupt a reader's blocked XREAD, so that it can name more streams.
-ring(ARGV[1])
+local wakeup_key = unpack(ARGV)
+wake(wakeup_key)

@@ -94,13 +94,11 @@ class Deployment:
     async def announce(self, worker: Announcement, ttl: float) -> None:
         """A `ttl` of 0 says that the worker has left."""
         data = msgspec.json.encode(worker)
-        await self.shards[0].run(
-            scripts.ANNOUNCE, worker.name, data, int(ttl * 1000), worker.model, retry_for=1
-        )
+        await scripts.announce(self.shards[0], worker.name, data, ttl=ttl, model=worker.model)
         await self.loss_check.note_acceptance()
 
     async def workers(self) -> list[Announcement]:
-        announcements = await self.shards[0].run(scripts.WORKERS)
+        announcements = await scripts.workers(self.shards[0])
         return [msgspec.json.decode(data, type=Announcement) for data in announcements]
 
     async def known_models(self) -> list[str]:
@@ -111,7 +109,7 @@ class Deployment:
     async def forget_model(self, model: str) -> None:
         """Remove a model's name and its counters."""
         for shard in self.shards:
-            await shard.run(scripts.FORGET, model)
+            await scripts.forget(shard, model)
 
     async def settings(self) -> Settings:
         return msgspec.convert(await self._changed_settings(), Settings)
@@ -125,11 +123,16 @@ class Deployment:
         msgspec.convert(changes, Settings)
         for shard in self.shards:
             for name, value in changes.items():
-                await shard.run(scripts.CONFIGURE, name, value)
+                await scripts.configure(shard, name, value)
 
 
 async def _check_server(link: Link, key: str, retry_for: float) -> None:
     info = await ServerInfo.ask(link, key, retry_for)
+    if link.is_one_server and info.mode in ("cluster", "sentinel"):
+        raise Unavailable(
+            f"Redis at {link.address} refused: it runs in {info.mode} mode. "
+            f"Use a redis+{info.mode}:// URL."
+        )
     if info.version < (7, 0):
         version = info.fields["redis_version"]
         raise Unavailable(f"Redis at {link.address} is {version}; use 7.0 or later.")
@@ -140,4 +143,4 @@ async def _check_server(link: Link, key: str, retry_for: float) -> None:
             link.address,
             ", ".join(info.missing_fields),
         )
-    link.server = info.facts()
+    link.server_started_at = info.started_at

@@ -30,7 +30,7 @@ async def read_layout(link: Link, prefix: str) -> Layout | None:
 
 async def store_layout(link: Link, prefix: str, layout: Layout) -> Layout:
     """Returns the layout that holds, which is another if that was stored first."""
-    stored = await link.run(scripts.LAYOUT, f"{prefix}:layout", msgspec.json.encode(layout))
+    stored = await scripts.layout(link, f"{prefix}:layout", msgspec.json.encode(layout))
     return _decode(stored, prefix)
 
 

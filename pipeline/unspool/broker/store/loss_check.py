@@ -12,7 +12,7 @@ from unspool_schemas import Unavailable
 
 _RECHECK_AFTER = 10.0  # an operator can change a running server's settings
 # Producers may submit for this long after the last worker with the flag has stopped.
-_ACCEPTED_FOR_MS = 7 * 24 * 3600 * 1000
+_ACCEPTED_FOR = 7 * 24 * 3600
 
 
 class LossyRedis(Unavailable):
@@ -69,4 +69,4 @@ class LossCheck:
     async def note_acceptance(self) -> None:
         """Workers repeat this, since a lossy Redis can lose the note as well."""
         if self.allows_loss:
-            await self._link.run(scripts.ACCEPT_LOSS, self._key, _ACCEPTED_FOR_MS, retry_for=1)
+            await scripts.accept_loss(self._link, self._key, ttl=_ACCEPTED_FOR)

@@ -5,7 +5,6 @@ from urllib.parse import quote
 
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.node import Argument
-from unspool.broker.store.scripts import Script
 
 PARSERS = "parsers"
 SLOW_SHARD_WAIT = 0.25  # after this, the other shards no longer wait for one that does not answer
@@ -31,17 +30,6 @@ class Shard:
 
     def events_key(self, job_id: str) -> str:
         return f"{self.base}events:{job_id}"
-
-    async def run(
-        self,
-        script: Script,
-        *arguments: Argument,
-        retry_for: float | None = None,
-        low_priority: bool = False,
-    ) -> Any:
-        return await self.link.run(
-            script, self.base, *arguments, retry_for=retry_for, low_priority=low_priority
-        )
 
     async def call(self, *command: Argument) -> Any:
         return await self.link.call(self.base, *command)

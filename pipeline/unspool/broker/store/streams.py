@@ -66,7 +66,6 @@ class Reader:
     # XREAD pays for every key that it names, so the more there are, the less often it is sent.
     _PAUSE_PER_STREAM = 30e-6
     _MAX_PAUSE = 0.02
-    _MANY = 32
 
     def __init__(self, link: Link, wakeup_key: str) -> None:
         self.wakeup_key = wakeup_key
@@ -79,17 +78,9 @@ class Reader:
         await asyncio.sleep(max(self._next_read_at - monotonic(), 0))
 
     async def read(self, positions: Mapping[str, int], wait: float) -> dict[str, list[Entry]]:
-        """Wait until a stream has entries after its position, or the bell rings."""
+        """Wait until a stream has entries after its position, or the bell wakeups."""
         pause = min(len(positions) * self._PAUSE_PER_STREAM, self._MAX_PAUSE)
         self._next_read_at = monotonic() + pause
-        found = await self._xread(positions, wait)
-        # A flush writes to many streams at once. Passing the first on alone would wake every
-        # later stage twice.
-        if len(found) == 1 and len(positions) >= self._MANY and self._link.server.wakes_with_one:
-            return await self._xread(positions, 0)
-        return found
-
-    async def _xread(self, positions: Mapping[str, int], wait: float) -> dict[str, list[Entry]]:
         reply: list[Any] | None = await self._link.call(
             self.wakeup_key,
             *("XREAD", "COUNT", PAGE, "BLOCK", max(int(wait * 1000), 1), "STREAMS"),
@@ -98,6 +89,6 @@ class Reader:
             blocks_for=wait,
         )
         found = {key.decode(): entries for key, entries in reply or ()}
-        if rings := found.pop(self.wakeup_key, None):
-            self._last_wakeup, self.was_woken = rings[-1][0], True
+        if wakeups := found.pop(self.wakeup_key, None):
+            self._last_wakeup, self.was_woken = wakeups[-1][0], True
         return found

@@ -1,84 +1,104 @@
 """What a worker has yet to write to one shard: entries for any number of jobs, sent in one call.
 
-Each names its fence and the position that it expects, so it lands once or not at all.
+Each entry names its claim's fence and the position that it must land at. Redis refuses it if the
+fence is stale, and skips it if that position is already written, so sending it twice is safe.
 """
 
 import asyncio
+from abc import ABC, abstractmethod
 
 import msgspec
 
-from unspool.broker.driver.node import Argument
 from unspool.broker.store import scripts
-from unspool.broker.store.settings import DEFAULTS
+from unspool.broker.store.scripts import Write
 from unspool.broker.store.shard import Shard
-from unspool.broker.worker.claim import Claim
+from unspool.broker.worker.queue import Claim
 from unspool_schemas import Event, Result
 from unspool_schemas.tokens import Closing, TokenRecord, encode_record
 
 _encode_json = msgspec.json.Encoder().encode
 
 
-class Outbox:
-    """A generator's holds token records, and a parser's holds events."""
+class _Outbox(ABC):
+    _first_progress: int  # the position of the first entry that clears a suspect
 
-    def __init__(self, shard: Shard, holds_events: bool) -> None:
+    def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self._holds_events = holds_events
-        self._arguments: list[Argument] = []
-        self._writes: list[tuple[Claim, int]] = []  # whose each entry is, and its position
+        self._claims: list[Claim] = []  # one for each write
+        self._writes: list[Write] = []
+
+    @abstractmethod
+    async def _send(self, writes: list[Write]) -> list[int]:
+        """Return the indexes of the writes that Redis refused."""
+
+    async def flush(self) -> list[Claim]:
+        """Write all that is queued, in one call. Return the claims that turned out to be lost.
+
+        If the flush is cancelled, its entries stay queued for the next one.
+        """
+        claims, writes = self._claims, self._writes
+        if not writes:
+            return []
+        self._claims, self._writes = [], []
+        try:
+            refused = await self._send(writes)
+        except asyncio.CancelledError:
+            self._claims[:0], self._writes[:0] = claims, writes
+            raise
+        for claim, write in zip(claims, writes, strict=True):
+            claim.written, claim.is_confirmed = write[2], True
+            if claim.written >= self._first_progress:
+                claim.is_suspect = claim.is_on_last_try = False
+        lost = [claims[index] for index in refused]
+        for claim in lost:
+            claim.is_confirmed = False
+        return lost
+
+    def _put(self, claim: Claim, data: bytes, first: bytes, second: bytes) -> None:
+        """`first` and `second` are the script's own two values. See `Write`."""
+        at = claim.queued_to
+        at.extend(data)
+        self._claims.append(claim)
+        self._writes.append(
+            (claim.job_id, claim.fence, at.position, at.checksum, data, first, second)
+        )
+
+
+class TokenOutbox(_Outbox):
+    """A generator's outbox."""
+
+    _first_progress = 2  # a job that kills its engine still gets its opening record written
 
     def put_record(self, claim: Claim, record: TokenRecord, plan: bytes = b"") -> None:
-        """Queue a token record for the next flush. An opening comes with the job's plan."""
-        self._put(claim, encode_record(record), b"last" if isinstance(record, Closing) else plan)
+        """An opening record comes with the job's plan."""
+        self._put(claim, encode_record(record), plan, b"last" if type(record) is Closing else b"")
+
+    async def _send(self, writes: list[Write]) -> list[int]:
+        return await scripts.publish(self._shard, writes)
+
+
+class EventOutbox(_Outbox):
+    """A parser's outbox."""
+
+    _first_progress = 1
 
     def put_events(self, claim: Claim, events: list[Event]) -> None:
-        """Queue one entry for the next flush."""
         self._put(claim, _encode_json(events), b"", b"")
 
     def put_last_events(
         self, claim: Claim, events: list[Event], result: Result, tool_format: str
     ) -> None:
-        """Queue the entry with the terminal event. It and the result are one write."""
+        """Queue the entry with the terminal event. Redis stores it and the result in one step."""
         broken = sum(not call.complete for call in result.tool_calls)
         summary = {
             "status": result.status,
             "tokens": result.usage.completion_tokens,
             "tool_format": tool_format,
             "calls": len(result.tool_calls),
-            # A call that was cut off is not the format's fault.
+            # A call that was cut off says nothing about the format, so it is not counted as broken.
             "broken_calls": broken if result.finish_reason in ("stop", "tool_calls") else 0,
         }
         self._put(claim, _encode_json(events), _encode_json(summary), _encode_json(result))
 
-    async def flush(self) -> list[Claim]:
-        """Write all that is queued, in one call. Return the claims that are lost.
-
-        A flush that is cancelled leaves its entries queued, since sending them twice is safe.
-        """
-        arguments, writes = self._arguments, self._writes
-        if not arguments:
-            return []
-        self._arguments, self._writes = [], []
-        try:
-            if self._holds_events:
-                retention = (DEFAULTS.retention_interactive, DEFAULTS.retention_batch)
-                lost = await self._shard.run(scripts.EMIT, *retention, *arguments)
-            else:
-                lost = await self._shard.run(scripts.PUBLISH, *arguments)
-        except asyncio.CancelledError:
-            self._arguments[:0], self._writes[:0] = arguments, writes
-            raise
-        for claim, position in writes:
-            claim.written, claim.is_confirmed = position, True
-            if position > 1 or self._holds_events:  # an opening record is no progress
-                claim.is_suspect = claim.is_on_last_try = False
-        refused = [writes[index][0] for index in lost]
-        for claim in refused:
-            claim.is_confirmed = False
-        return refused
-
-    def _put(self, claim: Claim, data: bytes, *extra: Argument) -> None:
-        chain = claim.chain
-        chain.extend(data)
-        self._arguments += (claim.job_id, claim.fence, chain.position, chain.checksum, data, *extra)
-        self._writes.append((claim, chain.position))
+    async def _send(self, writes: list[Write]) -> list[int]:
+        return await scripts.emit(self._shard, writes)

@@ -1,56 +1,78 @@
-"""How a worker takes jobs, keeps them, and hands them back.
+"""How a worker takes jobs from one shard, keeps them, and hands them back.
 
-A lease only decides when another worker may take a job. What keeps the old holder out is the
-fence: a random value, minted for each claim, that every write must show.
+A claim comes with a lease and a fence. The lease is a deadline that the worker keeps moving, and
+it only decides when another worker may take the job. The fence is a random value, new for each
+claim, that every write must show. So a worker that was frozen past its lease can write nothing
+once it wakes up.
 """
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from time import monotonic
-from typing import Literal
 
 from unspool.broker.store import scripts
+from unspool.broker.store.scripts import ClaimedJob, Role
 from unspool.broker.store.shard import PARSERS, Shard, pool_for
 from unspool.broker.store.streams import Reader, StreamPosition, read_all
-from unspool.broker.worker.claim import Claim
-from unspool.broker.worker.outages import Outages
-from unspool.broker.worker.outbox import Outbox
-from unspool.broker.worker.schedule import AWAY_AFTER, PREEMPT_AFTER, ShardSchedule
+from unspool.broker.worker.schedule import AWAY_AFTER, PREEMPT_AFTER, Outages, ShardSchedule
 from unspool_schemas import StreamLost
+from unspool_schemas.job_fields import Lane
 
-_ENOUGH_LEFT = 7 / 8  # of a lease
+_FRESH_SHARE = 7 / 8  # a lease with this share of its time left is fresh
 
 
-class Pool:
-    """The jobs that one worker takes from one shard. `place` is that shard's, and of how many."""
+@dataclass(slots=True, eq=False)
+class Claim:
+    """One worker's hold on one job."""
+
+    job_id: str
+    fence: str
+    checksum_seed: int
+    is_batch: bool
+    # These two are None if they are too large to come with the claim. See `read_body_and_plan`.
+    body: bytes | None
+    plan: bytes | None  # for a generator, if the job has begun
+    failure: str  # for a parser: why it must fail the job without parsing it, if it must
+    is_suspect: bool  # its last worker died without progress on it, and this one has made none yet
+    is_on_last_try: bool  # one more such death makes it a dead letter
+    is_batch_share: bool  # it was started as the batch lane's guaranteed share
+    written: int  # how many entries Redis is known to have in the stream that this worker writes
+    queued_to: StreamPosition  # the last entry that this worker has put in its outbox
+    lease_ends_at: float  # on the `monotonic` clock, at the earliest
+    is_confirmed: bool = False  # Redis has accepted a write under this fence since the last `renew`
+
+    @property
+    def lane(self) -> Lane:
+        return "batch" if self.is_batch else "interactive"
+
+    @property
+    def name(self) -> str:
+        """Differs between two claims on the same job, which one worker can hold at once."""
+        return f"{self.job_id}/{self.fence}"
+
+
+class ShardQueue:
+    """One worker's view of the jobs that wait for its kind of worker on one shard."""
 
     def __init__(
         self,
-        shard: Shard,
+        shards: Sequence[Shard],
+        index: int,
+        role: Role,
+        pool: str,
         worker: str,
         lease: float,
-        model: str | None,
-        place: tuple[int, int] = (0, 1),
     ) -> None:
-        self.shard = shard
+        self.shard = shards[index]
         self.schedule = ShardSchedule()
-        self._place = place
-        self._role: Literal["parser", "generator"] = "parser" if model is None else "generator"
-        self._name = PARSERS if model is None else pool_for(model)
-        self._worker = worker
-        self._lease = lease
+        self.reader = Reader(self.shard.link, f"{self.shard.base}{pool}:bell")
+        self._shard_index, self._shard_count = index, len(shards)
+        self._role, self._pool, self._worker, self._lease = role, pool, worker, lease
         self._fence = secrets.token_hex(8)
         self._is_claim_unanswered = False
         self._interactive_streak = 0
         self._outages = Outages(int(lease * 1000))
-        self.outbox = Outbox(shard, holds_events=model is None)
-        self.reader = Reader(shard.link, f"{shard.base}{self._name}:bell")
-
-    @classmethod
-    def on_each(
-        cls, shards: Sequence[Shard], worker: str, lease: float, model: str | None
-    ) -> list["Pool"]:
-        return [cls(each, worker, lease, model, (n, len(shards))) for n, each in enumerate(shards)]
 
     def urgency(self) -> tuple[int, float]:
         return self.schedule.urgency(self.reader.was_woken)
@@ -61,98 +83,98 @@ class Pool:
         *,
         preemptible: int = 0,
         takes_suspect: bool,
-        reaps: bool = True,
+        requeues: bool = True,
         load: tuple[int, int] = (0, 1),
     ) -> list[Claim]:
         """Take up to `free` jobs, and up to `preemptible` more from the interactive lane.
 
-        `load` is how many jobs the worker holds on all shards, and how many it could.
-        This is tried once. After a failure the same fence is sent again, so no claim is lost.
+        With `requeues`, jobs whose leases have expired are queued again first. `load` is how many
+        jobs the worker holds on all shards, and how many it could hold.
+
+        The call is not retried. If it fails, the next one sends the same fence, and Redis answers
+        that with the jobs that the failed call took.
         """
-        # A worker that starts just after Redis did has seen no outage, but there was one.
-        is_redis_new = monotonic() - self.shard.link.server.started_at < self._lease
-        reap_up_to = 0 if is_redis_new or not reaps else self._outages.reap_up_to()
+        # Every lease looks expired after Redis restarts. `Outages` knows that only if this worker
+        # was already running, so a new worker goes by the server's uptime.
+        is_redis_new = monotonic() - self.shard.link.server_started_at < self._lease
+        requeue_up_to = 0 if is_redis_new or not requeues else self._outages.requeue_up_to()
         self._is_claim_unanswered, sent_at = True, monotonic()
         self.reader.was_woken = False
         self.schedule.forget_waiting()
-        now, self._interactive_streak, jobs, schedule = await self.shard.run(
-            scripts.CLAIM,
-            *(self._role, self._name, self._worker, self._fence, int(self._lease * 1000)),
-            *(free, preemptible, self._interactive_streak, reap_up_to, int(takes_suspect)),
-            *(*load, *self._place, int(AWAY_AFTER * 1000), int(PREEMPT_AFTER * 1000)),
-            retry_for=0,
+        claimed = await scripts.claim(
+            self.shard,
+            role=self._role,
+            pool=self._pool,
+            worker=self._worker,
+            fence=self._fence,
+            lease=self._lease,
+            free=free,
+            preemptible=preemptible,
+            streak=self._interactive_streak,
+            requeue_up_to_ms=requeue_up_to,
+            takes_suspect=takes_suspect,
+            held=load[0],
+            slots=load[1],
+            shard_index=self._shard_index,
+            shards=self._shard_count,
+            away_after=AWAY_AFTER,
+            preempt_after=PREEMPT_AFTER,
         )
-        self._is_claim_unanswered = False
-        self._outages.hear(now)
-        self.schedule.hear(*schedule)
+        self._is_claim_unanswered, self._interactive_streak = False, claimed.streak
+        self._outages.update(claimed.now_ms)
+        self.schedule.update(claimed.backlog)
         fence, self._fence = self._fence, secrets.token_hex(8)
-        return [
-            Claim(
-                job_id=job_id.decode(),
-                fence=fence,
-                body=body,
-                checksum_seed=int(seed),
-                is_batch=lane == b"batch",
-                is_suspect=bool(suspect),
-                is_on_last_try=bool(is_on_last_try),
-                has_turn=bool(has_turn),
-                note=note,
-                written=written,
-                chain=StreamPosition(int(seed)),
-                lease_ends_at=sent_at + self._lease,
-            )
-            for job_id, has_turn, is_on_last_try, written, body, seed, lane, suspect, note in jobs
-        ]
-
-    async def read_body_and_note(self, claim: Claim) -> tuple[bytes, bytes]:
-        """A claim brings these along unless they are large: a script is slow to pass megabytes."""
-        if claim.body is not None:
-            return claim.body, claim.note or b""
-        note_field = "plan" if self._role == "generator" else "parser_verdict"
-        body, note = await self.shard.call(
-            "HMGET", self.shard.job_key(claim.job_id), "body", note_field
-        )
-        return body or b"", note or b""
+        return [_claim_on(job, fence, sent_at + self._lease) for job in claimed.jobs]
 
     async def stop_claiming(self) -> None:
-        """Hand back whatever a claim took whose reply never came."""
+        """If the reply to the last claim was lost, hand back the jobs that it took."""
         if self._is_claim_unanswered:
             await self.release(await self.claim(0, takes_suspect=False))
 
-    async def read_written(self, claim: Claim) -> list[bytes]:
-        """What earlier holders wrote. Call this before writing to a stream that is not empty.
+    async def read_body_and_plan(self, claim: Claim) -> tuple[bytes, bytes]:
+        """Large values are fetched here, because a script blocks Redis while it copies them."""
+        if claim.body is not None:
+            return claim.body, claim.plan or b""
+        key = self.shard.job_key(claim.job_id)
+        if self._role == "parser":  # which has no use for the plan
+            return await self.shard.call("HGET", key, "body") or b"", b""
+        body, plan = await self.shard.call("HMGET", key, "body", "plan")
+        return body or b"", plan or b""
 
-        Raises `StreamLost` if that is damaged. The job can then still be ended.
+    async def read_written(self, claim: Claim) -> list[bytes]:
+        """What earlier workers wrote. Call this before writing to a stream that is not empty.
+
+        Raises `StreamLost` if the stream is damaged. The claim can then still end the job.
         """
         key_of = self.shard.events_key if self._role == "parser" else self.shard.tokens_key
         try:
-            return await read_all(self.shard.link, key_of(claim.job_id), claim.chain)
+            return await read_all(self.shard.link, key_of(claim.job_id), claim.queued_to)
         except StreamLost:
-            length, checksum = await self.shard.run(scripts.TAIL, key_of(claim.job_id))
-            claim.chain = StreamPosition(int(checksum), length)
+            claim.queued_to = await scripts.tail(self.shard, key_of(claim.job_id))
             raise
 
     async def renew(self, claims: Sequence[Claim], seconds: float) -> list[Claim]:
-        """Make the leases end `seconds` from now, which may be past. Return the lost claims.
+        """Make the leases end `seconds` from now, which may be negative. Return the lost claims.
 
-        An interactive job that is being written to shows its loss that way, so its lease may wait.
+        An interactive job is skipped if it was written to since the last call and its lease is
+        still fresh. A refused write already reveals that such a claim is lost.
         """
         sent_at = monotonic()
-        enough = sent_at + self._lease * _ENOUGH_LEFT
+        fresh_until = sent_at + self._lease * _FRESH_SHARE
         due = [
             claim
             for claim in claims
-            if not claim.is_confirmed or claim.is_batch or claim.lease_ends_at < enough
+            if not claim.is_confirmed or claim.is_batch or claim.lease_ends_at < fresh_until
         ]
         for claim in claims:
             claim.is_confirmed = False
         if not due:
             return []
-        places = (part for claim in due for part in (claim.job_id, claim.fence, claim.written))
-        now, lost = await self.shard.run(
-            scripts.RENEW, self._role, self._name, int(seconds * 1000), *places
+        jobs = [(claim.job_id, claim.fence, claim.written) for claim in due]
+        now, lost = await scripts.renew(
+            self.shard, jobs, role=self._role, pool=self._pool, lease=seconds
         )
-        self._outages.hear(now)
+        self._outages.update(now)
         for claim in due:
             claim.lease_ends_at = sent_at + seconds
         return [due[index] for index in lost]
@@ -160,13 +182,42 @@ class Pool:
     async def release(
         self, claims: Sequence[Claim], *, crash_reason: str = "", delay: float = 0
     ) -> None:
-        """Hand jobs back. With a `crash_reason`, they may be to blame."""
+        """Queue the jobs again, after `delay`. A `crash_reason` can make them suspects."""
         if claims:
-            fences = (part for claim in claims for part in (claim.job_id, claim.fence))
-            await self.shard.run(
-                scripts.RELEASE, self._role, crash_reason, int(delay * 1000), *fences
+            jobs = [(claim.job_id, claim.fence) for claim in claims]
+            await scripts.release(
+                self.shard, jobs, role=self._role, crash_reason=crash_reason, delay=delay
             )
 
     async def housekeep(self) -> None:
-        while await self.shard.run(scripts.HOUSEKEEP):
+        while await scripts.housekeep(self.shard):
             pass
+
+
+def generator_queues(
+    shards: Sequence[Shard], worker: str, lease: float, model: str
+) -> list[ShardQueue]:
+    pool = pool_for(model)
+    return [ShardQueue(shards, i, "generator", pool, worker, lease) for i in range(len(shards))]
+
+
+def parser_queues(shards: Sequence[Shard], worker: str, lease: float) -> list[ShardQueue]:
+    return [ShardQueue(shards, i, "parser", PARSERS, worker, lease) for i in range(len(shards))]
+
+
+def _claim_on(job: ClaimedJob, fence: str, lease_ends_at: float) -> Claim:
+    return Claim(
+        job_id=job.job_id.decode(),
+        fence=fence,
+        checksum_seed=int(job.checksum_seed),
+        is_batch=job.lane == b"batch",
+        body=job.body,
+        plan=job.plan,
+        failure=(job.failure or b"").decode(),
+        is_suspect=bool(job.is_suspect),
+        is_on_last_try=bool(job.is_on_last_try),
+        is_batch_share=bool(job.is_batch_share),
+        written=job.written,
+        queued_to=StreamPosition(int(job.checksum_seed)),
+        lease_ends_at=lease_ends_at,
+    )

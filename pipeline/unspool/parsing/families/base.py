@@ -2,29 +2,32 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, ClassVar
 
 from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import Shape, likely_tag, literal, template
+from unspool.parsing.row import FormatRow
 from unspool.parsing.tape import Scan, Tape
 
 Schemas = Mapping[str, Any]  # each tool's `parameters`, by its name
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolFormat:
+class ToolFormat(FormatRow):
     """A block of calls stands between `opener` and `closer`, anywhere in the content."""
 
     opener: str = ""
     closer: str = ""
     fixed_markup: ClassVar[tuple[str, ...]] = ()  # what a family's scanner reads beside its fields
+    reasoning_format: ClassVar[str | None] = None  # the only one that the family works with, if any
 
     @property
     def markup(self) -> list[str]:
         """The texts that the format is written with. Control tokens in them must reach a parser."""
-        return [text for text in astuple(self) if isinstance(text, str)] + [*self.fixed_markup]
+        values = [getattr(self, field.name) for field in fields(self)]
+        return [text for text in values if isinstance(text, str)] + [*self.fixed_markup]
 
     @property
     def openers(self) -> tuple[str, ...]:

@@ -42,6 +42,7 @@ class Channels(ToolFormat):
     """Harmony's calls. They are read with its reasoning, by `scan_messages`."""
 
     fixed_markup = (_START, "<|channel|>", "<|constrain|>", "<|message|>", *_ENDS)
+    reasoning_format = "openai_gptoss"
 
 
 def scan_messages(
@@ -109,3 +110,28 @@ class _Body(Sink):
 
     def shortcut(self, markers: Markers) -> Shortcut:
         return no_shortcut if self.is_new else self._field.shortcut(markers)
+
+
+_ANSWER_HEADER = re.compile(r"<\|channel\|>\s*(final|commentary)((?!<\|end\|>).)*<\|message\|>$")
+_LONGEST_HEADER = 200
+
+
+class AnswerTracker:
+    """Tells which characters are content, once the answer has begun.
+
+    More reasoning can follow a message of content, and a stop string must not match there.
+    """
+
+    def __init__(self) -> None:
+        self._recent = ""
+        self._is_in_answer = True
+
+    def is_answer(self, character: str) -> bool:
+        """Take the next character, and return whether it is in a message of content."""
+        was_in_answer = self._is_in_answer
+        self._recent = self._recent[-_LONGEST_HEADER:] + character
+        if self._recent.endswith("<|end|>"):
+            self._is_in_answer = False
+        elif self._recent.endswith("<|message|>") and _ANSWER_HEADER.search(self._recent):
+            self._is_in_answer = True
+        return was_in_answer

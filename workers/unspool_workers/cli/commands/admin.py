@@ -5,7 +5,7 @@ from contextlib import aclosing
 import click
 import msgspec
 
-from unspool.broker.client.jobs import Jobs
+from unspool.broker.client.connection import connected
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.layout import MAX_SHARDS
@@ -29,8 +29,8 @@ async def dead(
     retry: tuple[str, ...], retry_all: bool, as_json: bool, redis_url: str, prefix: str
 ) -> None:
     """List the jobs that kept killing workers, or retry them."""
-    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
-        jobs = Jobs(deployment)
+    async with connected(redis_url, prefix) as connection:
+        jobs = connection.jobs
         letters = await jobs.dead_letters()
         if retry or retry_all:
             for old in retry or [letter.job_id for letter in letters]:

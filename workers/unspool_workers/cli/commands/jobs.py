@@ -1,16 +1,13 @@
 """The client, for shells."""
 
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import IO
 
 import click
 import msgspec
 
 from unspool import Client, Job, UnspoolError
-from unspool.broker.client.connection import Vacancies
-from unspool.broker.client.events import Events
-from unspool.broker.client.jobs import Jobs
-from unspool.broker.store.deployment import Deployment
+from unspool.broker.client.connection import connected
 from unspool_workers.cli.common import async_command, json_option
 from unspool_workers.cli.display import Display
 from unspool_workers.cli.json_files import read_object
@@ -25,16 +22,15 @@ from unspool_workers.runtime.escaping import json_line
 async def submit(file: IO[bytes], follow: bool, as_json: bool, redis_url: str, prefix: str) -> int:
     """Queue the chat request in FILE, and print its job id. "-" is standard input."""
     job = Job.from_openai(read_object(file))
-    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
-        jobs, vacancies = Jobs(deployment), Vacancies(deployment)
-        job_id = await jobs.submit(job)
+    async with connected(redis_url, prefix) as connection:
+        job_id = await connection.jobs.submit(job)
         click.echo(json_line({"job_id": job_id}) if as_json and not follow else job_id, err=follow)
         if follow:
-            async with aclosing(Events(deployment, on_wait=vacancies.warn)) as events:
-                return await Display(as_json).follow(e async for _, e in events.read(job_id, None))
+            events = connection.events.read(job_id, None)
+            return await Display(as_json).follow(event async for _, event in events)
         with suppress(UnspoolError):  # the job is accepted, whatever becomes of this check
-            if (state := await jobs.state(job_id)) in ("queued", "running"):
-                await vacancies.warn(job.model, state)
+            if (state := await connection.jobs.state(job_id)) in ("queued", "running"):
+                await connection.warn_if_unserved(job.model, state)
     return 0
 
 

@@ -3,7 +3,6 @@
 import codecs
 import sys
 from collections.abc import Iterator
-from contextlib import aclosing
 from io import IncrementalNewlineDecoder
 from typing import IO, Any, Literal
 
@@ -11,8 +10,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from unspool.broker.client.jobs import Jobs
-from unspool.broker.store.deployment import Deployment
+from unspool.broker.client.connection import connected
 from unspool.parsing import Parser
 from unspool.parsing.formats import find_formats
 from unspool_schemas import Event, Job
@@ -54,8 +52,8 @@ async def parse(
     facts = JobFacts()
     records: list[TokenRecord] = []
     if job:
-        async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
-            stored, records = await Jobs(deployment).stored(job)
+        async with connected(redis_url, prefix) as connection:
+            stored, records = await connection.jobs.stored(job)
         facts = msgspec.convert(stored, JobFacts, from_attributes=True)
     if tools:
         request = {"model": "-", "messages": [{"role": "assistant"}], "tools": read_tools(tools)}

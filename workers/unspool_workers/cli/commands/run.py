@@ -5,12 +5,14 @@ from typing import IO, Any
 
 import click
 
-from unspool import Client, Job
+from unspool import Job
+from unspool.broker.client.connection import connected
 from unspool_workers.cli.commands.workers import connect
 from unspool_workers.cli.common import async_command, json_option
 from unspool_workers.cli.display import Display
-from unspool_workers.cli.generator_options import generator_options, loaded_generator
+from unspool_workers.cli.generator_options import generator_options, read_generator_options
 from unspool_workers.cli.json_files import read_object, read_schema, read_tools
+from unspool_workers.generator.build import loaded_generator
 from unspool_workers.local_redis import throwaway_redis
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
@@ -59,8 +61,9 @@ async def run(
     with throwaway_redis() as url:
         async with (
             aclosing(await connect(url, "run", allows_loss=True)) as deployment,
-            loaded_generator(deployment, work.model, given) as generator,
+            loaded_generator(deployment, read_generator_options(work.model, given)) as generator,
             running(generator, ParserWorker(deployment)),
-            Client(url, prefix="run") as client,
+            connected(url, "run") as connection,
         ):
-            return await Display(as_json).follow(client.stream(work))
+            events = connection.events.read(await connection.jobs.submit(work), None)
+            return await Display(as_json).follow(event async for _, event in events)

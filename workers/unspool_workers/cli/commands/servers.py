@@ -16,7 +16,8 @@ from unspool_workers.cli.commands.workers import (
 )
 from unspool_workers.cli.common import async_command
 from unspool_workers.cli.gateway_options import access_for, gateway_options
-from unspool_workers.cli.generator_options import generator_options, loaded_generator
+from unspool_workers.cli.generator_options import generator_options, read_generator_options
+from unspool_workers.generator.build import loaded_generator
 from unspool_workers.local_redis import durable_redis
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.watchdog import watched
@@ -62,7 +63,9 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
             click.echo(f"Redis is at {redis_url}")
         deployment = await connect(redis_url, prefix, given["allow_lossy_redis"])
         await stack.enter_async_context(aclosing(deployment))
-        generator = await stack.enter_async_context(loaded_generator(deployment, model, given))
+        generator = await stack.enter_async_context(
+            loaded_generator(deployment, read_generator_options(model, given))
+        )
         parser = ParserWorker(deployment, lease=generator.lease, max_jobs=given["max_jobs"])
         async with watched(generator.lease), running(generator, parser):
             await _serve_until_signalled(Gateway(deployment, listener, access))

@@ -8,7 +8,8 @@ import click
 
 from unspool.broker.store.deployment import Deployment
 from unspool_workers.cli.common import async_command
-from unspool_workers.cli.generator_options import generator_options, loaded_generator
+from unspool_workers.cli.generator_options import generator_options, read_generator_options
+from unspool_workers.generator.build import loaded_generator
 from unspool_workers.parser.worker import DEFAULT_MAX_JOBS, ParserWorker
 from unspool_workers.runtime.worker import DEFAULT_LEASE, REDIS_RETRY_FOR, run_until_signalled
 
@@ -64,7 +65,7 @@ async def generator(model: str, redis_url: str, prefix: str, **given: Any) -> No
     """Generate for MODEL: a name on the Hugging Face hub, or a folder."""
     async with (
         aclosing(await connect(redis_url, prefix, given["allow_lossy_redis"])) as deployment,
-        loaded_generator(deployment, model, given) as worker,
+        loaded_generator(deployment, read_generator_options(model, given)) as worker,
     ):
         await run_until_signalled(worker)
 

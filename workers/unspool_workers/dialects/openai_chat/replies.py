@@ -1,22 +1,22 @@
 """The reply to an unstreamed request, made from its jobs' results."""
 
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
-from unspool_schemas import Enforcement, Event, Result, Usage
-from unspool_workers.dialects.errors import error_of
+from unspool_schemas import Enforcement, Result, Usage
+from unspool_workers.dialects.choices import Outcome
 
 
-class Function(msgspec.Struct):
+class FunctionAndArguments(msgspec.Struct):
     name: str
     arguments: str
 
 
 class FunctionCall(msgspec.Struct, tag_field="type", tag="function"):
     id: str
-    function: Function
+    function: FunctionAndArguments
 
 
 class AssistantMessage(msgspec.Struct, omit_defaults=True):
@@ -54,22 +54,14 @@ class ChatCompletion(msgspec.Struct, tag_field="object", tag="chat.completion"):
     usage: CompletionUsage
 
 
-async def enforcements_in(events: AsyncIterable[tuple[str, Event]]) -> list[Enforcement]:
-    return [event async for _, event in events if isinstance(event, Enforcement)]
-
-
-def completion_of(results: Sequence[Result]) -> ChatCompletion:
-    """Raises `ApiError` unless all the choices' jobs finished."""
-    if any(result.status != "finished" for result in results):
-        # A failure is the cause. The choices beside it were cancelled for it.
-        raise error_of(next((result.error for result in results if result.error), None))
-    first = results[0]
+def completion_of(outcomes: Sequence[Outcome]) -> ChatCompletion:
+    first = outcomes[0].result
     return ChatCompletion(
         id=first.job_id,
         created=int(first.timings.submitted_at) if first.timings else 0,
         model=first.model,
-        choices=[Choice(i, _message_of(r), r.finish_reason, None) for i, r in enumerate(results)],
-        usage=usage_of([result.usage for result in results]),
+        choices=[_choice_of(index, outcome) for index, outcome in enumerate(outcomes)],
+        usage=usage_of([outcome.result.usage for outcome in outcomes]),
     )
 
 
@@ -85,9 +77,17 @@ def usage_of(usages: Sequence[Usage]) -> CompletionUsage:
     )
 
 
+def _choice_of(index: int, outcome: Outcome) -> Choice:
+    result = outcome.result
+    enforcements = [detail for detail in outcome.details if isinstance(detail, Enforcement)]
+    return Choice(index, _message_of(result), result.finish_reason, None, enforcements)
+
+
 def _message_of(result: Result) -> AssistantMessage:
     # Incomplete calls stay, since a stream cannot take them back and both forms must agree.
-    calls = [FunctionCall(c.id, Function(c.name, c.arguments)) for c in result.tool_calls]
+    calls = [
+        FunctionCall(c.id, FunctionAndArguments(c.name, c.arguments)) for c in result.tool_calls
+    ]
     content = None if calls and not result.content else result.content
     reasoning = result.reasoning or None
     return AssistantMessage("assistant", content, None, reasoning, reasoning, calls)

@@ -1,5 +1,6 @@
 """From a job's events to the chunks of OpenAI's stream."""
 
+from collections.abc import Sequence
 from time import time
 from typing import Any
 
@@ -11,53 +12,61 @@ from unspool_schemas import (
     Reasoning,
     ToolCallArguments,
     ToolCallStart,
+    Usage,
 )
-from unspool_workers.dialects.openai_chat.replies import CompletionUsage
-from unspool_workers.gateway.wire import sse_data
+from unspool_workers.dialects.base import StreamWriter, sse_data
+from unspool_workers.dialects.openai_chat.replies import usage_of
+from unspool_workers.dialects.openai_chat.requests import ChatRequest
 
 DONE = b"data: [DONE]\n\n"
 
 
-class Chunks:
+class ChunkWriter(StreamWriter):
     """Clients join repeated strings, so a role, a call's id and its name are each sent once."""
 
-    def __init__(self, completion_id: str, model: str, *, includes_usage: bool) -> None:
+    def __init__(self, request: ChatRequest, job_id: str) -> None:
         self._envelope: dict[str, Any] = {
-            "id": completion_id,
+            "id": job_id,
             "object": "chat.completion.chunk",
             "created": int(time()),
-            "model": model,
+            "model": request.job.model,
         }
-        if includes_usage:
+        self._includes_usage = request.includes_usage
+        if request.includes_usage:
             self._envelope["usage"] = None
+        # Clients index their list of choices, so all choices open together and in order.
+        self._unsent_openings = b"".join(map(self._opening, range(request.choices)))
 
-    def opening(self, index: int) -> bytes:
+    def _opening(self, index: int) -> bytes:
         delta = {"role": "assistant", "content": ""}
         return self._chunk(choices=[{"index": index, "delta": delta, "finish_reason": None}])
 
-    def of_event(self, index: int, cursor: str, event: Event) -> bytes | None:
-        choice: dict[str, Any] = {"index": index, "delta": {}, "finish_reason": None}
+    def write_event(self, choice: int, cursor: str, event: Event) -> bytes:
+        fields: dict[str, Any] = {"index": choice, "delta": {}, "finish_reason": None}
         if isinstance(event, Content):
-            choice["delta"] = {"content": event.text}
+            fields["delta"] = {"content": event.text}
         elif isinstance(event, Reasoning):
-            choice["delta"] = {"reasoning": event.text, "reasoning_content": event.text}
+            fields["delta"] = {"reasoning": event.text, "reasoning_content": event.text}
         elif isinstance(event, ToolCallArguments):
             call = {"index": event.index, "function": {"arguments": event.text}}
-            choice["delta"] = {"tool_calls": [call]}
+            fields["delta"] = {"tool_calls": [call]}
         elif isinstance(event, ToolCallStart):
             function = {"name": event.name, "arguments": ""}
             call = {"index": event.index, "id": event.id, "type": "function", "function": function}
-            choice["delta"] = {"tool_calls": [call]}
+            fields["delta"] = {"tool_calls": [call]}
         elif isinstance(event, Enforcement):
-            choice["enforcements"] = [event]
+            fields["enforcements"] = [event]
         elif isinstance(event, Finished):
-            choice["finish_reason"] = event.finish_reason
+            fields["finish_reason"] = event.finish_reason
         else:
-            return None
-        return self._chunk(choices=[choice], cursor=cursor)
+            return b""
+        openings, self._unsent_openings = self._unsent_openings, b""
+        return openings + self._chunk(choices=[fields], cursor=cursor)
 
-    def usage(self, usage: CompletionUsage) -> bytes:
-        return self._chunk(choices=[], usage=usage)
+    def write_end(self, usages: Sequence[Usage]) -> bytes:
+        if not self._includes_usage:
+            return DONE
+        return self._chunk(choices=[], usage=usage_of(usages)) + DONE
 
     def _chunk(self, **fields: object) -> bytes:
         return sse_data(self._envelope | fields)

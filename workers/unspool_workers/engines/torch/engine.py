@@ -11,6 +11,7 @@ import torch
 
 from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.checks import ParamsChecker
+from unspool_workers.engines.support import Support
 from unspool_workers.engines.torch.kv_batch import KvBatch
 from unspool_workers.engines.torch.sampling import sample
 from unspool_workers.logits import BatchUpdate, MoveDirectionality, ProcessorConfig
@@ -33,7 +34,7 @@ class _Sequence:
 
     @property
     def last_token(self) -> int:
-        return (self.output_ids or self.request.prompt_ids)[-1]
+        return (self.output_ids or self.request.prompt.ids)[-1]
 
 
 class _Prefill:
@@ -42,7 +43,7 @@ class _Prefill:
     def __init__(self, model: Any, rows: list[_Sequence]) -> None:
         self.rows = rows
         self.batch = KvBatch(model, len(rows))
-        tokens = [[*row.request.prompt_ids, *row.output_ids][:-1] for row in rows]
+        tokens = [[*row.request.prompt.ids, *row.output_ids][:-1] for row in rows]
         self._width = max(*map(len, tokens), 1)
         self._columns = [[*[None] * (self._width - len(ids)), *ids] for ids in tokens]
         self._done = 0
@@ -56,6 +57,17 @@ class _Prefill:
 
 class TorchEngine(Engine):
     """A step runs on the engine's own thread. `add` and `abort` only leave word for the next."""
+
+    # sampling.py applies `temperature`, `top_p`, `top_k` and `seed`. The processors in
+    # logits/chain.py apply the others. There is no prefix cache for `cache_salt` to separate.
+    support = Support(
+        settings={
+            "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
+            "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias",
+            "constraint", "thinking_token_budget", "explain", "extra_args", "cache_salt",
+        },
+        refusal="The torch engine cannot apply {}. Leave that out, or use the vllm engine.",
+    )  # fmt: skip
 
     def __init__(self, model: Any, config: ProcessorConfig, custom: list[ProcessorClass]) -> None:
         self._model = model
@@ -117,7 +129,7 @@ class TorchEngine(Engine):
         """The next rows that fit one step together, padding included; or else one row."""
         size, width = 0, 0
         for row in self._waiting:
-            width = max(width, len(row.request.prompt_ids) + len(row.output_ids))
+            width = max(width, len(row.request.prompt.ids) + len(row.output_ids))
             is_too_much = (size + 1) * width > self._prefill_tokens
             if size and (
                 is_too_much or row.needs_own_prefill or self._waiting[0].needs_own_prefill
@@ -156,7 +168,7 @@ class TorchEngine(Engine):
             batch_size=len(kept),
             removed=sorted(set(range(old)).difference(kept), reverse=True),
             added=[
-                (index, row.request.params, row.request.prompt_ids, row.output_ids)
+                (index, row.request.params, row.request.prompt.ids, row.output_ids)
                 for index, row in zip(kept, self._running, strict=True)
                 if index >= old
             ],
@@ -177,9 +189,7 @@ class TorchEngine(Engine):
                 row.is_gone = True
                 outputs.append(Output(row.request.id, [], failure=failure))
                 continue
-            overrode = self._processors.explain(index, len(row.output_ids), token)
+            details = self._processors.details(index, len(row.output_ids), token)
             row.output_ids.append(token)
-            outputs.append(
-                Output(row.request.id, [token], enforcements=(overrode,) if overrode else ())
-            )
+            outputs.append(Output(row.request.id, [token], details=details))
         return outputs

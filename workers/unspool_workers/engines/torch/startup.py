@@ -30,7 +30,7 @@ def load(options: EngineOptions) -> tuple[HfModel, TorchEngine]:
     # With longrope, the batch's longest row picks the positions' scale for all of them.
     rope = getattr(text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and not options.max_model_len:
-        model.context_length = rope["original_max_position_embeddings"]
+        model = model.with_overrides(context_length=rope["original_max_position_embeddings"])
         log.info("The context is limited to %d tokens.", model.context_length)
     config = processor_config(model, options.max_num_seqs)
     return model, TorchEngine(_load_weights(options), config, custom)

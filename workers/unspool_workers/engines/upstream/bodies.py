@@ -7,42 +7,37 @@ import msgspec
 from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas.chat import StructuredOutputs
 from unspool_workers.engines.base import Request
-from unspool_workers.engines.sampling_fields import MAX_BIASED_TOKENS, sampling_fields
-from unspool_workers.grammars.keywords import check_depth
+from unspool_workers.engines.sampling_fields import (
+    MAX_BIASED_TOKENS,
+    VLLM_SETTINGS,
+    sampling_fields,
+)
+from unspool_workers.engines.support import Support
 from unspool_workers.params import SamplingParams
-from unspool_workers.runtime.errors import JobFailure, Unenforceable
 
 _REGEX_SYNTAX = frozenset(r"\.+*?()|[]{}^$")
 
 
-def refuse_what_cannot_cross(params: SamplingParams, tokenizer: Tokenizer) -> None:
-    constraint = params.constraint
-    features = {
-        "`explain`": params.explain,
-        "`extra_args`, which are for logits processors": params.extra_args,
-        "`thinking_token_budget`": params.thinking_token_budget is not None,
-        f"a `logit_bias` for over {MAX_BIASED_TOKENS:,} tokens": (
-            len(params.logit_bias) > MAX_BIASED_TOKENS
-        ),
-        "a constraint beside tools (a forced call, a `strict` tool, or an answer's form)": (
-            constraint and constraint.tools
-        ),
-        "a constraint while the model's thinking is on": (
-            constraint and not params.reply_format.reasoning_tokens(tokenizer).watch().has_ended
-        ),
-    }
-    for feature, is_asked_for in features.items():
-        if is_asked_for:
-            raise JobFailure(
-                "invalid_request",
-                f"The openai engine cannot send {feature} over HTTP. Leave that out, or use the "
-                "vllm engine.",
-            )
-    if constraint and constraint.answer and "json" in constraint.answer:
-        try:
-            check_depth(constraint.answer["json"])  # or it could crash the upstream
-        except Unenforceable as error:
-            raise JobFailure("invalid_request", str(error)) from None
+def support_over_http(tokenizer: Tokenizer) -> Support:
+    def is_thinking(params: SamplingParams) -> bool:
+        return not params.reply_format.reasoning_tokens(tokenizer).watch().has_ended
+
+    return Support(
+        settings=VLLM_SETTINGS | {"constraint"},
+        limits={
+            f"a `logit_bias` for over {MAX_BIASED_TOKENS:,} tokens": (
+                lambda params: len(params.logit_bias) > MAX_BIASED_TOKENS
+            ),
+            "a constraint beside tools (a forced call, a `strict` tool, or an answer's form)": (
+                lambda params: params.constraint and params.constraint.tools
+            ),
+            "a constraint while the model's thinking is on": (
+                lambda params: params.constraint and is_thinking(params)
+            ),
+        },
+        refusal="The openai engine cannot send {} over HTTP. Leave that out, or use the "
+        "vllm engine.",
+    )
 
 
 def completion_body(request: Request, server: str | None) -> dict[str, Any]:
@@ -57,7 +52,7 @@ def completion_body(request: Request, server: str | None) -> dict[str, Any]:
     # request the same one, which would make a request's choices equal.
     needs_seed = bool(constraint) or server == "sglang"
     body = sampling_fields(request, needs_seed)
-    body["prompt"] = [*request.prompt_ids, *request.output_ids]
+    body["prompt"] = request.all_ids()
     if request.params.cache_salt:
         body["cache_salt"] = request.params.cache_salt
     if constraint and constraint.answer:

@@ -12,7 +12,7 @@ from unspool_workers.engines.base import Output, Request
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.sampling_fields import is_complete
 from unspool_workers.engines.streamed import StreamedEngine
-from unspool_workers.engines.upstream.bodies import completion_body, refuse_what_cannot_cross
+from unspool_workers.engines.upstream.bodies import completion_body, support_over_http
 from unspool_workers.engines.upstream.handshake import check_token_ids, find_card, obeys_constraints
 from unspool_workers.engines.upstream.server import (
     ModelCard,
@@ -21,9 +21,10 @@ from unspool_workers.engines.upstream.server import (
     UpstreamRefused,
     UpstreamUnavailable,
 )
+from unspool_workers.grammars.keywords import check_depth
 from unspool_workers.models.hf_model import HfModel
 from unspool_workers.params import SamplingParams
-from unspool_workers.runtime.errors import JobFailure, SetupError
+from unspool_workers.runtime.errors import JobFailure, SetupError, Unenforceable
 
 log = logging.getLogger("unspool")
 
@@ -47,6 +48,7 @@ class _Progress:
 class UpstreamEngine(StreamedEngine):
     def __init__(self, upstream: Upstream, card: ModelCard, model: HfModel, slots: int) -> None:
         super().__init__(slots)
+        self.support = support_over_http(model.tokenizer)
         self._upstream, self._card, self._model = upstream, card, model
         self._is_up = asyncio.Event()
         self._is_up.set()
@@ -55,7 +57,13 @@ class UpstreamEngine(StreamedEngine):
         self._watcher = asyncio.create_task(self._watch())
 
     async def prepare(self, params: SamplingParams) -> None:
-        await asyncio.to_thread(refuse_what_cannot_cross, params, self._model.tokenizer)
+        """A schema that is nested too deeply could crash the upstream server."""
+        answer = params.constraint and params.constraint.answer
+        if answer and "json" in answer:
+            try:
+                await asyncio.to_thread(check_depth, answer["json"])
+            except Unenforceable as error:
+                raise JobFailure("invalid_request", str(error)) from None
 
     async def add(self, request: Request) -> None:
         if not self._tasks:
@@ -127,13 +135,13 @@ class UpstreamEngine(StreamedEngine):
                         self._emit(Output(request.id, ids))
         if last is None:
             raise UpstreamFailed("its stream ended early")
-        last.cached_tokens = min(cached, len(request.prompt_ids))
+        last.cached_tokens = min(cached, len(request.prompt.ids))
         return self._emit(last)
 
     async def _check_constraints_apply(self, request: Request) -> None:
         state = request.params.reply_format.in_reasoning
         if state not in self._obeys_after:
-            if not await obeys_constraints(self._upstream, self._card, [*request.prompt_ids]):
+            if not await obeys_constraints(self._upstream, self._card, [*request.prompt.ids]):
                 raise JobFailure(
                     "invalid_request",
                     "The upstream ignores constraints on this prompt. Start it without a reasoning "
@@ -218,6 +226,6 @@ async def connect(options: EngineOptions) -> tuple[HfModel, UpstreamEngine]:
             raise SetupError(
                 f"The upstream's context is {longest:,} tokens. Lower --max-model-len."
             )
-        model.context_length = options.max_model_len or longest
+        model = model.with_overrides(context_length=options.max_model_len or longest)
         cleanup.pop_all()
     return model, UpstreamEngine(upstream, card, model, options.max_num_seqs)

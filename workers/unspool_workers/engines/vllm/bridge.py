@@ -30,7 +30,7 @@ from unspool_workers.logits.chain import ProcessorChain
 from unspool_workers.logits.constraint_processor import ConstraintProcessor, vocabulary_for
 
 
-class _AlreadyPenalised(SamplingParams, frozen=True, kw_only=True):
+class _AlreadyPenalised(SamplingParams):
     """The job's whole settings, so that the operator's processors still see all of them."""
 
 

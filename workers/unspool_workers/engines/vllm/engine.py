@@ -22,7 +22,11 @@ from unspool_workers.engines.sampling_fields import is_complete, sampling_fields
 from unspool_workers.engines.streamed import StreamedEngine
 from unspool_workers.engines.vllm.admission import AdmissionWindow
 from unspool_workers.engines.vllm.reports import FailureReport, ReportFolder, failure_token
-from unspool_workers.engines.vllm.routing import bridged_fields, is_better_bridged, need_for_bridge
+from unspool_workers.engines.vllm.routing import (
+    bridged_fields,
+    is_better_bridged,
+    support_with,
+)
 from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.chain import ProcessorClass
 from unspool_workers.logits.constraint_processor import vocabulary_for
@@ -69,23 +73,17 @@ class VllmEngine(StreamedEngine):
     ) -> None:
         super().__init__(bridging.config.max_num_seqs)
         self._llm, self._bridging, self._release = llm, bridging, release
+        self.support = support_with(bridging.obstacle)
         self._checker = ParamsChecker(bridging.config, bridging.custom)
         self._admission = AdmissionWindow(llm.vllm_config)
         observer.on_step = self._note_step
 
     async def prepare(self, params: SamplingParams) -> None:
-        obstacle = self._bridging.obstacle
-        if obstacle and (need := need_for_bridge(params)):
-            raise JobFailure(
-                "invalid_request",
-                f"This generator cannot apply {need}: {obstacle}. "
-                "Leave that out, or send the job to another generator.",
-            )
         await self._checker.check(params)
 
     async def add(self, request: Request) -> None:
         obstacle = self._bridging.obstacle
-        self._admission.note_prompt(len(request.prompt_ids) + len(request.output_ids))
+        self._admission.note_prompt(len(request.prompt.ids) + len(request.output_ids))
         is_bridged = not obstacle and (bool(self._bridging.custom) or is_better_bridged(request))
         self._follow(request.id, lambda: self._run(request, is_bridged))
 
@@ -147,7 +145,7 @@ class VllmEngine(StreamedEngine):
     async def _stream(
         self, request: Request, fields: dict[str, Any], folder_name: str | None
     ) -> None:
-        prompt = {"type": "token", "prompt_token_ids": [*request.prompt_ids, *request.output_ids]}
+        prompt = {"type": "token", "prompt_token_ids": request.all_ids()}
         if request.params.cache_salt:
             prompt["cache_salt"] = request.params.cache_salt
         new_ids: list[int] = []
@@ -161,7 +159,7 @@ class VllmEngine(StreamedEngine):
                         raise _TryAgain(new_ids, is_busy=False)
                     output = Output(request.id, ids, _finish_reason(reason))
                     output.cached_tokens = min(
-                        result.num_cached_tokens or 0, len(request.prompt_ids)
+                        result.num_cached_tokens or 0, len(request.prompt.ids)
                     )
                     if folder_name:
                         self._read_reports(
@@ -195,7 +193,7 @@ class VllmEngine(StreamedEngine):
                 chance = float(np.frombuffer(report.probabilities, np.float32)[is_chosen].sum())
                 text = vocabulary_for(self._bridging.config).text_of(token_id)
                 generated = TokenChoice(text, token_id, chance)
-                output.enforcements += (Enforcement(position, generated, report.leading),)
+                output.details += (Enforcement(position, generated, report.leading),)
 
 
 def _finish_reason(reason: str | None) -> Any:

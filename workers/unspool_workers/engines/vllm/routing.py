@@ -5,11 +5,30 @@ from typing import Any
 import msgspec
 
 from unspool_workers.engines.base import Request
-from unspool_workers.engines.sampling_fields import MAX_BIASED_TOKENS, sampling_fields
+from unspool_workers.engines.sampling_fields import (
+    MAX_BIASED_TOKENS,
+    VLLM_SETTINGS,
+    sampling_fields,
+)
+from unspool_workers.engines.support import Limits, Support
 from unspool_workers.engines.vllm.reports import BRIDGE_REQUEST_KEY, BridgeRequest
 from unspool_workers.params import SamplingParams
 
-_HOTTEST = 2.0  # vLLM refuses a higher temperature
+_MAX_TEMPERATURE = 2.0  # vLLM refuses a higher temperature
+# The settings that only our own processors read. `explain` and `extra_args` do not by themselves
+# need the bridge: they have an effect only with a constraint or an operator's processor.
+_BRIDGED_SETTINGS = {"constraint", "thinking_token_budget", "explain", "extra_args"}
+# What vLLM alone would refuse or get wrong. Its own grammars start over after a takeover, for one.
+_NEEDS_BRIDGE: Limits = {
+    "a constraint": lambda params: params.constraint,
+    "`thinking_token_budget`": lambda params: params.thinking_token_budget is not None,
+    f"a `temperature` over {_MAX_TEMPERATURE:g}": lambda params: (
+        params.temperature > _MAX_TEMPERATURE
+    ),
+    f"a `logit_bias` for over {MAX_BIASED_TOKENS:,} tokens": (
+        lambda params: len(params.logit_bias) > MAX_BIASED_TOKENS
+    ),
+}
 _NO_PENALTIES = {
     "logit_bias": None,
     "presence_penalty": 0.0,
@@ -30,17 +49,19 @@ def obstacle_to_bridge(vllm_config: Any, bridges: int | None = None) -> str | No
     return None
 
 
+def support_with(obstacle: str | None) -> Support:
+    """What the engine supports, given the reason why it has no bridge, if there is one."""
+    why = f": {obstacle}" if obstacle else ""
+    return Support(
+        settings=VLLM_SETTINGS | _BRIDGED_SETTINGS,
+        limits=_NEEDS_BRIDGE if obstacle else {},
+        refusal=f"This generator cannot apply {{}}{why}. "
+        "Leave that out, or send the job to another generator.",
+    )
+
+
 def need_for_bridge(params: SamplingParams) -> str | None:
-    """What vLLM alone would get wrong: its grammars restart after a takeover, for one."""
-    if params.constraint:
-        return "a constraint"
-    if params.thinking_token_budget is not None:
-        return "`thinking_token_budget`"
-    if params.temperature > _HOTTEST:
-        return f"a `temperature` over {_HOTTEST:g}"
-    if len(params.logit_bias) > MAX_BIASED_TOKENS:
-        return f"a `logit_bias` for over {MAX_BIASED_TOKENS:,} tokens"
-    return None
+    return next((words for words, applies in _NEEDS_BRIDGE.items() if applies(params)), None)
 
 
 def is_better_bridged(request: Request) -> bool:
@@ -51,7 +72,7 @@ def bridged_fields(request: Request, folder_name: str, penalises_first: bool) ->
     """`penalises_first`: whether vLLM applies penalties before processors, as we do."""
     is_within_limits = len(request.params.logit_bias) <= MAX_BIASED_TOKENS
     is_native = penalises_first and is_within_limits and not _has_past_penalties(request)
-    bridged = BridgeRequest(folder_name, request.params, len(request.prompt_ids), is_native)
+    bridged = BridgeRequest(folder_name, request.params, len(request.prompt.ids), is_native)
     fields = sampling_fields(request) | ({} if is_native else _NO_PENALTIES)
     return fields | {
         "min_tokens": 0,  # ours yields to a grammar that allows nothing but the end

@@ -46,7 +46,8 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
 
         obstacle = obstacle_to_bridge(settings, reports.count_bridges())
         _refuse_custom(custom, obstacle)
-        model.context_length = llm.model_config.max_model_len  # it may have shrunk to fit
+        # vLLM may have shortened the context, to fit its cache in memory.
+        model = model.with_overrides(context_length=llm.model_config.max_model_len)
         bridging = Bridging(
             config=config, custom=custom, reports=reports, has_slots=has_slots, obstacle=obstacle
         )
@@ -63,9 +64,10 @@ def _model_for(chosen: Any, revision: str | None, options: EngineOptions) -> HfM
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot load {source!r} at {revision!r}: {error}") from None
     model = HfModel(source, options.chat_template, trust_remote_code=chosen.trust_remote_code)
-    model.vocab_size = chosen.get_vocab_size()
-    model.sampling_defaults = sampling_defaults(chosen.get_diff_sampling_param())
-    return model
+    return model.with_overrides(
+        vocab_size=chosen.get_vocab_size(),
+        sampling_defaults=sampling_defaults(chosen.get_diff_sampling_param()),
+    )
 
 
 def _launch(settings: Any, reports: ReportFolder, observer: StepObserver) -> Any:

@@ -40,7 +40,7 @@ local function enqueue(role, id, queue)
   local pool = pool_of(role, id)
   local lane, order = unpack(redis.call('HMGET', job_key(id), 'lane', 'order'))
   redis.call('ZADD', pool .. ':' .. (queue or lane), order, id)
-  ring(pool .. ':bell')
+  wake(pool .. ':bell')
 end
 
 local function leave_pool(role, id)
@@ -87,30 +87,30 @@ local function close(id, status, code, message)
   return true
 end
 
--- Take a job from its holder, and queue it again. `death` says how the holder died, if it did.
+-- Take a job from its holder, and queue it again. `crash_reason` says how the holder died, if it did.
 --
 -- A death without progress makes all the holder's jobs suspects. A worker runs one suspect at a
 -- time, and only deaths as that suspect are strikes, so a job that merely shared a batch with a
 -- killer is cleared by its next token.
-local function give_up(role, id, death)
+local function give_up(role, id, crash_reason)
   local job = job_key(id)
   local mark, suspect, strikes, owner = unpack(redis.call(
     'HMGET', job, role .. '_mark', role .. '_suspect', role .. '_strikes', role .. '_owner'))
   local written = redis.call('XLEN', stream_of(role, id))
   local had_nothing_to_do = role == 'parser' and written == redis.call('XLEN', tokens_key(id))
   leave_pool(role, id)
-  if death then count(id, 1, 'takeovers', role) end
+  if crash_reason then count(id, 1, 'takeovers', role) end
   if written > tonumber(mark) or had_nothing_to_do then
     redis.call('HDEL', job, role .. '_suspect', role .. '_strikes')
     suspect = false
-  elseif death then
+  elseif crash_reason then
     strikes = (strikes or 0) + (suspect and 1 or 0)
     suspect = true
     redis.call('HSET', job, role .. '_suspect', 1, role .. '_strikes', strikes)
     if strikes >= MAX_STRIKES then
       local cause = string.format(
         '%d %ss in a row died or stalled on this job without progress. The last, %s, %s.',
-        strikes + 1, role, owner, death)
+        strikes + 1, role, owner, crash_reason)
       redis.call('HSET', job, 'dead_cause', cause)
       if role == 'generator' then return close(id, 'failed', 'too_many_attempts', cause) end
       -- The next parser must fail the job without parsing it.

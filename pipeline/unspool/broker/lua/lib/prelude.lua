@@ -10,9 +10,9 @@ local function tokens_key(id) return base .. 'tokens:' .. id end
 local function events_key(id) return base .. 'events:' .. id end
 
 -- Wake whoever blocks on this stream. Unlike a pub/sub message, a ring waits for a late reader.
-local function ring(bell)
-  redis.call('XADD', bell, 'MAXLEN', 1, '*', 'ring', '')
-  redis.call('PEXPIRE', bell, 5000)
+local function wake(wakeup_key)
+  redis.call('XADD', wakeup_key, 'MAXLEN', 1, '*', 'ring', '')
+  redis.call('PEXPIRE', wakeup_key, 5000)
 end
 
 local function as_table(pairs_in_a_row)
