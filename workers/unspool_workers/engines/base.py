@@ -33,7 +33,7 @@ class Request(msgspec.Struct, frozen=True):
 
 
 class Output(msgspec.Struct, gc=False):
-    """What one step gave one request."""
+    """The tokens that one step produced for one request, or the reason why there are none."""
 
     request_id: str
     token_ids: list[int]
@@ -45,13 +45,13 @@ class Output(msgspec.Struct, gc=False):
 
 
 class EngineDied(UnspoolError):
-    """Ends the generator, which first hands its jobs back."""
+    """The engine has stopped for good. The generator hands its jobs back and exits."""
 
 
 class Engine(ABC):
     support: Support
-    # The `time.monotonic()` at which a step last showed progress. A long step, such as a prefill,
-    # must keep moving it. Otherwise the engine looks hung, and its jobs' leases run out.
+    # The `time.monotonic()` at which a step last made progress. A long step, such as a prefill,
+    # must keep updating it. Otherwise the engine looks hung, and its jobs' leases run out.
     last_progress_at = 0.0
     on_room: Callable[[], None] | None = None  # the engine calls this when `room` has grown
 
@@ -88,7 +88,7 @@ class Engine(ABC):
         return False
 
     def can_resume(self, params: SamplingParams) -> bool:
-        """Whether such a request loses nothing if it is stopped and continued."""
+        """Whether a request with these settings can be stopped and later continued safely."""
         return True
 
     async def aclose(self) -> None:  # noqa: B027 (most engines hold nothing to release)

@@ -21,7 +21,9 @@ class ParamsChecker:
         self._config, self._custom = config, custom
         # A thread for each slot, so that no job waits behind another's schema.
         self._threads = ThreadPoolExecutor(config.max_num_seqs, "unspool-grammar")
-        with suppress(ValueError):  # then only constrained jobs fail, with this same error
+        # Build the vocabulary's tables now. If the tokenizer does not allow that, only the jobs
+        # that need them fail, later, with this same error.
+        with suppress(ValueError):
             vocabulary_for(config)
 
     async def check(self, params: SamplingParams) -> None:

@@ -8,7 +8,7 @@ from time import monotonic
 from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.support import Support
 
-_FLAT_OUT_TOKENS = 64  # for each job in one step
+_UNTHROTTLED_TOKENS = 64  # how many each job gets in one step when `rate` is 0
 _LONGEST_STEP = 0.05
 
 
@@ -55,7 +55,7 @@ class EchoEngine(Engine):
         self._tick = tick
         outputs = []
         for request_id, echo in self._echoes.items():
-            count = tick + 1 - echo.next_tick if self._rate else _FLAT_OUT_TOKENS
+            count = tick + 1 - echo.next_tick if self._rate else _UNTHROTTLED_TOKENS
             if count > 0:
                 start = echo.position
                 end = echo.position = start + count

@@ -1,4 +1,4 @@
-"""From the command line's choices to a model and its engine."""
+"""Loading the model and the engine that the command line's options ask for."""
 
 import os
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def default_engine() -> str:
 
 
 async def load_engine(options: EngineOptions) -> tuple[Model, Engine]:
-    """This can take minutes, so it comes before any job is claimed."""
+    """Load the model and start its engine. This can take minutes, so no job is claimed before."""
     _refuse_what_does_not_apply(options)
     if options.engine == "echo":
         return ByteModel(), EchoEngine(options.echo_rate)
@@ -37,7 +37,7 @@ async def load_engine(options: EngineOptions) -> tuple[Model, Engine]:
         for name, value in _VLLM_DEFAULTS.items():
             os.environ.setdefault(name, value)
         with needs_extra("vllm"):
-            import vllm  # noqa: F401 (first, so that it is what the error names)
+            import vllm  # noqa: F401 (imported first, so that the error names vllm if it is missing)
 
             from unspool_workers.engines.vllm.startup import start
         return start(options)

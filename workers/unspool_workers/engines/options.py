@@ -11,7 +11,7 @@ class EngineOptions:
     engine: str = "torch"
     max_num_seqs: int = 256
     max_model_len: int | None = None
-    chat_template: str | None = None  # its text
+    chat_template: str | None = None  # the template's text, not a path
     dtype: str = "auto"
     device: str = "auto"
     trust_remote_code: bool = False

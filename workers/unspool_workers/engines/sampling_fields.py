@@ -12,22 +12,28 @@ VLLM_SETTINGS = frozenset({
     "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
     "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "cache_salt",
 })  # fmt: skip
-# vLLM does not check this when it takes a request on. Its sampler raises, and the engine dies.
+# The most tokens that a `logit_bias` may name. vLLM does not check this when it accepts a request:
+# its sampler raises later, which kills the engine.
 MAX_BIASED_TOKENS = 1024
 _GREEDY_BELOW = 1e-5
 
 
 def temperature_of(params: SamplingParams) -> float:
-    """0 for greedy, which a temperature too small to divide by means too."""
+    """The temperature to use, with 0 for greedy. One too small to divide by also gives 0."""
     return params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
 
 
 def sampling_fields(request: Request, always_seeded: bool = False) -> dict[str, Any]:
-    """For a prompt that ends with the published tokens: vLLM counts from zero after them."""
+    """vLLM's sampling fields for a request.
+
+    After a takeover, the published tokens are sent as the end of the prompt. vLLM does not count
+    them as output, so they are subtracted from `max_tokens` and `min_tokens` here.
+    """
     params, done = request.params, len(request.output_ids)
     left = params.max_tokens - done
     temperature = temperature_of(params)
-    # One seeded request costs its whole batch vLLM's fastest sampler.
+    # Send a seed only when needed: one seeded request makes vLLM use a slower sampler for the whole
+    # batch.
     needs_seed = temperature and (params.is_seeded or always_seeded)
     return {
         "max_tokens": left,
@@ -46,12 +52,19 @@ def sampling_fields(request: Request, always_seeded: bool = False) -> dict[str, 
 
 
 def is_complete(request: Request) -> bool:
-    """A takeover by a generator with a shorter context can leave nothing to do."""
+    """Whether the published tokens already reach `max_tokens`.
+
+    This can happen when a generator with a shorter context takes the job over.
+    """
     return bool(len(request.output_ids) >= request.params.max_tokens)
 
 
 def _bias_with_past_penalties(request: Request) -> dict[int, float]:
-    """vLLM takes the published tokens for prompt, which these two penalties do not count."""
+    """The job's `logit_bias`, less the frequency and presence penalties of its published tokens.
+
+    vLLM sees the published tokens as part of the prompt, and these two penalties ignore the prompt.
+    Without this bias, a takeover would reset them.
+    """
     params = request.params
     bias = dict(params.logit_bias)
     if params.frequency_penalty or params.presence_penalty:

@@ -1,4 +1,8 @@
-"""What the vllm and openai engines share: something else steps, and a task follows each request."""
+"""The base of the vllm and openai engines, in which another process runs the model.
+
+Each request has an asyncio task that reads its stream of tokens and passes them to `_emit`. `step`
+computes nothing: it waits for outputs, and returns those that have collected since its last call.
+"""
 
 import asyncio
 from abc import abstractmethod
@@ -10,14 +14,14 @@ from unspool_workers.runtime.errors import JobFailure
 
 
 class StreamedEngine(Engine):
-    """A task's `JobFailure` fails its job. Any other exception is the engine's death."""
+    """A `JobFailure` in a request's task fails that job. Any other exception kills the engine."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._started: set[str] = set()  # those that have had a token
+        self._started: set[str] = set()  # the requests that have had their first token
         self._outputs: list[Output] = []
-        self._has_news = asyncio.Event()
+        self._step_can_return = asyncio.Event()
         self._crash: Exception | None = None
 
     @abstractmethod
@@ -30,10 +34,10 @@ class StreamedEngine(Engine):
             task.cancel()
 
     async def step(self) -> list[Output]:
-        await self._has_news.wait()
+        await self._step_can_return.wait()
         outputs, self._outputs = self._outputs, []
         if not self._crash:
-            self._has_news.clear()
+            self._step_can_return.clear()
         elif not outputs:
             raise self._crash
         return outputs
@@ -41,7 +45,8 @@ class StreamedEngine(Engine):
     def room(self, free_slots: int) -> int:
         if self._crash and not self._tasks:
             raise EngineDied(f"lost its engine to {self._crash!r}"[:1000])
-        # Jobs that are claimed, and still being rendered, count as waiting too.
+        # Every job that holds a slot and has had no token is waiting, even one whose prompt is
+        # still being rendered.
         waiting = self._slots - free_slots - len(self._started)
         return 0 if self._crash else max(min(self._window() - waiting, free_slots), 0)
 
@@ -66,7 +71,7 @@ class StreamedEngine(Engine):
         if output.request_id not in self._tasks:
             return
         self._outputs.append(output)
-        self._has_news.set()
+        self._step_can_return.set()
         if output.token_ids and output.request_id not in self._started:
             self._started.add(output.request_id)
             self._announce_room()
@@ -77,4 +82,4 @@ class StreamedEngine(Engine):
 
     def _die(self, error: Exception) -> None:
         self._crash = self._crash or error
-        self._has_news.set()
+        self._step_can_return.set()

@@ -1,4 +1,4 @@
-"""The processors behind a job's plain sampling fields."""
+"""The processors that apply `logit_bias`, the penalties, `min_tokens` and `min_p`."""
 
 import math
 from abc import abstractmethod
@@ -80,7 +80,7 @@ class Penalties(_RowByRow):
 
 
 class MinTokens(_RowByRow):
-    """Yields to a grammar that allows nothing but the end."""
+    """Forbids stop tokens before `min_tokens`, unless a grammar allows no other token."""
 
     def edit_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]

@@ -1,4 +1,9 @@
-"""All the processors of one engine, run so that none can harm more than the job it fails on."""
+"""Running all of an engine's logits processors, so that a failure in one affects only its job.
+
+A processor works on the whole batch, so an exception does not say which job caused it. When one
+raises, the chain runs a new instance on each row alone, and fails the jobs on which that raises. It
+then replaces the processor with a new instance that knows only the remaining rows.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -70,10 +75,11 @@ def check_params(
 
 
 class ProcessorChain:
-    """For each step: `update`, then `apply`, then `apply_temperature`.
+    """An engine's built-in and custom processors, in the order in which they run.
 
-    `failures` then has the rows whose jobs must fail. `builtin` is for engines that do some of
-    that work themselves.
+    For each step, call `update`, then `apply`, then `apply_temperature`. After that, `failures` has
+    the rows whose jobs must fail. An engine that applies some settings itself passes its own list
+    of `builtin` processors.
     """
 
     def __init__(
@@ -91,7 +97,7 @@ class ProcessorChain:
     ) -> None:
         self.failures: dict[int, JobFailure] = {}
         self._config, self._device, self._custom = config, device, custom
-        # The grammar comes after the operator's processors, so that it has the last word.
+        # The grammar comes after the operator's processors, so that they cannot undo its mask.
         split = builtin.index(ConstraintProcessor)
         self._processors = [self._new(k) for k in (*builtin[:split], *custom, *builtin[split:])]
         self._rows = RowStates[_Row](lambda *row: row)
@@ -113,7 +119,10 @@ class ProcessorChain:
     def apply_temperature(
         self, logits: torch.Tensor, temperatures: Sequence[float]
     ) -> torch.Tensor:
-        """Then run the processors that come after it. 0 is greedy, and needs neither."""
+        """Divide by each row's temperature, and then run the argmax-invariant processors.
+
+        A temperature of 0 means greedy. If every row is greedy, neither is needed.
+        """
         if not any(temperatures):
             return logits
         scales = logits.new_tensor([temperature or 1 for temperature in temperatures])
@@ -132,25 +141,30 @@ class ProcessorChain:
         for place, processor in enumerate(self._processors):
             try:
                 if processor.is_argmax_invariant() == argmax_invariant:
-                    # One that raises halfway must not leave its marks on the other rows.
+                    # A custom processor gets a copy, so that if it raises halfway, the other rows
+                    # are not left partly changed.
                     is_custom = type(processor) in self._custom
                     logits = _checked(processor, logits.clone() if is_custom else logits)
             except Exception:
                 self._isolate(place, logits)
-        self._fail_dead_rows(logits)
+        self._fail_unsampleable_rows(logits)
         return logits
 
-    def _fail_dead_rows(self, logits: torch.Tensor) -> None:
-        """Sampling from a row without a highest logit would yield token 0."""
-        for row, is_alive in enumerate(logits.amax(dim=1).isfinite().tolist()):
-            if not is_alive and row in self._rows:
+    def _fail_unsampleable_rows(self, logits: torch.Tensor) -> None:
+        """Fail each row whose highest logit is not finite. Sampling it would give token 0."""
+        for row, can_sample in enumerate(logits.amax(dim=1).isfinite().tolist()):
+            if not can_sample and row in self._rows:
                 message = (
                     "No token could be chosen: all were masked, or the logits hold NaN or +inf."
                 )
                 self.failures.setdefault(row, JobFailure("engine_error", message))
 
     def _isolate(self, place: int, logits: torch.Tensor | None) -> None:
-        """A processor raised. Try a new one on each row alone, then on all rows that passed."""
+        """Find the rows on which a processor raises, fail their jobs, and replace the processor.
+
+        A new instance is tried on each row alone. Another then takes over the rows that passed.
+        `logits` is None if it was `update_state` that raised.
+        """
         kind = type(self._processors[place])
         trial = None
         for row, content in self._rows.items():

@@ -1,4 +1,4 @@
-"""The processor that applies grammars and thinking budgets, and can say where they bit."""
+"""The processor that applies grammars and thinking budgets, and reports what they overrode."""
 
 import math
 from collections.abc import Sequence
@@ -33,17 +33,19 @@ class ConstraintProcessor(LogitsProcessor):
         self._config = config
         self._bias_of_byte = torch.from_numpy(_BIAS_OF_BYTE).to(device)
         self._states = RowStates(self._state_for)
-        self._recent: dict[
-            int, ConstraintState
-        ] = {}  # by the id of its live list; the oldest first
-        self._overridden: dict[int, torch.Tensor] = {}  # by row: what the model itself wanted
+        # The states of recently added rows, by the `id()` of their `output_ids`, oldest first.
+        self._recent: dict[int, ConstraintState] = {}
+        # The probabilities before masking, for each `explain` row whose likeliest token was masked
+        # in the last step.
+        self._overridden: dict[int, torch.Tensor] = {}
 
     def _state_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
     ) -> tuple[ConstraintState, bool] | None:
         if not ConstraintState.is_needed(params):
             return None
-        # Under pipeline parallelism a row sits steps out, and a new guide would read it all again.
+        # Under pipeline parallelism a row is removed and added again between its steps. Reuse its
+        # state, because a new one would have to read the whole output again.
         state = self._recent.pop(id(output_ids), None)
         state = state or ConstraintState(vocabulary_for(self._config), params, output_ids)
         self._recent[id(output_ids)] = state
@@ -66,15 +68,19 @@ class ConstraintProcessor(LogitsProcessor):
         return logits
 
     def _mask(self, scores: torch.Tensor, mask: Mask) -> None:
-        if scores.is_cpu and scores.dtype == torch.float32:  # torch's own overhead doubles the cost
+        # On the CPU use numpy, because torch's overhead would double the cost.
+        if scores.is_cpu and scores.dtype == torch.float32:
             values = scores.numpy()
             values += _BIAS_OF_BYTE.take(mask, axis=0, mode="wrap").ravel()[: len(values)]
-        else:  # only the packed mask crosses to the device
+        else:  # copy only the packed mask to the device, and expand it there
             mask_bytes = torch.from_numpy(mask.astype(np.int32)).to(scores.device)
             scores += self._bias_of_byte.index_select(0, mask_bytes).view(-1)[: len(scores)]
 
     def explain(self, row: int, position: int, token_id: int) -> Enforcement | None:
-        """If the last step overrode a row that asked for `explain`: what it got, and had wanted."""
+        """The token that a row got, and the one that the model preferred, in the last step.
+
+        Return None unless the row asked for `explain` and its likeliest token was masked.
+        """
         probabilities = self._overridden.get(row)
         if probabilities is None:
             return None

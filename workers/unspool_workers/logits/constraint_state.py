@@ -1,6 +1,11 @@
 """Which tokens one job may write next, given its grammar and its thinking budget.
 
-Everything follows from the output so far, so a job that is taken over carries on in form.
+A constraint applies to the answer and not to the reasoning before it. So until the reasoning ends,
+nearly every token is allowed. After that, a matcher follows the grammar and gives the masks. If the
+thinking budget runs out first, the closer (the marker that ends reasoning) is forced.
+
+The state is derived from the output so far and nothing else. So after a takeover, the new generator
+rebuilds it, and the job still obeys its constraint.
 """
 
 from collections.abc import Sequence
@@ -11,11 +16,14 @@ from unspool_workers.grammars.matcher import Mask, Matcher
 from unspool_workers.logits.vocabulary import Vocabulary
 from unspool_workers.params import SamplingParams
 
-_TAIL = 256  # bytes of recent reasoning that are kept, to see a marker in the making
+_TAIL = 256  # bytes of recent reasoning that are kept, to recognise a partly written marker
 
 
 class ConstraintState:
-    """Making one compiles its grammar, unless that is cached. Raises `Unenforceable`."""
+    """One job's position in its reasoning and its grammar.
+
+    The constructor compiles the grammar unless it is cached, and may raise `Unenforceable`.
+    """
 
     def __init__(self, vocabulary: Vocabulary, params: SamplingParams, output_ids: list[int]):
         reply = params.reply_format
@@ -27,7 +35,7 @@ class ConstraintState:
         self._watch = self._markers.watch()
         self._opener_ids = vocabulary.spell(reasoning.opener) if reasoning else []
         self._call_opener = calls.opener if calls and reasoning and reasoning.ended_by_call else ""
-        self._drafted_calls = calls if reasoning and reasoning.may_end_in_calls else None
+        self._calls_in_reasoning = calls if reasoning and reasoning.may_end_in_calls else None
         # Harmony's reasoning is one message among others, so its grammar covers the whole reply.
         self._has_channels = reply.has_channels
         self._matcher: Matcher | None = None
@@ -74,18 +82,20 @@ class ConstraintState:
         is_at_a_call = self._call_opener and self._tail.endswith(self._call_opener.encode())
         has_reasoned = bool(reasoning_tokens or is_at_a_call)
         self._matcher = self._new_matcher(after_reasoning=has_reasoned)
-        if is_at_a_call:  # whose first token may hold the end of the reasoning, too
+        # The token in which a call's opener begins may also hold the end of the reasoning. So give
+        # the grammar the opener alone, and not the tokens that the model wrote.
+        if is_at_a_call:
             self._consume(self._vocabulary.spell(self._call_opener))
         else:
             self._consume(self._output_ids[reasoning_tokens : self._seen])
 
     def _consume(self, ids: Sequence[int]) -> None:
         assert self._matcher and self._params.constraint
-        words, constraint = self._vocabulary, self._params.constraint
-        kept = [token_id for token_id in ids if token_id not in words.stop_token_ids]
+        vocab, constraint = self._vocabulary, self._params.constraint
+        kept = [token_id for token_id in ids if token_id not in vocab.stop_token_ids]
         if not (self._matcher.consumed or constraint.answer or constraint.forces_a_call):
             # A call that needs no opener may follow whitespace, which the parser skips too.
-            kept = list(dropwhile(lambda token_id: words.text_of(token_id).isspace(), kept))
+            kept = list(dropwhile(lambda token_id: vocab.text_of(token_id).isspace(), kept))
         self._matcher.consume(kept)
 
     def _new_matcher(self, after_reasoning: bool) -> Matcher:
@@ -94,7 +104,7 @@ class ConstraintState:
         return self._vocabulary.matcher(params.constraint, params.reply_format, after_reasoning)
 
     def _before_reasoning(self) -> Mask:
-        """The model may still open its reasoning, or answer at once."""
+        """The mask while the model may still either open its reasoning or answer at once."""
         ids, opener = self._output_ids, self._opener_ids
         is_opening = len(ids) < len(opener) and ids == opener[: len(ids)]
         allowed = self._vocabulary.mask([opener[len(ids)]] if is_opening else [])
@@ -103,29 +113,37 @@ class ConstraintState:
         return allowed
 
     def _while_reasoning(self) -> Mask:
-        """Anything but the end, or a token that ends reasoning and starts the answer unchecked."""
+        """The mask during reasoning, which forbids only two kinds of token.
+
+        A stop token would end the job without an answer. A token that ends the reasoning and also
+        holds more text would start the answer without the grammar having checked it.
+        """
         banned = [] if self._ends_in_valid_calls() else list(self._vocabulary.stop_token_ids)
         closer = self._markers.closer if self._markers.closer_id is None else ""
-        for marker, forgiven in ((closer, b"\n"), (self._call_opener, b"")):
+        for marker, may_follow in ((closer, b"\n"), (self._call_opener, b"")):
             for start, ids in (
-                self._vocabulary.overshooting(marker, forgiven).items() if marker else ()
+                self._vocabulary.overshooting(marker, may_follow).items() if marker else ()
             ):
                 if self._tail.endswith(start):
                     banned += ids
         return self._vocabulary.mask_without(banned)
 
     def _ends_in_valid_calls(self) -> bool:
-        """MiniMax may forget its closer. The parser then reports the block that it stops after."""
-        calls, words = self._drafted_calls, self._vocabulary
+        """Whether the reasoning so far ends with a block of calls that the grammar accepts.
+
+        MiniMax may write its calls without closing its reasoning. If it stops right after such a
+        block, the parser reports those calls, so a stop token is allowed there.
+        """
+        calls, vocab = self._calls_in_reasoning, self._vocabulary
         if not calls or not self._tail.rstrip().endswith(calls.closer.strip().encode()):
             return False
-        text = words.table.decode_str(self._output_ids).rstrip()
+        text = vocab.table.decode_str(self._output_ids).rstrip()
         _, opener, block = text.rpartition(calls.opener)
-        ids = words.tokenizer.encode(opener + block, add_special_tokens=False)
+        ids = vocab.tokenizer.encode(opener + block, add_special_tokens=False)
         return bool(opener and self._new_matcher(after_reasoning=True).followed_by(ids))
 
     def _next_of_closer(self) -> list[int]:
-        """Once the budget is spent: the tokens that begin the closer, or go on with it."""
+        """The tokens that begin or continue the closer, or none while there is budget left."""
         budget = self._params.thinking_token_budget
         if budget is None or not self._watch.is_reasoning or self._watch.reasoning_tokens < budget:
             return []

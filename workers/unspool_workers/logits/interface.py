@@ -26,7 +26,10 @@ MovedRow = tuple[int, int, MoveDirectionality]
 
 @dataclass(frozen=True)
 class BatchUpdate:
-    """How the batch changed. Apply it in this order. An add or a move may replace a row."""
+    """How the batch changed since the last step.
+
+    Apply `removed`, then `added`, then `moved`. An add or a move may replace an existing row.
+    """
 
     batch_size: int
     removed: Sequence[int]
@@ -46,7 +49,7 @@ class LogitsProcessor(ABC):
     """Changes the logits of a whole batch, before each token is sampled.
 
     Derive each row's state from its params and tokens, never from counting calls: a job may join
-    in mid-answer, and an engine may ask twice for one position.
+    in mid-answer, and an engine may call `apply` twice for the same position.
     """
 
     @classmethod  # noqa: B027 (optional)
@@ -67,7 +70,7 @@ class LogitsProcessor(ABC):
         """Return the (rows, vocabulary) logits, changed in place or not."""
 
     def is_argmax_invariant(self) -> bool:
-        """True if the likeliest token always stays so. Then greedy batches skip this processor."""
+        """True if this never changes which token is likeliest, so greedy batches can skip it."""
         return False
 
 

@@ -18,7 +18,7 @@ from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 
 @dataclass(frozen=True)
 class EnforcedOutput:
-    """One item for each row of the batch."""
+    """What `generate_enforced` returns. Each field has one item for each row of the batch."""
 
     sequences: torch.Tensor  # as `generate` returns them, prompts included
     texts: list[str]  # the new text
@@ -36,7 +36,8 @@ def build_prefix_allowed_tokens_fn(
     end = tokenizer.eos_token_id
     vocabulary = vocabulary_of(tokenizer, len(tokenizer), (end,))
     start = vocabulary.matcher(_constraint(constraint), ReplyFormat(), after_reasoning=False)
-    # For the last two lengths seen: each sequence's matcher, or None once it is over.
+    # The matcher of each sequence in this step and the previous one. It is None once the sequence
+    # has ended or has broken the grammar.
     known: dict[tuple[int, ...], Matcher | None] = {}
 
     def allowed_tokens(batch_id: int, sequence: torch.Tensor) -> list[int]:

@@ -20,10 +20,10 @@ class Vocabulary:
     def __init__(self, tokenizer: Any, size: int, stop_token_ids: tuple[int, ...]) -> None:
         self.tokenizer = tokenizer
         self.stop_token_ids = stop_token_ids
-        self._with_text = len(tokenizer)
+        self._tokenizer_size = len(tokenizer)
         self.table = LLTokenizer(
             _as_json(tokenizer.backend_tokenizer),
-            n_vocab=max(size, self._with_text),
+            n_vocab=max(size, self._tokenizer_size),
             eos_token=list(stop_token_ids),
         )
         self._added: dict[str, int] = tokenizer.get_added_vocab()
@@ -53,8 +53,11 @@ class Vocabulary:
         return np.packbits(allowed, bitorder="little")
 
     def mask_without(self, token_ids: list[int]) -> Mask:
-        """Logits can be wider than the tokenizer; those tokens have no text, and are left out."""
-        return ~self.mask([*token_ids, *range(self._with_text, self.table.vocab_size)])
+        """A mask that allows every token but these.
+
+        The logits can be wider than the tokenizer. The extra ids have no text, and are forbidden.
+        """
+        return ~self.mask([*token_ids, *range(self._tokenizer_size, self.table.vocab_size)])
 
     def _compile(
         self, constraint: bytes, reasoning: str | None, calls: str | None, after_reasoning: bool
@@ -62,8 +65,12 @@ class Vocabulary:
         compiler = Compiler(self.table, self._special, reasoning, calls, after_reasoning)
         return compiler.compile(msgspec.json.decode(constraint, type=Constraint))
 
-    def _overshooting(self, marker: str, forgiven: bytes) -> dict[bytes, list[int]]:
-        """For each start of `marker`: the tokens that complete it, and go on with more text."""
+    def _overshooting(self, marker: str, may_follow: bytes) -> dict[bytes, list[int]]:
+        """Find the tokens that complete `marker` and then continue with more text.
+
+        Each key is a prefix of `marker`, and its value has the tokens that do so after that prefix.
+        Extra text that consists only of the bytes in `may_follow` does not count.
+        """
         whole = marker.encode()
         found: dict[bytes, list[int]] = {}
         for token_id in range(self.table.vocab_size):
@@ -71,13 +78,17 @@ class Vocabulary:
             if whole[-1:] in token[:-1] and not self.table.is_special_token(token_id):
                 for size in range(len(whole)):
                     before, rest, after = token.partition(whole[size:])
-                    if rest and after.strip(forgiven) and not (size and before):
+                    if rest and after.strip(may_follow) and not (size and before):
                         found.setdefault(whole[:size], []).append(token_id)
         return found
 
 
 def _as_json(backend: Any) -> str:
-    """A tokenizer keeps its last call's limits, which would cut the grammar's own text short."""
+    """Serialise a tokenizer, with truncation and padding turned off.
+
+    A tokenizer keeps those settings from its last call. They would then apply to the grammar's own
+    text, and could cut it short.
+    """
     if backend.truncation or backend.padding:
         backend = copy(backend)
         backend.no_truncation()

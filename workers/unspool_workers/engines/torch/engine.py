@@ -1,4 +1,9 @@
-"""The running batch, which jobs join and leave at every step."""
+"""The torch engine's running batch, which jobs can join and leave at every step.
+
+Each step first advances the prefill of new prompts by a limited number of tokens, in a cache of
+their own. It then merges a finished prefill into the running batch, removes the rows that have
+ended, and samples one token for every running row.
+"""
 
 import asyncio
 import logging
@@ -21,7 +26,8 @@ from unspool_workers.runtime.errors import JobFailure
 
 log = logging.getLogger("unspool")
 
-# Prompt tokens in one step. Running jobs get a token between two such pieces of a long prompt.
+# The most prompt tokens to prefill in one step. A longer prompt takes several steps, and the
+# running jobs still get a token in each.
 _PREFILL_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 
 
@@ -38,7 +44,11 @@ class _Sequence:
 
 
 class _Prefill:
-    """Some rows' tokens but the last, which goes through the next step with all the others."""
+    """Fills a separate cache with the tokens of some new rows, over one or more steps.
+
+    Each row's last token is left out. It goes through the model with the running batch, which gives
+    the logits for the row's first new token.
+    """
 
     def __init__(self, model: Any, rows: list[_Sequence]) -> None:
         self.rows = rows
@@ -49,14 +59,17 @@ class _Prefill:
         self._done = 0
 
     def advance(self, tokens: int) -> bool:
-        """Return whether it is complete."""
+        """Prefill about `tokens` more tokens, over all rows. Return whether all are done."""
         start, self._done = self._done, self._done + max(tokens // len(self.rows), 1)
         self.batch.extend([row[start : self._done] for row in self._columns])
         return self._done >= self._width
 
 
 class TorchEngine(Engine):
-    """A step runs on the engine's own thread. `add` and `abort` only leave word for the next."""
+    """Runs a transformers model, with each step on the engine's own thread.
+
+    `add` and `abort` do not touch the batch. They record a change that the next step applies.
+    """
 
     # sampling.py applies `temperature`, `top_p`, `top_k` and `seed`. The processors in
     # logits/chain.py apply the others. There is no prefix cache for `cache_salt` to separate.
@@ -84,7 +97,7 @@ class TorchEngine(Engine):
         self._batch = KvBatch(model)
         for layers in model.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
-                layer.register_forward_hook(self._show_life)
+                layer.register_forward_hook(self._note_progress)
 
     async def prepare(self, params: SamplingParams) -> None:
         await self._checker.check(params)
@@ -101,7 +114,8 @@ class TorchEngine(Engine):
         arrivals, self._arrivals = self._arrivals, []
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._step, arrivals)
 
-    def _show_life(self, *hook_arguments: object) -> None:
+    def _note_progress(self, *hook_arguments: object) -> None:
+        """Called after each of the model's layers, so that a long step does not look hung."""
         self.last_progress_at = monotonic()
 
     @torch.inference_mode()
@@ -126,7 +140,7 @@ class TorchEngine(Engine):
         return ready
 
     def _next_group(self) -> list[_Sequence]:
-        """The next rows that fit one step together, padding included; or else one row."""
+        """Take the next rows whose padded prompts fit in one step together, and at least one."""
         size, width = 0, 0
         for row in self._waiting:
             width = max(width, len(row.request.prompt.ids) + len(row.output_ids))
@@ -140,7 +154,11 @@ class TorchEngine(Engine):
         return group
 
     def _abandon_prefill(self, error: Exception) -> list[Output]:
-        """Out of memory, say. Only a prompt that fails on its own is to blame."""
+        """Handle a prefill that raised, for example because it ran out of memory.
+
+        If it had one prompt, that job fails. If it had several, each is tried again alone, so that
+        no job fails because of another's prompt.
+        """
         assert self._prefill
         rows, self._prefill = self._prefill.rows, None
         log.error("A prefill of %d prompts raised %s.", len(rows), type(error).__name__)
@@ -153,7 +171,7 @@ class TorchEngine(Engine):
         return []
 
     def _change_batch(self, ready: _Prefill | None) -> BatchUpdate | None:
-        """New rows go after the old ones; then those that stay close ranks."""
+        """Append the prefilled rows, then remove the ended ones and close the gaps."""
         old, new = len(self._running), ready.rows if ready else []
         rows = self._running + new
         kept = [index for index, row in enumerate(rows) if not row.is_gone]

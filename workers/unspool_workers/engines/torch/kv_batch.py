@@ -1,6 +1,7 @@
 """Rows of different lengths in one transformers cache, padded on the left.
 
-Padding only ever stands before a row's tokens, so a sliding window sees what it would alone.
+Padding always comes before a row's tokens and never between them. So a sliding attention window
+covers the same tokens as it would if the row ran alone.
 """
 
 import inspect
@@ -25,7 +26,7 @@ class KvBatch:
         return len(self._mask)
 
     def extend(self, tokens: Sequence[Sequence[int | None]]) -> torch.Tensor:
-        """Run more columns, in which None is padding. Return each row's last logits."""
+        """Run the model on more tokens (None is padding), and return each row's last logits."""
         device = self._mask.device
         ids = torch.tensor([[token or 0 for token in row] for row in tokens], device=device)
         is_real = torch.tensor(
@@ -45,7 +46,7 @@ class KvBatch:
         return logits
 
     def keep(self, rows: list[int]) -> None:
-        """Drop all other rows, and the columns that are then padding in all."""
+        """Keep only these rows, and drop the leading columns that are padding in all of them."""
         if not rows:
             self._cache, self._mask = DynamicCache(), self._mask[:0, :0]
             return

@@ -27,7 +27,8 @@ def load(options: EngineOptions) -> tuple[HfModel, TorchEngine]:
     text_config = model.config.get_text_config()
     if other := set(getattr(text_config, "layer_types", None) or ()) - _PLAIN_LAYERS:
         raise SetupError(f"The torch engine cannot batch {min(other)} layers. Use vLLM.")
-    # With longrope, the batch's longest row picks the positions' scale for all of them.
+    # With longrope, the batch's longest row decides how every row's positions are scaled. Keep to
+    # the original context by default, so that one long job cannot change the others' output.
     rope = getattr(text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and not options.max_model_len:
         model = model.with_overrides(context_length=rope["original_max_position_embeddings"])

@@ -1,4 +1,4 @@
-"""What of a job can cross HTTP, and in which words."""
+"""Which of a job's settings can be sent to an upstream server, and the body that sends them."""
 
 from typing import Any
 
@@ -41,9 +41,10 @@ def support_over_http(tokenizer: Tokenizer) -> Support:
 
 
 def completion_body(request: Request, server: str | None) -> dict[str, Any]:
-    """Every setting is spelt out, so that the server's own defaults play no part.
+    """The body of a request to `/v1/completions`.
 
-    A server's grammar can only start at the beginning, so a constrained job always starts there.
+    Every setting is given, so that the server's own defaults play no part. A server cannot resume a
+    grammar in the middle of an answer, so a constrained job is sent without its published tokens.
     """
     constraint = request.params.constraint
     if constraint:
@@ -61,7 +62,7 @@ def completion_body(request: Request, server: str | None) -> dict[str, Any]:
 
 
 def form_fields(form: StructuredOutputs, server: str | None) -> dict[str, Any]:
-    """`server` is what it calls itself in its list of models."""
+    """The fields that constrain an answer. `server` is `owned_by` in its list of models."""
     if server != "sglang":
         return {"structured_outputs": form}
     if "json" in form:

@@ -1,4 +1,15 @@
-"""Requests to an upstream server, carried on from their last token whenever it fails them."""
+"""The openai engine, which streams each job's tokens from an upstream server.
+
+Each request has a task that streams one completion. If the server is unavailable or the stream
+breaks, the task marks the server as down, and no more jobs are claimed. A background task
+(`_watch`) then polls the server until it completes a trial request. After that, each request's task
+sends its request again, with the tokens received so far appended to the prompt. If the outage lasts
+longer than `_STALLED_AFTER`, the jobs go back to the queue instead.
+
+A constrained job cannot continue in that way, because the server's grammar always starts at the
+beginning of the answer. It is generated again from the start with the same seed, and fails unless
+the server repeats the tokens that were already published.
+"""
 
 import asyncio
 import logging
@@ -28,13 +39,20 @@ from unspool_workers.runtime.errors import JobFailure, SetupError, Unenforceable
 
 log = logging.getLogger("unspool")
 
-_WINDOW = 32  # the server's queue is out of sight, so only this many jobs may wait in it
+# How many jobs may be waiting for their first token. The number is fixed because the length of the
+# server's own queue is unknown.
+_WINDOW = 32
 _POLL = 0.5
 _LONGEST_STEP = 0.1
-_STALLED_AFTER = 10.0  # of an outage; then another generator may do better
-_HUNG_AFTER = 300.0  # without a token from a server that answers
-_TRIES = 3  # in a row without a new token, while the server took the request on
-_TRIES_THROUGH_OUTAGES = 10  # in a row, each after the server had answered a trial request
+# After this many seconds of an outage, jobs are queued again for another generator to try.
+_STALLED_AFTER = 10.0
+# A server that answers, but sends no token for this many seconds, counts as hung.
+_HUNG_AFTER = 300.0
+# A job fails when the server has accepted it and then failed this often, with no new token.
+_TRIES = 3
+# A job also fails when the server was unavailable to it this often with no new token, although the
+# server completed a trial request before each retry.
+_TRIES_THROUGH_OUTAGES = 10
 
 
 @dataclass(slots=True)
@@ -42,7 +60,7 @@ class _Progress:
     request: Request
     output_ids: list[int]
     failed_tries: int = 0
-    lost_tries: int = 0
+    unavailable_tries: int = 0
 
 
 class UpstreamEngine(StreamedEngine):
@@ -52,12 +70,14 @@ class UpstreamEngine(StreamedEngine):
         self._upstream, self._card, self._model = upstream, card, model
         self._is_up = asyncio.Event()
         self._is_up.set()
-        self._heard_at = monotonic()
-        self._obeys_after: set[bool | None] = set()  # by the state in which the prompt ends
+        self._last_chunk_at = monotonic()
+        # The values of `in_reasoning` (whether the prompt ends inside reasoning) for which the
+        # server has been seen to obey a constraint.
+        self._checked_reasoning_states: set[bool | None] = set()
         self._watcher = asyncio.create_task(self._watch())
 
     async def prepare(self, params: SamplingParams) -> None:
-        """A schema that is nested too deeply could crash the upstream server."""
+        """Refuse a schema that is nested too deeply, since it could crash the upstream server."""
         answer = params.constraint and params.constraint.answer
         if answer and "json" in answer:
             try:
@@ -67,11 +87,14 @@ class UpstreamEngine(StreamedEngine):
 
     async def add(self, request: Request) -> None:
         if not self._tasks:
-            self._heard_at = monotonic()
+            self._last_chunk_at = monotonic()
         self._follow(request.id, lambda: self._run(_Progress(request, list(request.output_ids))))
 
     async def step(self) -> list[Output]:
-        """Waiting on the server is no hang of ours, so this returns soon in any case."""
+        """Return the next outputs, or an empty list if none come within `_LONGEST_STEP`.
+
+        A step that waited for a slow server would make this engine look hung to the generator.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_STEP):
                 return await super().step()
@@ -94,9 +117,9 @@ class UpstreamEngine(StreamedEngine):
             try:
                 return await self._try(progress)
             except UpstreamUnavailable as error:
-                self._lose(error)
-                progress.lost_tries += 1
-                if progress.lost_tries >= _TRIES_THROUGH_OUTAGES:
+                self._mark_down(error)
+                progress.unavailable_tries += 1
+                if progress.unavailable_tries >= _TRIES_THROUGH_OUTAGES:
                     why = f"The upstream is up, but keeps turning this job away: {error}"
                     raise JobFailure("engine_error", why) from None
             except UpstreamFailed as error:
@@ -104,9 +127,9 @@ class UpstreamEngine(StreamedEngine):
                 if progress.failed_tries >= _TRIES:
                     why = f"The upstream failed on this job {_TRIES} times in a row: {error}"
                     raise JobFailure("engine_error", why) from None
-                self._lose(error)
+                self._mark_down(error)
             except UpstreamRefused as error:
-                if error.status in (401, 403, 404):  # no job is to blame for these
+                if error.status in (401, 403, 404):  # not the job's fault, so the engine dies
                     raise
                 raise JobFailure("invalid_request", f"The upstream refused it: {error}") from None
 
@@ -121,17 +144,18 @@ class UpstreamEngine(StreamedEngine):
         last, cached = None, 0
         async with aclosing(self._upstream.stream(body)) as chunks:
             async for chunk in chunks:
-                self._heard_at, cached = monotonic(), chunk.cached_tokens or cached
+                self._last_chunk_at, cached = monotonic(), chunk.cached_tokens or cached
                 for choice in chunk.choices:
                     ids, reason = choice.token_ids or [], choice.finish_reason
                     if replayed:
-                        ids, replayed = _beyond(replayed, ids, has_ended=reason == "stop")
+                        ids, replayed = _skip_replayed(replayed, ids, has_ended=reason == "stop")
                     if reason in ("stop", "length"):
-                        # The job ends with these tokens, so they wait for the usage that follows.
+                        # Hold the last tokens back until the stream ends. Emitting them ends the
+                        # job, and the count of cached tokens comes in a later chunk.
                         last = Output(request.id, ids, "stop" if reason == "stop" else "length")
                     elif ids:
                         progress.output_ids += ids
-                        progress.failed_tries = progress.lost_tries = 0
+                        progress.failed_tries = progress.unavailable_tries = 0
                         self._emit(Output(request.id, ids))
         if last is None:
             raise UpstreamFailed("its stream ended early")
@@ -140,38 +164,42 @@ class UpstreamEngine(StreamedEngine):
 
     async def _check_constraints_apply(self, request: Request) -> None:
         state = request.params.reply_format.in_reasoning
-        if state not in self._obeys_after:
+        if state not in self._checked_reasoning_states:
             if not await obeys_constraints(self._upstream, self._card, [*request.prompt.ids]):
                 raise JobFailure(
                     "invalid_request",
                     "The upstream ignores constraints on this prompt. Start it without a reasoning "
                     "parser, or use the vllm engine.",
                 )
-            self._obeys_after.add(state)
+            self._checked_reasoning_states.add(state)
 
-    def _lose(self, error: Exception) -> None:
+    def _mark_down(self, error: Exception) -> None:
         if self._is_up.is_set():
             log.warning("The upstream failed: %s. Waiting for it.", error)
             self._is_up.clear()
 
     async def _watch(self) -> None:
+        """Wait out each outage, and check on a server that has requests but sends no tokens."""
         try:
             while True:
                 await asyncio.sleep(_POLL)
                 if not self._is_up.is_set():
-                    await self._await_return()
-                elif self._tasks and (quiet := monotonic() - self._heard_at) > 4 * _POLL:
+                    await self._wait_until_up()
+                elif self._tasks and (quiet := monotonic() - self._last_chunk_at) > 4 * _POLL:
                     if quiet > _HUNG_AFTER:
                         raise TimeoutError(f"no token from the upstream in {_HUNG_AFTER:g} s")
                     try:
                         await self._upstream.models()
                     except (UpstreamUnavailable, UpstreamFailed) as error:
-                        self._lose(error)
+                        self._mark_down(error)
         except Exception as error:
             self._die(error)
 
-    async def _await_return(self) -> None:
-        """What comes back may be another model, or be set up otherwise."""
+    async def _wait_until_up(self) -> None:
+        """Poll the server until it works again, and then let the requests continue.
+
+        The server may have restarted with another model or other options, so it is checked again.
+        """
         lost_at, stalled = monotonic(), set[str]()
         while True:
             with suppress(UpstreamUnavailable, UpstreamFailed, TimeoutError):
@@ -187,14 +215,19 @@ class UpstreamEngine(StreamedEngine):
         if card.id != self._card.id or (card.max_model_len or 0) < (self._card.max_model_len or 0):
             raise SetupError("the upstream came back with another model, or a shorter context")
         log.info("The upstream is back.")
-        self._heard_at = monotonic()
-        self._obeys_after.clear()
+        self._last_chunk_at = monotonic()
+        self._checked_reasoning_states.clear()
         self._is_up.set()
         self._announce_room()
 
 
-def _beyond(replayed: list[int], ids: list[int], has_ended: bool) -> tuple[list[int], list[int]]:
-    """The new ids after those that were published already, and what is still to be repeated."""
+def _skip_replayed(
+    replayed: list[int], ids: list[int], has_ended: bool
+) -> tuple[list[int], list[int]]:
+    """Check that `ids` repeat the published tokens in `replayed`, and strip the repeated ones.
+
+    Return the ids that are new, and the published ones that the server has yet to repeat.
+    """
     shared = min(len(replayed), len(ids))
     if ids[:shared] != replayed[:shared] or (has_ended and len(ids) < len(replayed)):
         raise JobFailure(

@@ -1,4 +1,8 @@
-"""Making sure of a server. One that lacks a feature ignores its field, so each is tried once."""
+"""Checking that an upstream server has the right model and the features that unspool needs.
+
+A server that lacks a feature silently ignores its field, so each feature is tested with a small
+trial request.
+"""
 
 from typing import Any
 
@@ -37,7 +41,10 @@ async def check_token_ids(upstream: Upstream, card: ModelCard, tokenizer: Any) -
 
 
 async def obeys_constraints(upstream: Upstream, card: ModelCard, prompt_ids: list[int]) -> bool:
-    """A server with a reasoning parser decides from the prompt's end whether a grammar applies."""
+    """Whether the server applies a grammar after a prompt that ends as this one does.
+
+    A server with a reasoning parser decides that from the prompt's last tokens.
+    """
     body = {"model": card.id, "prompt": prompt_ids[-16:], "max_tokens": 8, "temperature": 0}
     choice = await upstream.complete(body | form_fields({"regex": _UNLIKELY_ANSWER}, card.owned_by))
     return str(choice.get("text")).strip() == _UNLIKELY_ANSWER

@@ -10,20 +10,23 @@ import msgspec
 
 from unspool_workers.runtime.errors import SetupError
 
-_SILENT_STREAM = 330.0  # for one dead stream among live ones; a hung server is noticed sooner
+# This ends a single stream that has gone silent while others still get tokens. If the whole server
+# hangs, the engine notices that sooner.
+_READ_TIMEOUT = 330.0
 _CONNECT_TIMEOUT = 5.0
 _LIST_TIMEOUT = 5.0
 _BUSY = (408, 429, 502, 503, 504)
-# SGLang refuses a request that could reach into the room that it keeps for its draft tokens.
+# SGLang reserves the end of the context for speculative decoding's draft tokens, and refuses a
+# request that could grow into it.
 _SGLANG_RESERVE = 128
 
 
 class UpstreamUnavailable(Exception):
-    """The server is down or busy. It took nothing on."""
+    """The server is down or busy, and did not accept the request."""
 
 
 class UpstreamFailed(Exception):
-    """The server took a request on, and did not finish it."""
+    """The server accepted a request, and did not finish it."""
 
 
 class UpstreamRefused(Exception):
@@ -83,10 +86,11 @@ class Upstream:
             raise SetupError("--upstream-api-key takes printable ASCII characters only.")
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
-            # Idle connections go before the server's usual five seconds, or a request can hit one.
+            # Servers usually close an idle connection after five seconds. Close ours sooner, or a
+            # request could be sent on one that the server is closing.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             headers=headers | {"Content-Type": "application/json"},
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=_SILENT_STREAM),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=_READ_TIMEOUT),
         )
 
     async def aclose(self) -> None:
@@ -98,7 +102,7 @@ class Upstream:
             return msgspec.json.decode(await response.read(), type=_Listing).data
 
     async def complete(self, body: dict[str, Any]) -> dict[str, Any]:
-        """The first choice of a whole completion."""
+        """Run a completion without streaming, and return its first choice."""
         data = msgspec.json.encode(body | {"return_token_ids": True})
         async with self._call("POST", "completions", data=data) as response:
             match msgspec.json.decode(await response.read()):
@@ -107,7 +111,7 @@ class Upstream:
             raise UpstreamFailed("its answer is not a completion")
 
     async def stream(self, body: dict[str, Any]) -> AsyncGenerator[Chunk, None]:
-        """Closing it hangs up, which is how the server learns to abort."""
+        """Stream a completion. Closing the stream disconnects, which makes the server abort."""
         extras = {"stream": True, "stream_options": {"include_usage": True}}
         data = msgspec.json.encode(body | extras | {"return_token_ids": True})
         async with self._call("POST", "completions", data=data) as response:

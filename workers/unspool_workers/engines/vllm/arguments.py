@@ -1,4 +1,4 @@
-"""From our options, and those passed through, to vLLM's configuration."""
+"""Building vLLM's configuration from unspool's options and those passed through to vLLM."""
 
 import os
 from typing import Any, NoReturn
@@ -28,7 +28,8 @@ def vllm_config(options: EngineOptions) -> tuple[Any, str | None]:
         and not arguments.data_parallel_address
         and "ray" not in (arguments.distributed_executor_backend, arguments.data_parallel_backend)
     )
-    if is_on_one_machine:  # vLLM's processes trust whoever connects to them
+    # vLLM's processes trust whoever connects to them, so keep them on loopback if possible.
+    if is_on_one_machine:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:

@@ -1,4 +1,4 @@
-"""The bridge for vLLM's `BatchUpdate` processors: 0.32's first model runner."""
+"""Connects the bridge to vLLM's `BatchUpdate` interface, used by 0.32's first model runner."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from unspool_workers.logits import BatchUpdate, MoveDirectionality, RowStates
 
 class _Followed(NamedTuple):
     row: BridgedRow
-    prompt_length: int  # as vLLM counts it
-    sampled: list[int]  # vLLM's live list
+    prompt_length: int  # of vLLM's prompt, which includes the job's published tokens
+    sampled: list[int]  # vLLM's own list of output tokens, which it keeps appending to
 
 
 def _follow(vllm_params: Any, prompt_ids: Sequence[int], sampled: list[int]) -> _Followed | None:
@@ -42,7 +42,8 @@ class BatchAdapter(LogitsProcessor):  # type: ignore[misc]
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
         if not self._followed or not self._bridge:
             return logits
-        # Only now: until sampling begins, the newest token can be a placeholder.
+        # Read the new tokens here and not in `update_state`. Until sampling begins, the newest
+        # token in vLLM's list can be a placeholder.
         for row, prompt_length, sampled in self._followed.values():
             row.extend([token for token in sampled[row.length - prompt_length :] if token >= 0])
         self._bridge.apply(logits, {each.row: place for place, each in self._followed.items()})

@@ -1,6 +1,13 @@
-"""Our processors inside vLLM's sampler. They see only the rows that need them, as one batch.
+"""The bridge, which runs unspool's logits processors inside vLLM's sampler.
 
-Nothing may be raised from here for one job's sake: that would kill the engine.
+This code runs in vLLM's worker processes. At each step an adapter (batch_adapter.py or
+slot_adapter.py) passes in vLLM's logits, and says which rows belong to requests that carry a
+`BridgeRequest`. The bridge copies those rows into a smaller batch, runs a `ProcessorChain` on it,
+and writes the result back. The processors never see the other rows.
+
+An exception here would kill vLLM's engine, so one job's failure must never raise. Instead the
+bridge writes a `FailureReport` and forces the row to sample `failure_token`. When that token
+reaches the generator, it finds the report and fails the job. See reports.py.
 """
 
 import math
@@ -31,7 +38,11 @@ from unspool_workers.logits.constraint_processor import ConstraintProcessor, voc
 
 
 class _AlreadyPenalised(SamplingParams):
-    """The job's whole settings, so that the operator's processors still see all of them."""
+    """Marks the settings of a job whose bias and penalties vLLM has applied itself.
+
+    `_OwnBias` and `_OwnPenalties` skip such a job. Its settings are marked and not cleared, so that
+    the operator's processors still see all of them.
+    """
 
 
 class _OwnBias(LogitBias):
@@ -52,6 +63,8 @@ class _OwnPenalties(Penalties):
 
 @dataclass(slots=True, eq=False)
 class BridgedRow:
+    """One request that uses the bridge, with a copy of its tokens so far."""
+
     request: BridgeRequest
     prompt_ids: list[int] = field(default_factory=list)
     output_ids: list[int] = field(default_factory=list)  # the live list that processors see
@@ -79,18 +92,24 @@ class Bridge:
         self._chain = ProcessorChain(config, device, custom, builtin)
         self._reports = reports
         self._rows: list[BridgedRow] = []  # in the chain's order
-        with suppress(ValueError):  # then the generator refuses constrained jobs
+        # Build the vocabulary's tables now. If the tokenizer does not allow that, the generator
+        # refuses constrained jobs, so none gets here.
+        with suppress(ValueError):
             vocabulary_for(config)
         reports.sign_in()
 
     @classmethod
     def connect(cls, device: torch.device) -> "Bridge | None":
-        """None on another machine than the generator's, which then sends no tickets."""
+        """Make this worker's bridge, or return None if it cannot see the report folder.
+
+        That happens on another machine than the generator's. The generator then counts too few
+        bridges, and sends no `BridgeRequest`.
+        """
         folder = os.environ.get(FOLDER_VARIABLE)
         return cls(ReportFolder(Path(folder)), device) if folder and os.path.isdir(folder) else None
 
     def apply(self, logits: torch.Tensor, places: Mapping[BridgedRow, int]) -> None:
-        """Change `logits` in place. `places` says where in them each of our rows is."""
+        """Change `logits` in place. `places` gives each bridged row's index in `logits`."""
         self._chain.update(self._rearrange([row for row in places if not row.failure]))
         if self._rows:
             indexes = torch.tensor([places[row] for row in self._rows], device=logits.device)
@@ -121,7 +140,8 @@ class Bridge:
         overrode = self._chain.explain(index, position, best)
         if overrode is None:
             return None
-        # A mask keeps the ratios between the tokens that it allows.
+        # Masking does not change the ratios between the allowed tokens' probabilities. So each
+        # one's probability before the mask follows from that of the best token.
         ids = scores.isfinite().nonzero()[:, 0]
         chances = (scores[ids] - scores[best]).exp() * overrode.generated.probability
         return OverrideReport(
@@ -131,7 +151,10 @@ class Bridge:
         )
 
     def _rearrange(self, wanted: list[BridgedRow]) -> BatchUpdate | None:
-        """New rows take the places that were left; the last rows then fill what gaps remain."""
+        """Make `_rows` hold the wanted rows, and return the change for the processors.
+
+        New rows take the indexes of removed ones. Any gaps that remain are filled from the end.
+        """
         rows, known, staying = self._rows, set(self._rows), set(wanted)
         if known == staying:
             return None

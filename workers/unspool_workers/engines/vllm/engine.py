@@ -1,4 +1,10 @@
-"""Requests to a running vLLM."""
+"""The vllm engine, which streams each job's tokens from a running vLLM.
+
+Each request has a task that reads its stream from vLLM. If vLLM is busy or reports a passing error,
+the task sends the request again, with the tokens received so far appended to the prompt. routing.py
+decides whether a request goes through the bridge. If it does, its tokens are matched with the
+bridge's reports (reports.py) as they arrive.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -33,19 +39,23 @@ from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
-_TRIES = 3  # in a row without a new token
+_TRIES = 3  # give up on a request after this many failures in a row with no new token
 _RETRY_DELAY = 0.5
 
 
 class _TryAgain(Exception):
-    """`is_busy` says that the job is not to blame, so another generator may do better."""
+    """vLLM did not finish a request, which should be sent again with `new_ids` appended.
+
+    `is_busy` means that vLLM was overloaded. The job is then not at fault, so after the last try it
+    is queued again for another generator, and does not fail.
+    """
 
     def __init__(self, new_ids: list[int], is_busy: bool) -> None:
         self.new_ids, self.is_busy = new_ids, is_busy
 
 
 class StepObserver(StatLoggerBase):  # type: ignore[misc]
-    """vLLM reports here after each step, even one that only prefills."""
+    """A stat logger, which vLLM calls after each step, even one that only prefills."""
 
     def __init__(self) -> None:
         self.on_step: Callable[[int, Any], None] | None = None
@@ -63,8 +73,8 @@ class Bridging:
     config: ProcessorConfig
     custom: Sequence[ProcessorClass]
     reports: ReportFolder
-    has_slots: bool  # which of vLLM's two model runners this is
-    obstacle: str | None  # why there is no bridge
+    has_slots: bool  # whether vLLM's model runner has the slot interface, and not `BatchUpdate`
+    obstacle: str | None  # why there is no bridge, or None if there is one
 
 
 class VllmEngine(StreamedEngine):
@@ -115,7 +125,7 @@ class VllmEngine(StreamedEngine):
                 self._announce_room()
 
     async def _run(self, request: Request, is_bridged: bool) -> None:
-        """Carry the request on from its last token, whenever vLLM says to try again."""
+        """Stream a request to its end. After a `_TryAgain`, continue from its last token."""
         failed_tries = 0
         while True:
             try:
@@ -174,11 +184,14 @@ class VllmEngine(StreamedEngine):
                 raise _TryAgain(new_ids, is_busy=True) from None
             raise _failure_of(error) from None
         finally:
-            if reason is None:  # vLLM misses a cancellation that comes while it adds the request
+            # vLLM misses a cancellation that comes while it is adding the request, and would keep
+            # generating. So abort an unfinished request explicitly.
+            if reason is None:
                 with suppress(Exception):
                     await self._llm.abort(request.id)
 
     def _read_reports(self, request: Request, folder_name: str, start: int, output: Output) -> None:
+        """Add the bridge's reports to `output`, whose first token is at position `start`."""
         params = request.params
         for position, token_id in enumerate(output.token_ids, start):
             if not params.explain and token_id != failure_token(params):
@@ -197,7 +210,9 @@ class VllmEngine(StreamedEngine):
 
 
 def _finish_reason(reason: str | None) -> Any:
-    if reason == "abort":  # never our own: by then nobody listens
+    # This generator aborts a request only after it has stopped reading the stream. So an abort that
+    # is seen here came from vLLM.
+    if reason == "abort":
         raise RuntimeError("vLLM is shutting down")
     if reason not in (None, "stop", "length"):
         raise JobFailure("engine_error", f"vLLM ended the request with {reason!r}.")
@@ -205,7 +220,7 @@ def _finish_reason(reason: str | None) -> Any:
 
 
 def _is_busy(error: BaseException | None) -> bool:
-    """vLLM's own server would answer 503, as it does when --max-num-queued-reqs is reached."""
+    """Whether vLLM's own server would answer 503, as at the --max-num-queued-reqs limit."""
     return getattr(error, "http_status", None) == HTTPStatus.SERVICE_UNAVAILABLE
 
 

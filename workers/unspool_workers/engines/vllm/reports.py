@@ -1,8 +1,13 @@
-"""What passes between the generator and the bridge, which runs in vLLM's workers.
+"""The messages between the generator and the bridge, which runs in vLLM's worker processes.
 
-vLLM carries nothing back but tokens, so the bridge leaves reports in a private folder. A report is
-written before its token is sampled, and looked for when that token arrives: neither side ever waits
-for the other, and several workers can write the same one.
+The generator sends a `BridgeRequest` in a request's `extra_args`. But vLLM returns only tokens, so
+the bridge answers through files in a private temporary folder. That folder holds the processors'
+settings, an empty file for each bridge that has started, and a subfolder for each bridged request.
+A report is a file in that subfolder, named after the position of the token that it is about.
+
+The bridge writes a report before its token is sampled, and the generator looks for it when that
+token arrives. So neither side ever waits for the other. Several workers may write the same report,
+which is safe because each renames a complete file into place.
 """
 
 import os
@@ -29,7 +34,7 @@ class BridgeRequest(msgspec.Struct, frozen=True):
 
     folder_name: str
     params: SamplingParams
-    prompt_length: int  # vLLM's prompt goes on with the published tokens
+    prompt_length: int  # of the job's own prompt; vLLM's also includes the published tokens
     has_native_penalties: bool  # vLLM applies the bias and the penalties, before the bridge
 
 
@@ -39,7 +44,11 @@ class FailureReport(msgspec.Struct, frozen=True, tag=True):
 
 
 class OverrideReport(msgspec.Struct, frozen=True, tag=True):
-    """vLLM has yet to sample, so this holds the probability of every token that it may choose."""
+    """For `explain`: a constraint forbade `leading`, the token that the model preferred.
+
+    The report is written before vLLM samples, so it holds the probability of every token that vLLM
+    may choose. The generator picks out the one that was chosen.
+    """
 
     leading: TokenChoice
     ids: bytes  # int32
@@ -50,7 +59,7 @@ _decode_report = msgspec.msgpack.Decoder(FailureReport | OverrideReport).decode
 
 
 def failure_token(params: SamplingParams) -> int:
-    """What the bridge forces on a row that failed."""
+    """The token that the bridge forces on a failed row, so the generator looks for a report."""
     return next(iter(params.stop_token_ids), 0)
 
 
@@ -66,6 +75,7 @@ class ReportFolder:
         return config, custom
 
     def sign_in(self) -> None:
+        """Record that a bridge has started in this process, for `count_bridges`."""
         (self.folder / f"bridge-{os.getpid()}").touch()
 
     def count_bridges(self) -> int:
@@ -83,17 +93,21 @@ class ReportFolder:
     def put(
         self, folder_name: str, position: int, report: FailureReport | OverrideReport | None
     ) -> None:
-        """The last word counts: vLLM also asks during a prefill, and discards what it samples."""
-        path, draft = (
+        """Replace the report for this position, or remove it if `report` is None.
+
+        A position can be written more than once, and the last write is the right one. vLLM also
+        runs the processors during a prefill, and then discards the token that it samples.
+        """
+        path, temp_path = (
             self.folder / folder_name / str(position),
             self.folder / folder_name / f".{os.getpid()}",
         )
-        with suppress(FileNotFoundError):  # the request has ended
+        with suppress(FileNotFoundError):  # the request has ended, or there is no report to remove
             if report is None:
                 path.unlink()
             else:
-                draft.write_bytes(msgspec.msgpack.encode(report))
-                draft.replace(path)
+                temp_path.write_bytes(msgspec.msgpack.encode(report))
+                temp_path.replace(path)
 
     def take(self, folder_name: str, position: int) -> FailureReport | OverrideReport | None:
         path = self.folder / folder_name / str(position)

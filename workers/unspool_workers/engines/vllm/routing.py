@@ -18,7 +18,8 @@ _MAX_TEMPERATURE = 2.0  # vLLM refuses a higher temperature
 # The settings that only our own processors read. `explain` and `extra_args` do not by themselves
 # need the bridge: they have an effect only with a constraint or an operator's processor.
 _BRIDGED_SETTINGS = {"constraint", "thinking_token_budget", "explain", "extra_args"}
-# What vLLM alone would refuse or get wrong. Its own grammars start over after a takeover, for one.
+# The requests that vLLM would refuse or get wrong without the bridge. For example, its own grammars
+# would start from the beginning again after a takeover.
 _NEEDS_BRIDGE: Limits = {
     "a constraint": lambda params: params.constraint,
     "`thinking_token_budget`": lambda params: params.thinking_token_budget is not None,
@@ -38,12 +39,16 @@ _NO_PENALTIES = {
 
 
 def obstacle_to_bridge(vllm_config: Any, bridges: int | None = None) -> str | None:
-    """Why this vLLM can have no bridge. `bridges`: how many signed in, once it has started."""
+    """The reason why this vLLM cannot run the bridge, or None if it can.
+
+    `bridges` is how many of its workers have made a bridge, which is known once vLLM has started.
+    """
     if vllm_config.speculative_config:
         return "its logits processors do not run under speculative decoding"
     if vllm_config.model_config.is_diffusion:
         return "its logits processors do not run on a diffusion model"
-    # Every worker builds one, but only those of a pipeline's last stage sample.
+    # Every worker makes a bridge, although under pipeline parallelism only the workers of the last
+    # stage sample. So there should be as many bridges as workers.
     if bridges is not None and bridges < vllm_config.parallel_config.world_size_across_dp:
         return "its logits processors need a vLLM that loads them, in workers on the same machine"
     return None
@@ -69,19 +74,29 @@ def is_better_bridged(request: Request) -> bool:
 
 
 def bridged_fields(request: Request, folder_name: str, penalises_first: bool) -> dict[str, Any]:
-    """`penalises_first`: whether vLLM applies penalties before processors, as we do."""
+    """vLLM's sampling fields for a request that goes through the bridge.
+
+    `penalises_first` says whether this vLLM applies the bias and penalties before its logits
+    processors, which is unspool's order. If it does not, the bridge has to apply them.
+    """
     is_within_limits = len(request.params.logit_bias) <= MAX_BIASED_TOKENS
     is_native = penalises_first and is_within_limits and not _has_past_penalties(request)
     bridged = BridgeRequest(folder_name, request.params, len(request.prompt.ids), is_native)
     fields = sampling_fields(request) | ({} if is_native else _NO_PENALTIES)
     return fields | {
-        "min_tokens": 0,  # ours yields to a grammar that allows nothing but the end
-        "temperature": 1.0 if fields["temperature"] else 0.0,  # some processors come after it
+        # The bridge applies `min_tokens`, because its version still allows a stop token when the
+        # grammar allows nothing else.
+        "min_tokens": 0,
+        # The bridge applies the temperature, because some processors must run after it.
+        "temperature": 1.0 if fields["temperature"] else 0.0,
         "extra_args": {BRIDGE_REQUEST_KEY: msgspec.json.encode(bridged).decode()},
     }
 
 
 def _has_past_penalties(request: Request) -> bool:
-    """Without the bridge these go as a bias, which is not quite the same."""
+    """Whether the job has published tokens that its frequency or presence penalty must count.
+
+    Without the bridge, those penalties are sent as a `logit_bias`, which is only approximate.
+    """
     params = request.params
     return bool(request.output_ids and (params.frequency_penalty or params.presence_penalty))

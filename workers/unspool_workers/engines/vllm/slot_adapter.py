@@ -1,4 +1,4 @@
-"""The bridge for vLLM's slot-based processors: 0.35, and 0.32's second model runner."""
+"""Connects the bridge to vLLM's slot interface, used by 0.35 and 0.32's second model runner."""
 
 from typing import Any
 
@@ -12,7 +12,8 @@ class SlotAdapter(LogitsProcessor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._states = req_states
         self._bridge = Bridge.connect(req_states.device)
-        self._rows: dict[int, BridgedRow] = {}  # by slot; vLLM never says when one is left
+        # By slot. vLLM does not say when a request ends, so a row stays until its slot is reused.
+        self._rows: dict[int, BridgedRow] = {}
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         self._rows.pop(req_idx, None)
@@ -31,7 +32,11 @@ class SlotAdapter(LogitsProcessor):  # type: ignore[misc]
         return logits
 
     def _catch_up(self, slots: list[int]) -> None:
-        """Each read waits for the device, so the usual case, one new token a row, takes one."""
+        """Copy these slots' new tokens from the device to their rows.
+
+        Each read waits for the device. So one read fetches every row's length and newest token, and
+        only a row with several new tokens needs another.
+        """
         tokens, totals = self._states.all_token_ids.gpu, self._states.total_len.gpu
         indexes = torch.tensor(slots, device=totals.device)
         ends = totals[indexes].long()

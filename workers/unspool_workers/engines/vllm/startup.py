@@ -1,4 +1,4 @@
-"""Starting vLLM, with the bridge in its workers and the reaper at its back."""
+"""Starting vLLM with the bridge in its workers, and a reaper to clean up its processes."""
 
 import os
 from contextlib import ExitStack
@@ -29,7 +29,7 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
     settings, revision = vllm_config(options)
     model = _model_for(settings.model_config, revision, options)
     config = processor_config(model, options.max_num_seqs)
-    has_slots = getattr(settings, "use_v2_model_runner", True)  # later versions have no other
+    has_slots = getattr(settings, "use_v2_model_runner", True)  # the only runner in later vLLMs
     obstacle = obstacle_to_bridge(settings)
     _refuse_custom(custom, obstacle)
     if not obstacle:
@@ -55,7 +55,7 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
 
 
 def _model_for(chosen: Any, revision: str | None, options: EngineOptions) -> HfModel:
-    """Jobs are rendered and given defaults as vLLM's own options say."""
+    """The model, with the tokenizer and sampling defaults that vLLM's own options select."""
     source = chosen.tokenizer
     if revision and not os.path.isdir(source):
         try:
