@@ -1,1 +1,1 @@
-"""OpenAI's batch files, run so that a kill loses nothing and repeats nothing."""
+"""Running OpenAI's batch files. A run that is killed resumes without losing or repeating work."""

@@ -1,4 +1,7 @@
-"""A batch file's requests. They wait in a temporary database, so memory does not grow with them."""
+"""The lines of a batch's input file, kept in a temporary SQLite database to save memory.
+
+The database also records which lines have a row in the output.
+"""
 
 import json
 import re
@@ -19,9 +22,8 @@ from unspool_workers.dialects.openai_chat.requests import read_job
 
 MAX_LINE_LENGTH = 4 * MAX_JOB_BYTES  # escapes make a line longer than its job
 MAX_CUSTOM_ID_LENGTH = 1024
-_CHAT_URL = re.compile(
-    r"(^|/)chat/completions/?(\?|$)"
-)  # each provider puts its own path before it
+# Only the end of the path is matched, because each provider has its own prefix.
+_CHAT_URL = re.compile(r"(^|/)chat/completions/?(\?|$)")
 _DUPLICATES_NAMED = 20
 
 
@@ -31,15 +33,15 @@ class BatchError(UnspoolError):
 
 @dataclass(frozen=True)
 class InputLine:
-    line: int
-    key: str  # a digest of what is asked, whatever the order of its keys
-    order: str  # a digest of the key order that shapes the answer, or empty if there is none
+    line: int  # its number in the file, from 1
+    key: str  # a digest of `custom_id` and `body` that ignores the order of JSON keys
+    order: str  # a digest of the parts whose key order can change the answer, or empty if none
     custom_id: str | None
     problem: str | None  # why the line cannot be run
 
     @property
     def row_id(self) -> str:
-        """A row shows by this which request it answers."""
+        """The `id` of this line's output row, by which a resumed run matches rows to lines."""
         return f"{self.key}-{self.order}" if self.order else self.key
 
 
@@ -50,7 +52,7 @@ def key_in(row_id: str) -> str:
 class InputFile:
     def __init__(self) -> None:
         self.count = 0
-        self._db = sqlite3.connect("")  # on disk, and gone when the process is
+        self._db = sqlite3.connect("")  # a temporary file, which is gone when the process exits
         self._db.executescript(
             """
             PRAGMA journal_mode = OFF;
@@ -69,11 +71,11 @@ class InputFile:
     def load(self, file: BufferedReader) -> None:
         is_array = False
         for number, text in _lines(file):
-            request, job, choices = _parse(number, text)
-            is_array = (is_array if self.count else text.startswith("[")) and not request.custom_id
+            parsed, job, choices = _parse(number, text)
+            is_array = (is_array if self.count else text.startswith("[")) and not parsed.custom_id
             self._db.execute(
                 "INSERT INTO requests VALUES (?, ?, ?, ?, ?, 0)",
-                (number, request.key, request.order, request.custom_id, request.problem),
+                (number, parsed.key, parsed.order, parsed.custom_id, parsed.problem),
             )
             self._db.execute("INSERT INTO jobs VALUES (?, ?, ?)", (number, job, choices))
             self.count += 1
@@ -83,13 +85,16 @@ class InputFile:
         self._db.execute("CREATE INDEX by_key ON requests (key)")
 
     def has(self, row_id: str) -> bool:
-        """An id without a key order, as rows of format 1 have, fits every order."""
+        """Whether the input has the line that a row with this id answers.
+
+        An id without an `order` part, as in rows of format 1, matches whatever the line's order is.
+        """
         key, _, order = row_id.partition("-")
         found = self._db.execute("SELECT key_order FROM requests WHERE key = ?", (key,)).fetchone()
         return found is not None and order in ("", found[0])
 
     def tick_off(self, row_id: str) -> bool:
-        """Note that a request has its row. Return False if none was waiting for this one."""
+        """Mark a line as having its row. Return False if it already had one, or does not exist."""
         update = "UPDATE requests SET has_row = 1 WHERE key = ? AND NOT has_row"
         return self.has(row_id) and self._db.execute(update, (key_in(row_id),)).rowcount > 0
 
@@ -106,11 +111,11 @@ class InputFile:
             line = found[0]
             yield InputLine(*found)
 
-    def job_of(self, request: InputLine) -> tuple[Job, int]:
-        """The request's job and its number of choices. Raises `InvalidJob`."""
-        if request.problem:
-            raise InvalidJob(request.problem)
-        found = self._db.execute("SELECT job, choices FROM jobs WHERE line = ?", (request.line,))
+    def job_of(self, input_line: InputLine) -> tuple[Job, int]:
+        """The line's job and its number of choices. Raises `InvalidJob`."""
+        if input_line.problem:
+            raise InvalidJob(input_line.problem)
+        found = self._db.execute("SELECT job, choices FROM jobs WHERE line = ?", (input_line.line,))
         data, choices = found.fetchone()
         job = msgspec.json.decode(data, type=Job)  # `load` has validated it
         job.lane = "batch"
@@ -133,14 +138,14 @@ class InputFile:
 
 
 def _lines(file: BufferedReader) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. Of one too long, only the start."""
+    """The lines that are not blank, with their numbers. An overlong line is truncated."""
     text = TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
     try:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 1), ""), 1):
             rest = line
             while rest and not rest.endswith("\n"):
                 rest = text.readline(1 << 20)
-            line = line.removeprefix("\ufeff")  # files that were joined each bring their own
+            line = line.removeprefix("\ufeff")  # concatenated files can each start with a BOM
             if line.strip():
                 yield number, line.removesuffix("\n")
     except UnicodeError:
@@ -148,7 +153,10 @@ def _lines(file: BufferedReader) -> Iterator[tuple[int, str]]:
 
 
 def _parse(number: int, text: str) -> tuple[InputLine, bytes, int]:
-    """The line, and unless it has a problem, its job as JSON and its number of choices."""
+    """Return the line, its job as JSON, and its number of choices.
+
+    The last two mean nothing if the line has a `problem`.
+    """
     custom_id = problem = None
     order, data, choices = "", b"", 0
     identity: list[Any] = [number, text]
@@ -203,7 +211,10 @@ def _custom_id_in(fields: dict[str, Any]) -> str:
 
 
 def _is_unicode(text: str) -> bool:
-    """Bytes that could not be decoded were read as surrogates, so that only their line fails."""
+    """Whether the text has no surrogates.
+
+    `_lines` reads undecodable bytes as surrogates, so that they fail one line and not the file.
+    """
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,10 @@
-"""The output file, which is also the record of what is done."""
+"""A batch's output file, which is also the record of which input lines are done.
+
+A run calls `check` to match the existing rows against the input, `begin` to drop the rows that are
+no longer wanted, `append` for new rows, and `end` to verify the whole file. Every write is synced.
+A kill during a write can leave a torn row, which is an incomplete last line. `begin` cuts that off,
+and the row is written again from its job.
+"""
 
 import os
 import shutil
@@ -48,7 +54,7 @@ class OutputFile:
         self.run_file = RunFile(self._path)
         self._is_under_way = not self.run_file.is_new
         self._is_resumed = self._is_under_way and self._path.exists()
-        self._size = 0  # of the rows that are known to be in the file
+        self._size = 0  # bytes, up to the end of the last row known to be in the file
         try:
             self._file = _open_locked(self._path, self._path)
         except BaseException:
@@ -62,11 +68,14 @@ class OutputFile:
     def job_id(self, row_id: str) -> str:
         return self.run_file.job_id(key_in(row_id))
 
-    def check(self, requests: InputFile) -> list[str]:
-        """Refuse a file that answers other requests. Return the jobs that a kill may have left."""
+    def check(self, input_file: InputFile) -> list[str]:
+        """Refuse a file that has an answer to a request that is not in the input.
+
+        Return the job ids of the last rows, since a killed run may not have deleted those jobs.
+        """
         last = deque[str](maxlen=MAX_GROUP)
         for number, _, row in self._rows():
-            if row.error is None and not requests.has(row.id):
+            if row.error is None and not input_file.has(row.id):
                 raise BatchError(
                     f"Line {number} of {self._path} answers a request, {row.custom_id!r}, that the "
                     "input lacks or now words differently. Remove that row, or choose another -o."
@@ -77,20 +86,23 @@ class OutputFile:
         os.fsync(self._file.fileno())  # the kill may have come between a write and its sync
         return [self.job_id(row_id) for row_id in last]
 
-    def unwanted_jobs(self, requests: InputFile) -> Iterator[str]:
-        """Those of lines that were changed or removed, or all if the output was deleted."""
+    def unwanted_jobs(self, input_file: InputFile) -> Iterator[str]:
+        """Ids of submitted jobs whose line was changed or removed, or all if OUT was deleted."""
         for key in self.run_file.submitted():
-            if not (self._is_resumed and requests.has(key)):
+            if not (self._is_resumed and input_file.has(key)):
                 yield self.run_file.job_id(key)
 
-    def begin(self, requests: InputFile, retry_failed: bool) -> None:
-        """Keep one row for each request that is done with, and tick those requests off."""
+    def begin(self, input_file: InputFile, retry_failed: bool) -> None:
+        """Mark the input lines that already have a row, and drop all other rows from the file.
+
+        Duplicate rows are dropped too, and so are error rows if `retry_failed` is set.
+        """
         if self._is_under_way and not self._is_resumed:
             self.run_file.start_anew()
         self._is_under_way = self._is_resumed = True
         dropped = set()
         for number, _, row in self._rows():
-            if not (retry_failed and row.error) and requests.tick_off(row.id):
+            if not (retry_failed and row.error) and input_file.tick_off(row.id):
                 self._count(row)
             else:
                 dropped.add(number)
@@ -102,17 +114,17 @@ class OutputFile:
         _sync(self._path.parent)
 
     def append(self, rows: Sequence[Row]) -> None:
-        """Return once the rows are on disk."""
+        """Write rows, and return once they are on disk."""
         self._write("".join(json_line(row) + "\n" for row in rows).encode())
         for row in rows:
             self._count(row)
 
-    def end(self, requests: InputFile) -> None:
-        """No job is left. Read the file once more, to be sure that every request has its row."""
+    def end(self, input_file: InputFile) -> None:
+        """Finish the run. Read the file again, to check that each line has exactly one row."""
         self._check_unchanged()
-        requests.untick_all()
-        rows = Counter(requests.tick_off(row.id) for _, _, row in self._rows())
-        if rows[False] or rows[True] != requests.count:
+        input_file.untick_all()
+        rows = Counter(input_file.tick_off(row.id) for _, _, row in self._rows())
+        if rows[False] or rows[True] != input_file.count:
             raise self._changed()
         self._is_under_way = False
 
@@ -134,7 +146,7 @@ class OutputFile:
         )
 
     def _rewrite_without(self, line_numbers: set[int]) -> None:
-        # The run's name makes this a name that no file of the user's has.
+        # The run's random name is in the file name, so that it cannot clash with a user's file.
         copy = Path(f"{self._path}.{self.run_file.name[:8].decode()}.tmp")
         copy.unlink(missing_ok=True)
         file = _open_locked(copy, self._path)
@@ -158,7 +170,7 @@ class OutputFile:
         self.first_error = self.first_error or row.error
 
     def _rows(self) -> Iterator[tuple[int, bytes, Row]]:
-        """Also measures the file, up to the end of its last whole row."""
+        """Yield each row with its line number and bytes. Set `_size` to the end of the last one."""
         self._size = end = 0
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -171,7 +183,7 @@ class OutputFile:
                     row = msgspec.json.decode(data, type=Row)
                 except (ValueError, RecursionError):
                     if not line.endswith(b"\n") and self._is_torn_row(data):
-                        return  # its job is still there
+                        return  # its job is still in Redis, so the row will be written again
                     row = None
                 if row is None or not row.id.startswith("batch_req_"):
                     raise BatchError(
@@ -182,13 +194,15 @@ class OutputFile:
                 yield number, data, row
 
     def _is_torn_row(self, data: bytes) -> bool:
-        if not (self._is_resumed or self._size):  # nothing else shows the file to be an output
+        # With no run to resume and no earlier row, this may be some other file of the user's, which
+        # must not be truncated.
+        if not (self._is_resumed or self._size):
             return False
         return _ROW_START.startswith(data[: len(_ROW_START)])
 
 
 def _open_locked(path: Path, output: Path) -> IO[bytes]:
-    """Unbuffered, so that nothing is left to write when the disk is full."""
+    """Open and lock a file. It is unbuffered, so that closing it cannot fail on a full disk."""
     file = path.open("a+b", buffering=0)
     try:
         lock(file, output)

@@ -8,7 +8,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from unspool_workers.batch.output_file import OutputFile
 
-# Requests start together and end in bursts, so a rate taken from fewer rows, or sooner, is far off.
+# Requests start together and end in bursts, so an estimate of the time left would be far off with
+# fewer rows or seconds than these.
 _ROWS_FOR_AN_ESTIMATE = 20
 _SECONDS_FOR_AN_ESTIMATE = 10
 
@@ -42,7 +43,7 @@ class ProgressBar:
 
 
 def time_left(rows_so_far: int, rows_left: int, seconds_so_far: float) -> str:
-    """From the average since the command started, or nothing while that says too little."""
+    """The time left at the average rate so far, as text. Empty if it is too early to estimate."""
     if rows_so_far < _ROWS_FOR_AN_ESTIMATE or seconds_so_far < _SECONDS_FOR_AN_ESTIMATE:
         return ""
     minutes, seconds = divmod(round(rows_left * seconds_so_far / rows_so_far), 60)

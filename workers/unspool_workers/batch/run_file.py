@@ -1,7 +1,8 @@
-"""OUT.run, which stands beside the output until the run is over.
+"""The file OUT.run, which is kept next to the output file OUT until the run is over.
 
-Its first line is the run's random name. Each further line is the key of a request that was
-submitted, so that a later command can find the job of a line that has been changed since.
+Its first line holds the run's random name, from which job ids are derived. Each further line is the
+key of an input line that was submitted. With those keys, a resumed run can find the job of a line
+that has since been changed or removed.
 """
 
 import fcntl
@@ -16,7 +17,7 @@ from typing import IO
 from unspool_workers.batch.input_file import BatchError
 
 _MARK = b" unspool batch\n"
-_FIRST_LINE = re.compile(rb"([0-9a-f]{32})(%b)?" % _MARK)  # format 1 has the name alone
+_FIRST_LINE = re.compile(rb"([0-9a-f]{32})(%b)?" % _MARK)  # format 1 has no _MARK
 _KEY = re.compile(rb"batch_req_[0-9a-f]{32}")
 
 
@@ -28,7 +29,7 @@ def lock(file: IO[bytes], output: Path) -> None:
 
 
 class RunFile:
-    """`is_new` says that no earlier command left this file."""
+    """Opens or creates OUT.run, and locks it. `is_new` is true if it had to be created."""
 
     def __init__(self, output: Path) -> None:
         self._path = Path(f"{output}.run")
@@ -52,6 +53,7 @@ class RunFile:
         return "batch_" + blake2b(key.encode(), key=self.name, digest_size=16).hexdigest()
 
     def note_submitted(self, key: str) -> None:
+        # A file of format 1 may end right after the name. If so, finish that line first.
         is_first_line_open = self._file.tell() == len(self.name)
         self._file.write(_MARK * is_first_line_open + key.encode() + b"\n")
 
@@ -73,7 +75,8 @@ class RunFile:
 
     def _resume(self, output: Path) -> bytes:
         first = _FIRST_LINE.fullmatch(self._file.readline(100))
-        # A name alone could be anybody's checksum, unless an output stands beside it.
+        # Without `_MARK`, 32 hex digits could be some other program's checksum file. Accept them
+        # only if the output file exists too.
         if first is None or not (first[2] or output.exists()):
             raise self._not_ours()
         self._file.seek(0, os.SEEK_END)

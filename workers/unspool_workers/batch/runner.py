@@ -1,4 +1,13 @@
-"""A window of requests moves through the file: submit, wait, write the row, delete the job."""
+"""Running a batch file.
+
+Each input line gets a task, which submits the line's jobs (one for each choice), waits for their
+results, and queues a row for the output. One writer task appends the queued rows in groups, and
+deletes their jobs from Redis only once the rows are on disk. A semaphore, the window, limits how
+many lines are in progress.
+
+A job's id is derived from the run's name and the line's content. So a resumed run simply submits
+every line that has no row, and gets the existing job if there is one.
+"""
 
 import asyncio
 import logging
@@ -28,31 +37,32 @@ from unspool_workers.runtime.logs import job_log
 log = logging.getLogger("unspool")
 
 _FULL_QUEUE_PAUSE = 0.5
-_SUBMISSIONS_AT_ONCE = 8  # each holds a body in memory, which the rest of the window does not
-# An ended job stays in Redis until its row is on disk. So submitting pauses once this many rows
-# wait, or each slow sync would fill the window with ended jobs.
+# A line's request body is in memory only while it is being submitted, so this limits memory use.
+_SUBMISSIONS_AT_ONCE = 8
+# An ended job stays in Redis until its row is on disk. So submitting pauses while this many rows
+# are waiting to be written. Otherwise each slow fsync would fill the window with ended jobs.
 _MAX_WAITING_ROWS = 16
 
 
 async def run_batch(
     deployment: Deployment, file: BufferedReader, output: Path, retry_failed: bool, max_jobs: int
 ) -> int:
-    """Return the number of error rows."""
+    """Answer every line of `file` that has no row in `output`. Return the number of error rows."""
     connection = Connection(deployment)
     jobs = connection.jobs
     try:
-        with closing(InputFile()) as requests:
-            requests.load(file)
+        with closing(InputFile()) as input_file:
+            input_file.load(file)
             with closing(OutputFile(output)) as output_file:
                 await deployment.look_for_layout()
-                for job_id in output_file.check(requests):
+                for job_id in output_file.check(input_file):
                     await _delete(jobs, job_id, await _count_choices(jobs, job_id))
                 unwanted = [
-                    id for id in output_file.unwanted_jobs(requests) if await _cancel(jobs, id)
+                    id for id in output_file.unwanted_jobs(input_file) if await _cancel(jobs, id)
                 ]
-                output_file.begin(requests, retry_failed)
-                await _Runner(connection, requests, output_file, max_jobs).run(unwanted)
-                output_file.end(requests)
+                output_file.begin(input_file, retry_failed)
+                await _Runner(connection, input_file, output_file, max_jobs).run(unwanted)
+                output_file.end(input_file)
                 if error := output_file.first_error:  # not logged, since it may quote the request
                     click.echo(one_line(f"The first error: {error.message}"), err=True)
                 return output_file.failed
@@ -69,27 +79,29 @@ async def run_batch(
 
 class _Runner:
     def __init__(
-        self, connection: Connection, requests: InputFile, output_file: OutputFile, max_jobs: int
+        self, connection: Connection, input_file: InputFile, output_file: OutputFile, max_jobs: int
     ) -> None:
         self._jobs, self._events = connection.jobs, connection.events
         self._models = KnownModels(connection.deployment)
-        self._requests, self._output_file = requests, output_file
+        self._input_file, self._output_file = input_file, output_file
         self._max_jobs = max_jobs
         self._window = asyncio.Semaphore(max_jobs)
         self._submissions = asyncio.Semaphore(_SUBMISSIONS_AT_ONCE)
-        self._unwritten = asyncio.Queue[tuple[Row, int]]()  # each with its number of jobs
+        self._unwritten = asyncio.Queue[tuple[Row, int]]()  # (row, its number of jobs)
         self._disk_keeps_up = asyncio.Event()
         self._disk_keeps_up.set()
         self._has_met_a_full_queue = False
-        self._progress = ProgressBar(requests.count, output_file)
+        self._progress = ProgressBar(input_file.count, output_file)
 
     async def run(self, cancelled_jobs: list[str]) -> None:
         try:
             with self._progress.shown():
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._remove(cancelled_jobs))
-                    # A second pass finds only the jobs that Redis lost during the first.
-                    while self._output_file.done + self._output_file.failed < self._requests.count:
+                    # A further pass is needed only if Redis lost jobs during the one before.
+                    while (
+                        self._output_file.done + self._output_file.failed < self._input_file.count
+                    ):
                         await self._make_a_pass()
         except BaseExceptionGroup as group:
             raise _first_error_in(group) from None
@@ -97,45 +109,51 @@ class _Runner:
     async def _make_a_pass(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             writer = tasks.create_task(self._keep_writing())
-            for request in self._requests.without_rows():
+            for input_line in self._input_file.without_rows():
                 await self._window.acquire()
-                tasks.create_task(self._answer(request))
+                tasks.create_task(self._answer(input_line))
+            # Holding every slot of the window means that no line is still in progress.
             for _ in range(self._max_jobs):
                 await self._window.acquire()
             writer.cancel()
         self._window = asyncio.Semaphore(self._max_jobs)
 
-    async def _answer(self, request: InputLine) -> None:
-        first_id = self._output_file.job_id(request.row_id)
+    async def _answer(self, input_line: InputLine) -> None:
+        first_id = self._output_file.job_id(input_line.row_id)
         try:
-            count, has_details = await self._submit_choices(request, first_id)
+            count, has_details = await self._submit_choices(input_line, first_id)
         except InvalidJob as error:
-            self._hand_in(
-                _error_row(request, ApiError(400, "invalid_request", str(error)), None), 0
+            self._queue_row(
+                _error_row(input_line, ApiError(400, "invalid_request", str(error)), None), 0
             )
         except ApiError as error:
-            self._hand_in(_error_row(request, error, None), 0)
+            self._queue_row(_error_row(input_line, error, None), 0)
         else:
-            await self._collect(request, first_id, count, has_details)
+            await self._collect(input_line, first_id, count, has_details)
 
-    async def _submit_choices(self, request: InputLine, first_id: str) -> tuple[int, bool]:
-        """Return the number of choices, and whether their jobs ask for per-token details."""
+    async def _submit_choices(self, input_line: InputLine, first_id: str) -> tuple[int, bool]:
+        """Submit a line. Return its number of choices, and whether it wants per-token details."""
         async with self._submissions:
             await self._disk_keeps_up.wait()
-            job, count = self._requests.job_of(request)
+            job, count = self._input_file.job_of(input_line)
             # A batch may start before its generator does.
             await self._models.check(job.model, unless_none_is_known=True)
-            self._output_file.run_file.note_submitted(request.key)
+            self._output_file.run_file.note_submitted(input_line.key)
             await self._submit(submissions_for(job, first_id, count))
         return count, job.asks_for_details
 
     async def _submit(self, choices: list[Submission]) -> None:
-        """All of a line's choices are admitted together, so no line waits with half its jobs."""
+        """Submit a line's jobs, and wait for room if the queue is full.
+
+        They are admitted all or none, so a line never waits with only some of its jobs stored.
+        """
         while True:
             try:
                 await self._jobs.submit_all(choices)
                 return
-            except JobConflict:  # since an earlier command, the line's keys have been reordered
+            except JobConflict:
+                # An earlier command submitted this line with its JSON keys in another order. That
+                # job has the same id but is a different request, so replace it.
                 await _cancel(self._jobs, choices[0].id)
                 await self._remove([choices[0].id])
             except QueueFull as error:
@@ -145,7 +163,7 @@ class _Runner:
                 await asyncio.sleep(_FULL_QUEUE_PAUSE)
 
     async def _collect(
-        self, request: InputLine, first_id: str, count: int, has_details: bool
+        self, input_line: InputLine, first_id: str, count: int, has_details: bool
     ) -> None:
         try:
             results = await self._results_of(first_id, count)
@@ -155,14 +173,16 @@ class _Runner:
                 raise error_of(next((result.error for result in results if result.error), None))
             outcomes = [await outcome_of(each, self._events, has_details) for each in results]
             response = RowResponse(200, first_id, completion_of(outcomes))
-            row = Row(request.row_id, request.custom_id, response, None)
+            row = Row(input_line.row_id, input_line.custom_id, response, None)
         except ApiError as error:
-            row = _error_row(request, error, first_id)
+            row = _error_row(input_line, error, first_id)
         except (JobNotFound, StreamLost):
-            job_log(first_id).warning("Redis lost line %d's job. It will run again.", request.line)
+            job_log(first_id).warning(
+                "Redis lost line %d's job. It will run again.", input_line.line
+            )
             self._window.release()
             return
-        self._hand_in(row, count)
+        self._queue_row(row, count)
 
     async def _results_of(self, first_id: str, count: int) -> list[Result]:
         ids = [choice_id(first_id, index) for index in range(count)]
@@ -179,7 +199,7 @@ class _Runner:
                 task.cancel()
 
     async def _remove(self, cancelled_jobs: list[str]) -> None:
-        """A job can be deleted only once a parser has written its result."""
+        """Delete cancelled jobs. Each must first get its result from a parser, so wait for that."""
         for first_id in cancelled_jobs:
             count = await _count_choices(self._jobs, first_id)
             for index in range(count):
@@ -187,7 +207,7 @@ class _Runner:
                     await self._events.result(choice_id(first_id, index))
             await _delete(self._jobs, first_id, count)
 
-    def _hand_in(self, row: Row, count: int) -> None:
+    def _queue_row(self, row: Row, count: int) -> None:
         self._unwritten.put_nowait((row, count))
         if self._unwritten.qsize() >= _MAX_WAITING_ROWS:
             self._disk_keeps_up.clear()
@@ -207,7 +227,7 @@ class _Runner:
                 )
             )
             for row, _ in group:
-                self._requests.tick_off(row.id)
+                self._input_file.tick_off(row.id)
                 self._window.release()
             self._progress.update()
 
@@ -217,15 +237,15 @@ def _first_error_in(group: BaseExceptionGroup[BaseException]) -> BaseException:
     return _first_error_in(error) if isinstance(error, BaseExceptionGroup) else error
 
 
-def _error_row(request: InputLine, error: ApiError, job_id: str | None) -> Row:
+def _error_row(input_line: InputLine, error: ApiError, job_id: str | None) -> Row:
     body = error_body(error)
     response = RowResponse(error.status, job_id, body) if job_id else None
-    detail = RowError(error.code, f"Line {request.line}: {body.error.message}", request.line)
-    return Row(request.row_id, request.custom_id, response, detail)
+    detail = RowError(error.code, f"Line {input_line.line}: {body.error.message}", input_line.line)
+    return Row(input_line.row_id, input_line.custom_id, response, detail)
 
 
 async def _cancel(jobs: Jobs, first_id: str) -> bool:
-    """Return whether there is such a job."""
+    """Cancel all of a line's choices. Return False if there is no such job."""
     try:
         await jobs.cancel(first_id)
     except JobNotFound:
@@ -234,7 +254,9 @@ async def _cancel(jobs: Jobs, first_id: str) -> bool:
 
 
 async def _delete(jobs: Jobs, first_id: str, count: int) -> None:
-    for index in reversed(range(count)):  # so that `_count_choices` finds what a kill leaves
+    # Delete the last choice first. `_count_choices` counts up from the first, so it still finds the
+    # rest if this process is killed partway.
+    for index in reversed(range(count)):
         await jobs.delete(choice_id(first_id, index))
 
 

@@ -17,7 +17,7 @@ from unspool_workers.cli.common import common_options
 
 
 @click.group(context_settings={"auto_envvar_prefix": "UNSPOOL", "show_default": True})
-# UNSPOOL_VERSION often names a release to deploy, so it does not stand for this flag.
+# Deployments often set UNSPOOL_VERSION to name a release, so it must not turn this flag on.
 @click.version_option(package_name="unspool", allow_from_autoenv=False)
 @common_options
 def main(**common: object) -> None:

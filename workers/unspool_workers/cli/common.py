@@ -20,8 +20,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Decorator = Callable[[_Function], _Function]
 
 _INTERRUPTED = 128 + signal.SIGINT
-# A model's step gives up the interpreter thousands of times. At Python's usual 5 ms, a thread that
-# prepares a large request would keep it waiting for seconds.
+# A model's step releases the GIL thousands of times, and may wait one switch interval to get it
+# back each time. At Python's default of 5 ms, a thread that is preparing a large request would
+# delay the step by seconds.
 _SWITCH_INTERVAL = 50e-6
 
 
@@ -43,7 +44,10 @@ common_options = options(
 
 
 class JsonOption(click.Option):
-    """click would name its variable after the parameter, `as_json`, and not after the flag."""
+    """The --json flag, whose environment variable ends in _JSON.
+
+    click would name the variable after the parameter, `as_json`, and not after the flag.
+    """
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         return os.environ.get(f"{ctx.auto_envvar_prefix}_JSON") or None
@@ -77,7 +81,11 @@ def async_command(function: Callable[..., Coroutine[Any, Any, int | None]]) -> C
 
 
 async def _interruptible(work: Coroutine[Any, Any, int | None]) -> int | None:
-    """asyncio only cancels on Ctrl-C, which a command misses while it reads input or loads."""
+    """Run `work` so that Ctrl-C also interrupts its blocking code.
+
+    On Ctrl-C asyncio only cancels the task, which has no effect until the next `await`. A command
+    that is reading input or loading a model would not notice.
+    """
     task, on_interrupt = asyncio.current_task(), signal.getsignal(signal.SIGINT)
 
     def interrupt(number: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""Events in a terminal: reasoning dim, content plain, and calls forming as they stream."""
+"""Showing events in a terminal as they stream: reasoning dim, content plain, calls in colour."""
 
 import sys
 from collections.abc import AsyncIterable
@@ -22,14 +22,18 @@ from unspool_workers.runtime.escaping import json_line, printable
 
 
 class Display:
-    """Only the answer goes to a pipe. Reasoning and notices then go to standard error."""
+    """Prints one job's events, as text or as JSON.
+
+    As text, notices go to standard error. So does reasoning if standard output is not a terminal,
+    so that a pipe gets only the answer.
+    """
 
     def __init__(self, as_json: bool) -> None:
         self.exit_code = 0
         self.has_ended = False
         self._as_json = as_json
-        self._part: object = None  # what the open line holds
-        self._line_is_open = self._is_aside = False
+        self._part: object = None  # last written: "reasoning", "content" or a call's index
+        self._line_is_open = self._to_stderr = False
         self._enforcements: list[Enforcement] = []
         self._unmarked: list[str] = []  # forced tokens whose text has not been shown yet
 
@@ -75,7 +79,11 @@ class Display:
             click.secho(printable(notice), fg="red" if self.exit_code else "yellow", err=True)
 
     def _marked(self, text: str, **style: object) -> str:
-        """Style text, underlining its forced tokens. Those in markup show only in the table."""
+        """Style text, and underline the tokens in it that the constraint forced.
+
+        A forced token that is part of a format's markup is in no event's text, so it appears only
+        in the table at the end.
+        """
         pieces = []
         for index, token in reversed(list(enumerate(self._unmarked))):
             before, found, after = text.rpartition(token) if token else ("", "", text)
@@ -83,7 +91,7 @@ class Display:
                 pieces += [(after, False), (found, True)]
                 text = before
                 del self._unmarked[index:]
-        del self._unmarked[:-1]  # the parser may still be holding the last one back
+        del self._unmarked[:-1]  # keep the last: the parser may not have emitted its text yet
         return "".join(
             click.style(printable(piece), underline=is_forced or None, **style)  # type: ignore[arg-type]
             if style or is_forced
@@ -95,13 +103,13 @@ class Display:
     def _write(self, part: object, text: str, is_aside: bool = False) -> None:
         if part != self._part:
             self._close_line()
-        self._part, self._is_aside = part, is_aside and not sys.stdout.isatty()
+        self._part, self._to_stderr = part, is_aside and not sys.stdout.isatty()
         self._line_is_open = not click.unstyle(text).endswith("\n")
-        click.echo(text, nl=False, err=self._is_aside)
+        click.echo(text, nl=False, err=self._to_stderr)
 
     def _close_line(self) -> None:
         if self._line_is_open:
-            click.echo(err=self._is_aside)
+            click.echo(err=self._to_stderr)
         self._line_is_open = False
 
 

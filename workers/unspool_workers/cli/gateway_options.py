@@ -29,7 +29,11 @@ class _Port(click.Option):
 
 
 def _read_keys(context: object, option: object, given: tuple[str, ...]) -> tuple[str, ...]:
-    """A key that was meant to be set must never leave the gateway open."""
+    """The API keys, from --api-key or else from the environment.
+
+    An empty key or a misnamed variable is an error. Ignoring it would leave the gateway open when
+    the user meant to protect it.
+    """
     for name in os.environ:
         if _LOOKS_LIKE_A_KEY.match(name) and name not in _KEY_VARIABLES:
             raise click.UsageError(
@@ -110,7 +114,10 @@ gateway_options = options(
 
 
 def access_for(listener: socket.socket, given: dict[str, Any]) -> "Access":
-    """`given` holds the command's options."""
+    """The access rules from the command's options, `given`.
+
+    An address that other machines can reach needs a key or --allow-anonymous.
+    """
     from unspool_workers.gateway.access import Access, host_name, is_loopback
 
     address = listener.getsockname()[0]

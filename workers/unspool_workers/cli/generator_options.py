@@ -35,7 +35,7 @@ generator_options = options(
     click.option("--upstream-api-key", metavar="KEY", help="For openai: if that server wants one."),
     click.option("--reasoning-parser", metavar="NAME", help="By default, the model's own."),
     click.option("--tool-call-parser", metavar="NAME", help="By default, the model's own."),
-    # vLLM needs this flag for what is always on here.
+    # Accepted so that vLLM's command lines work. What it turns on in vLLM is always on here.
     click.option("--enable-auto-tool-choice", is_flag=True, hidden=True),
     click.option(
         "--chat-template",
@@ -69,7 +69,10 @@ generator_options = options(
 
 
 def read_generator_options(model: str, given: dict[str, Any]) -> GeneratorOptions:
-    """`given` holds the command's options. `run` has no --served-model-name and no --lease."""
+    """Build a generator's options from the command's options, `given`.
+
+    `run` has no --served-model-name and no --lease, so those two may be missing.
+    """
     try:
         find_formats(given["reasoning_parser"], given["tool_call_parser"])
     except ValueError as error:

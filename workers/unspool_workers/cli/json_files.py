@@ -35,7 +35,10 @@ def read_object(file: IO[bytes]) -> dict[str, Any]:
 
 
 def read_tools(file: IO[bytes]) -> Any:
-    """A list of tools, one tool, a request that has some, or an MCP server's `tools/list` reply."""
+    """Read tools from a file.
+
+    It may hold a list of tools, one tool, a chat request, or an MCP server's `tools/list` reply.
+    """
     tools = _read_file(file)
     if isinstance(tools, dict) and isinstance(tools.get("result"), dict):
         tools = tools["result"]

@@ -32,7 +32,7 @@ class _PassedThrough(click.Option):
 
 
 def _known_options(context: click.Context) -> dict[str, bool]:
-    """For each, whether it takes a value."""
+    """The command's own option names, each with whether it takes a value."""
     return {
         name: not option.is_flag
         for option in context.command.get_params(context)
@@ -42,14 +42,20 @@ def _known_options(context: click.Context) -> dict[str, bool]:
 
 
 def _split_off_unknown(words: list[str], known: dict[str, bool]) -> tuple[list[str], list[str]]:
-    """How many values an unknown option takes is unknown too, so it gets all up to the next."""
+    """Split the arguments into the command's own and vLLM's.
+
+    We cannot know how many values an unknown option takes, so it gets every word up to the next
+    option.
+    """
     ours: list[str] = []
     theirs: list[str] = []
     side, rest = ours, iter(words)
     for word in rest:
         if word == "--":
             return [*ours, word, *rest], theirs
-        if _OPTION.match(word):  # vLLM would take ours too, if it is spelt with underscores
+        if _OPTION.match(word):
+            # One of our options spelt with underscores still counts as ours. vLLM accepts that
+            # spelling, so it would otherwise take the option instead of us.
             side = ours if word.partition("=")[0].replace("_", "-") in known else theirs
         side.append(word)
         if known.get(word) and (value := next(rest, None)) is not None:

@@ -36,9 +36,11 @@ class StreamWriter(ABC):
 
     @abstractmethod
     def write_event(self, choice: int, cursor: str, event: Event) -> bytes:
-        """What to send for an event, or nothing. `Failed` and `Cancelled` come as errors instead.
+        """The bytes to send for an event, which may be empty.
 
-        The first bytes commit the response to status 200. So send nothing for `Started`, and a job
+        `Failed` and `Cancelled` never come here: the relay turns them into errors.
+
+        The first bytes commit the response to status 200. Return none for `Started`, so that a job
         that fails before its first token still gets an error status.
         """
 
@@ -48,8 +50,8 @@ class StreamWriter(ABC):
 
 
 class Dialect(ABC, Generic[RequestT]):
-    path: str  # of its POST route
-    id_prefix: str  # of the job ids that are made for its requests
+    path: str  # the path of its POST route
+    id_prefix: str  # the start of each job id that the gateway makes for its requests
     # For /openapi.json:
     operation_id: str
     summary: str
@@ -63,7 +65,7 @@ class Dialect(ABC, Generic[RequestT]):
 
     @abstractmethod
     def write_reply(self, request: RequestT, outcomes: Sequence[Outcome]) -> object:
-        """The JSON of an unstreamed response. There is one outcome a choice, and all finished."""
+        """The JSON of an unstreamed response. Each choice has one outcome, and has finished."""
 
     @abstractmethod
     def write_stream(self, request: RequestT, job_id: str) -> StreamWriter: ...
@@ -74,11 +76,11 @@ class Dialect(ABC, Generic[RequestT]):
 
     @abstractmethod
     def write_stream_error(self, error: ApiError) -> bytes:
-        """How a stream ends after an error, when its status has already been sent."""
+        """The bytes that end a stream if an error comes after status 200 was sent."""
 
     @abstractmethod
     def request_schemas(self, ref_template: str) -> dict[str, Any]:
-        """The JSON Schema of its request and of the types in that, by name."""
+        """The JSON Schemas of the request and of the types that it refers to, by name."""
 
 
 def sse_data(value: object) -> bytes:

@@ -13,14 +13,14 @@ from unspool_schemas.limits import MAX_ID_LENGTH
 
 
 class Outcome(NamedTuple):
-    """All that an unstreamed response can say of one choice."""
+    """What an unstreamed response needs to know about one choice."""
 
     result: Result
     details: Sequence[TokenDetail] = ()
 
 
 async def outcome_of(result: Result, events: Events, has_details: bool) -> Outcome:
-    """A result does not hold per-token details, so they are read from the job's events."""
+    """Add the per-token details to a result. Only the job's events have them."""
     if not has_details:
         return Outcome(result)
     stream = events.read(result.job_id, None)
@@ -28,7 +28,7 @@ async def outcome_of(result: Result, events: Events, has_details: bool) -> Outco
 
 
 def submissions_for(job: Job, first_id: str, count: int) -> list[Submission]:
-    """`job` must be valid already."""
+    """One submission for each of `count` choices. `job` must be valid already."""
     if len(choice_id(first_id, count - 1)) > MAX_ID_LENGTH:
         room = MAX_ID_LENGTH - len(choice_id("", count - 1))
         raise InvalidJob(
@@ -44,7 +44,11 @@ def submissions_for(job: Job, first_id: str, count: int) -> list[Submission]:
 
 
 def _seed_for(seed: int | None, index: int) -> int | None:
-    """Choices differ in seed, or they would all say the same. -1 is skipped: it means no seed."""
+    """The sampling seed of choice `index`. With one seed, all choices would be the same.
+
+    Seeds count up from the job's, wrap around as signed 64-bit integers, and skip -1, which means
+    no seed.
+    """
     if seed is None:
         return None
     skipped = seed < -1 <= seed + index

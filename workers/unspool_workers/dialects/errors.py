@@ -8,7 +8,7 @@ _STATUS_OF_FAILURE = {"invalid_request": 400, "prompt_too_long": 400, "timeout":
 
 class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
-        # A message may quote the request, which can hold half a surrogate pair.
+        # A message may quote the request, and so hold a lone surrogate, which UTF-8 cannot encode.
         super().__init__(message[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode())
         self.status, self.code = status, code
 

@@ -1,24 +1,24 @@
-"""Refusing a mistyped model's name, which would otherwise wait for a generator."""
+"""Refusing a request for an unknown model. With a mistyped name, it would wait for a generator."""
 
 from time import monotonic
 
 from unspool.broker.store.deployment import Deployment
 from unspool_workers.dialects.errors import ApiError
 
-_TRUSTED_FOR = 1.0  # so that `unspool forget` soon reaches every gateway
+_CACHE_SECONDS = 1.0  # short, so that `unspool forget` soon takes effect in every gateway
 
 
 class KnownModels:
-    """Those that a generator has announced. A name that is not among them is looked up at once."""
+    """A cache of the models that generators have announced. A miss refreshes it at once."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._names: list[str] = []
-        self._trusted_until = 0.0
+        self._expires_at = 0.0
 
     async def check(self, model: str, *, unless_none_is_known: bool = False) -> None:
-        if model not in self._names or monotonic() > self._trusted_until:
-            self._trusted_until = monotonic() + _TRUSTED_FOR
+        if model not in self._names or monotonic() > self._expires_at:
+            self._expires_at = monotonic() + _CACHE_SECONDS
             await self._deployment.look_for_layout()
             self._names = await self._deployment.known_models()
         if model in self._names or (unless_none_is_known and not self._names):

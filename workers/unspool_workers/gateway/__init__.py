@@ -1,1 +1,1 @@
-"""HTTP: OpenAI's chat API and the job routes. All state is in Redis."""
+"""The HTTP gateway: OpenAI's chat API and the job routes. It keeps all state in Redis."""

@@ -19,7 +19,9 @@ class Access:
     def check(self, request: Request) -> None:
         if self.api_keys:
             self._check_key(request)
-        else:  # any web page that the user has open can send requests to this machine
+        else:
+            # Without a key, any web page that the user has open could use this gateway through the
+            # browser.
             self._check_host(request)
             self._check_origin(request)
 
@@ -34,10 +36,14 @@ class Access:
             )
 
     def _check_host(self, request: Request) -> None:
-        """A page can point its own name at this machine, and then it sends no foreign origin."""
-        reached, _ = request.scope["server"]
+        """Refuse a `Host` that is not known to name this gateway, to prevent DNS rebinding.
+
+        A web page can make its own domain resolve to this machine. The browser then treats its
+        requests as same-origin, so `_check_origin` alone would not stop them.
+        """
+        own_ip, _ = request.scope["server"]
         for name in map(host_name, request.headers.getlist("host")):
-            if not (is_loopback(name) or name == reached or {name, "*"} & {*self.allowed_hosts}):
+            if not (is_loopback(name) or name == own_ip or {name, "*"} & {*self.allowed_hosts}):
                 raise ApiError(
                     403,
                     "host_not_allowed",
@@ -45,7 +51,10 @@ class Access:
                 )
 
     def _check_origin(self, request: Request) -> None:
-        """CORS only hides the reply, so a page could still start and cancel jobs."""
+        """Refuse a request from a web page whose origin is not allowed.
+
+        CORS only hides the reply from the page, which could still start and cancel jobs.
+        """
         origin = request.headers.get("origin")
         if origin and {origin, "*"}.isdisjoint(self.allowed_origins):
             raise ApiError(

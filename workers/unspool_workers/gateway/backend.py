@@ -16,7 +16,8 @@ _PING_TIMEOUT = 1.5
 class Backend:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        # Waiting jobs show in the metrics, and a warning for each would flood the log.
+        # Do not warn of jobs that have no worker: that would flood the log, and the metrics already
+        # show them.
         self.connection = Connection(deployment, warns=False)
         self.jobs, self.events = self.connection.jobs, self.connection.events
         self.monitor = Monitor(deployment)
@@ -25,7 +26,10 @@ class Backend:
         self._ping: asyncio.Task[None] | None = None
 
     async def check_redis(self) -> None:
-        """Requests under way sit out an outage, but new ones should hear of it at once."""
+        """Raise `Unavailable` unless Redis answers a ping. Concurrent callers share one ping.
+
+        Requests in progress wait for an outage to end, but a new request should fail quickly.
+        """
         if self._ping is None or self._ping.done():
             self._ping = asyncio.create_task(self._ping_redis())
         await asyncio.shield(self._ping)
@@ -33,5 +37,7 @@ class Backend:
     async def _ping_redis(self) -> None:
         try:
             await self.monitor.ping(retry_for=0, timeout=_PING_TIMEOUT)
-        except Unavailable:  # a burst can keep this process itself from reading the reply in time
+        except Unavailable:
+            # Try again: under a burst of requests, this process may have been too busy to read the
+            # reply in time.
             await self.monitor.ping(_PING_RETRY_FOR, _PING_TIMEOUT)

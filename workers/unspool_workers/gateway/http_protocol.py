@@ -1,4 +1,8 @@
-"""One HTTP connection, with limits on what a caller can cost before its key is checked."""
+"""One HTTP connection, with limits on the memory and time that a caller without a key can use.
+
+A request's head is its request line and headers. The API key can be checked only once the whole
+head has arrived.
+"""
 
 import asyncio
 from http import HTTPStatus
@@ -16,14 +20,19 @@ _SHUTDOWN_CHECK_INTERVAL = 0.5
 
 
 class HttpProtocol(HttpToolsProtocol):
-    """uvicorn's own protocol would buffer headers of any size, and wait for them for ever."""
+    """uvicorn's protocol, with limits on the size of a head and the time to send it.
 
-    _head_bytes = 0  # since the last part of a request ended, so trailers count too
+    uvicorn alone would buffer headers of any size, and wait for them for ever.
+    """
+
+    # Bytes received since the parser last finished a head, a piece of body or a request. Counting
+    # this way also limits trailers.
+    _head_bytes = 0
     _head_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._expect_a_head()
+        self._start_head_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_head_timer()
@@ -31,7 +40,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self.cycle is None or self.cycle.response_complete:
-            self._expect_a_head()
+            self._start_head_timer()
         while data and not self.transport.is_closing():
             room = MAX_HEAD_BYTES - self._head_bytes
             piece, data = data[:room], data[room:]
@@ -58,7 +67,11 @@ class HttpProtocol(HttpToolsProtocol):
         self._drop_if_stalled(unsent_before=-1, give_up_at=self.loop.time() + SHUTDOWN_GRACE + 1)
 
     def _drop_if_stalled(self, unsent_before: int, give_up_at: float) -> None:
-        """A caller that has stopped reading cannot be told of the shutdown, and would delay it."""
+        """During shutdown, abort the connection if its unsent data is not draining.
+
+        A caller that has stopped reading cannot receive the shutdown error, and would delay the
+        exit. One that still reads has until `give_up_at`.
+        """
         if self not in self.connections:
             return
         unsent = self.transport.get_write_buffer_size()
@@ -69,7 +82,7 @@ class HttpProtocol(HttpToolsProtocol):
                 _SHUTDOWN_CHECK_INTERVAL, self._drop_if_stalled, unsent, give_up_at
             )
 
-    def _expect_a_head(self) -> None:
+    def _start_head_timer(self) -> None:
         if self._head_timer is None:
             self._head_timer = self.loop.call_later(HEAD_TIMEOUT, self.transport.close)
 

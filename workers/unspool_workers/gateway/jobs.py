@@ -1,4 +1,4 @@
-"""The job routes: submit, leave, come back, resume."""
+"""The /v1/jobs routes, with which a caller can submit a job, disconnect, and read it later."""
 
 import hmac
 from contextlib import aclosing
@@ -70,9 +70,11 @@ async def delete_job(backend: Backend, request: Request) -> Response:
 async def read_events(backend: Backend, request: Request) -> Response | PendingResponse:
     """Stream a job's events, from the start or after a cursor. After the last one comes 204."""
     job_id, token = request.path_params["id"], request.query_params.get("token")
-    # A browser reconnects to the same URL, so its header is newer than any `after`.
+    # A browser reconnects to the same URL, so its Last-Event-ID header is newer than the `after` in
+    # that URL.
     after = request.headers.get("last-event-id") or request.query_params.get("after") or None
-    backend.jobs.shard_of(job_id)  # which refuses what is no id, before it can reach a header
+    # This raises for a malformed id, before the id can be copied into a response header.
+    backend.jobs.shard_of(job_id)
     stream = _EventStream(backend, job_id, after, token)
     try:
         await backend.check_redis()
@@ -80,7 +82,8 @@ async def read_events(backend: Backend, request: Request) -> Response | PendingR
     except Unavailable as error:
         if token is None or request.headers.get("accept") != "text/event-stream":
             raise
-        # An EventSource gives up for good on any status but 200.
+        # A browser's EventSource stops reconnecting after any status but 200, so the error is sent
+        # as an event.
         return Response(
             stream.error_event(wire.as_api_error(error)), media_type="text/event-stream"
         )
@@ -95,8 +98,10 @@ async def _report(backend: Backend, job_id: str) -> JobReport:
 
 
 class _EventStream(PendingResponse):
-    opens_after = 1.0  # time enough to find that the job or the cursor is gone
-    shutdown_grace = 0  # its reader resumes elsewhere
+    """One job's events, as server-sent events. Each event's id is its cursor."""
+
+    opens_after = 1.0  # long enough to give an error status if the job or the cursor is gone
+    shutdown_grace = 0  # the caller can resume from its cursor at another gateway
 
     def __init__(self, backend: Backend, job_id: str, after: str | None, token: str | None) -> None:
         super().__init__(backend.pending, job_id)
@@ -112,7 +117,9 @@ class _EventStream(PendingResponse):
         is_first = True
         async with aclosing(self._backend.events.read(self.job_id, self._after)) as events:
             async for cursor, event in events:
-                if is_first:  # only now is the reader tied to one submission of this id
+                # Check the token again. Before the read began, the job could have been deleted and
+                # another submitted under the same id.
+                if is_first:
                     await self.check_token()
                     is_first = False
                 await self.write(b"id: %b\n%b" % (cursor.encode(), sse_data(event)))
@@ -122,4 +129,4 @@ class _EventStream(PendingResponse):
         return b"event: error\n" + sse_data(error_body(error))
 
     async def hung_up(self) -> None:
-        """The job goes on."""
+        """Do nothing: a job keeps running when a reader of its events disconnects."""

@@ -38,7 +38,7 @@ _COUNTERS = {
     "tool_calls": (["format"], "Tool calls that models began."),
     "broken_tool_calls": (["format"], "Those that were malformed, rather than cut off."),
 }
-_FIRST_TOKEN_BUCKETS_MS = [10 * 2**power for power in range(18)]  # as the broker counts them
+_FIRST_TOKEN_BUCKETS_MS = [10 * 2**power for power in range(18)]  # must match publish.lua
 
 
 async def health(backend: Backend, request: Request) -> Response:
@@ -49,19 +49,23 @@ async def health(backend: Backend, request: Request) -> Response:
 async def metrics(backend: Backend, request: Request) -> Response:
     """Give the whole deployment's metrics, in Prometheus's text format."""
     status = await backend.monitor.status()
-    status.queues = _with_unserved_joined(status, await backend.deployment.known_models())
+    status.queues = _merge_unserved_queues(status, await backend.deployment.known_models())
     snapshot = _Snapshot(status, await backend.monitor.totals())
     return Response(generate_latest(snapshot), media_type=_TEXT_FORMAT)
 
 
-def _with_unserved_joined(status: Status, known_models: list[str]) -> list[Queue]:
-    """Callers can send any model name, and each name would be new series for a scraper to keep."""
+def _merge_unserved_queues(status: Status, known_models: list[str]) -> list[Queue]:
+    """The queues, with those of all unknown models merged into one `UNSERVED` queue per lane.
+
+    Callers can send any model name, and each name would otherwise add time series that Prometheus
+    has to keep.
+    """
     queues = [queue for queue in status.queues if queue.model in known_models]
     for lane in LANES:
-        strays = [q for q in status.queues if q.lane == lane and q.model not in known_models]
-        queued = sum(q.queued for q in strays) + status.other_queued * (lane == "interactive")
+        unknown = [q for q in status.queues if q.lane == lane and q.model not in known_models]
+        queued = sum(q.queued for q in unknown) + status.other_queued * (lane == "interactive")
         if queued:
-            oldest = max((queue.oldest_seconds for queue in strays), default=0)
+            oldest = max((queue.oldest_seconds for queue in unknown), default=0)
             queues.append(Queue(UNSERVED, lane, queued, oldest))
     return queues
 
@@ -87,7 +91,7 @@ class _Snapshot(Collector):
             for queue in status.queues:
                 gauge.add_metric([queue.model, queue.lane], getattr(queue, field))
             yield gauge
-        # Zeros are spelled out, so that an alert can fire on them.
+        # Report 0 for a role or model that has no workers, so that an alert can fire on it.
         live = Counter({("parser", ""): 0} | {("generator", q.model): 0 for q in status.queues})
         live.update((worker.role, worker.model) for worker in status.workers)
         gauge = GaugeMetricFamily("unspool_workers", "Live workers.", labels=["role", "model"])

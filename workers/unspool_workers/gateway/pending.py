@@ -1,4 +1,10 @@
-"""A response that waits on jobs: it notices a hang-up or a shutdown, and keeps a stream alive."""
+"""Responses that wait on jobs.
+
+A `PendingResponse` is an ASGI application. It runs its subclass's `answer` in a task, and meanwhile
+watches for the caller to disconnect or the gateway to shut down. It also sends keep-alive comments
+on an idle stream. It sends the HTTP status as late as it can, so that an early failure gets an
+error status. A later failure is sent as the stream's last event.
+"""
 
 import asyncio
 import logging
@@ -19,7 +25,8 @@ log = logging.getLogger("unspool")
 KEEP_ALIVE_INTERVAL = 5.0
 SHUTDOWN_GRACE = 5.0
 
-# A message of its own, since some clients drop a whole message that starts with a comment.
+# The blank line makes this comment a message of its own. Some clients drop any message that starts
+# with a comment, and would lose the event that follows.
 _KEEP_ALIVE = b": ping\n\n"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -29,7 +36,7 @@ _STREAM_HEADERS = {
 
 
 class PendingResponses:
-    """The open ones, so that a shutdown can end each with an error rather than in silence."""
+    """Tracks open responses, so that a shutdown can end each with an error, not just cut it off."""
 
     def __init__(self) -> None:
         self.open: set[PendingResponse] = set()
@@ -38,15 +45,19 @@ class PendingResponses:
 
     def close(self) -> None:
         self.is_closing = True
-        for exchange in self.open:
-            exchange.interrupt_soon()
+        for response in self.open:
+            response.interrupt_soon()
         for deadline in self._deadlines:
             if deadline.when() is None:
                 deadline.reschedule(asyncio.get_running_loop().time() + SHUTDOWN_GRACE)
 
     @asynccontextmanager
     async def until_shutdown(self) -> AsyncIterator[None]:
-        """For what a request does before it has an exchange, such as waiting for a lost shard."""
+        """Interrupt the body with a 503 if it is still running `SHUTDOWN_GRACE` into a shutdown.
+
+        This covers what a request does before it has a `PendingResponse`, such as waiting for an
+        unreachable shard.
+        """
         deadline = asyncio.timeout(SHUTDOWN_GRACE if self.is_closing else None)
         try:
             async with deadline:
@@ -59,7 +70,11 @@ class PendingResponses:
 
 
 class PendingResponse(ABC):
-    """The status stays undecided until the first `write`, or for `opens_after` seconds."""
+    """A response whose HTTP status is not sent until it is needed.
+
+    The first `write` starts a stream with status 200. So does the first keep-alive, if nothing has
+    been written after `opens_after` seconds.
+    """
 
     opens_after = float("inf")
     shutdown_grace = SHUTDOWN_GRACE
@@ -74,11 +89,11 @@ class PendingResponse(ABC):
 
     @abstractmethod
     async def answer(self) -> Response:
-        """Write a stream, or else return the whole response."""
+        """Stream the answer with `write`, or return it as a whole response."""
 
     @abstractmethod
     def error_event(self, error: ApiError) -> bytes:
-        """How a stream ends when its status can no longer tell of the error."""
+        """The event that ends the stream if an error comes after status 200 was sent."""
 
     @abstractmethod
     async def hung_up(self) -> None:
@@ -106,7 +121,7 @@ class PendingResponse(ABC):
         if self._pending.is_closing:
             self.interrupt_soon()
         try:
-            response = await self._answer_while_wanted(receive)
+            response = await self._answer_until_interrupted(receive)
         except Exception as error:
             if not isinstance(error, ApiError | UnspoolError):
                 log.exception("The request failed.", extra={"job_id": self.job_id})
@@ -116,14 +131,16 @@ class PendingResponse(ABC):
         finally:
             self._pending.open.discard(self)
         if response is None:
-            if not self._pending.is_closing:  # else it may be the gateway that hung up
+            # During a shutdown the gateway may have closed the connection itself, and that must not
+            # cancel the caller's jobs.
+            if not self._pending.is_closing:
                 await self.hung_up()
         elif self._is_streaming:
             await send({"type": "http.response.body"})
         else:
             await response(scope, receive, send)
 
-    async def _answer_while_wanted(self, receive: Receive) -> Response | None:
+    async def _answer_until_interrupted(self, receive: Receive) -> Response | None:
         answer = asyncio.create_task(self.answer())
         hang_up = asyncio.create_task(_wait_for_hang_up(receive))
         opens_at = monotonic() + self.opens_after

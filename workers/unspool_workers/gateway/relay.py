@@ -43,7 +43,8 @@ async def relay(
     response = _Relay(dialect, backend, request, job_ids, is_repeatable=chosen_id is not None)
     try:
         await backend.jobs.submit_all(submissions)
-    except Unavailable as error:  # the jobs may have been stored, so the error carries their id
+    except Unavailable as error:
+        # The jobs may have been stored anyway, so the error response carries their id.
         job_log(first_id).warning("%s", error)
         return await response.refuse(error)
     job_log(first_id).info("Accepted for %r.", request.job.model)
@@ -79,8 +80,9 @@ class _Relay(PendingResponse):
     async def refuse(self, error: BaseException) -> Response:
         refusal = wire.as_api_error(error)
         job_log(self.job_id).info("Answered with an error: %s.", refusal.code)
-        # Without a chosen id, a retry would make a second job. With one, it would get the same
-        # failed job again, unless the fault was the gateway's or Redis's.
+        # Tell OpenAI's clients whether to retry. Without a chosen id, a retry would make a second
+        # job. With one, it gets the same job again, which helps only if the fault was the gateway's
+        # or Redis's (503).
         may_retry = self._is_repeatable and refusal.status == 503
         headers = self.headers | {"x-should-retry": str(may_retry).lower()}
         return wire.error_response(error, headers, self._dialect.write_error)
@@ -90,7 +92,7 @@ class _Relay(PendingResponse):
         await self._abandon()
 
     async def _abandon(self) -> None:
-        """Cancel all choices, unless the caller can come back for them."""
+        """Cancel all choices, unless the caller chose their id and so can ask for them again."""
         if not self._is_repeatable:
             with suppress(UnspoolError):
                 await self._backend.jobs.cancel(self.job_id)

@@ -1,4 +1,4 @@
-"""Every route, once: the application and its OpenAPI document are both made from this table."""
+"""The table of routes, from which both the application and its OpenAPI document are made."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -23,13 +23,13 @@ JSON, SSE = "application/json", "text/event-stream"
 @dataclass(frozen=True)
 class Operation:
     method: str
-    pattern: str  # the path, in Starlette's spelling
+    pattern: str  # the path, in Starlette's syntax
     handler: Callable[[Backend, Request], Awaitable[ASGIApp]]
-    replies: dict[int, dict[str, Any]]  # by status, the type under each media type
+    replies: dict[int, dict[str, Any]]  # status -> media type -> type of the body
     body: Any = None
     parameters: dict[str, Literal["header", "query"]] = field(default_factory=dict)
     needs: Literal["key", "key or token", "nothing"] = "key"
-    dialect: Dialect[Any] | None = None  # which then describes the operation and writes its errors
+    dialect: Dialect[Any] | None = None  # if set, it describes the operation and writes its errors
 
 
 def _operation_of(dialect: Dialect[Any]) -> Operation:

@@ -1,4 +1,4 @@
-"""Serving the application with uvicorn, and stopping without a silent cut."""
+"""Serving the application with uvicorn. On shutdown, open responses end with an error."""
 
 import logging
 import resource
@@ -19,12 +19,12 @@ from unspool_workers.runtime.errors import SetupError
 log = logging.getLogger("unspool")
 
 _MAX_OPEN_FILES = 65536
-_IDLE_CONNECTION_TIMEOUT = 75  # longer than a proxy's, so that it is the proxy that closes
+_IDLE_CONNECTION_TIMEOUT = 75  # longer than a proxy's, so that the proxy closes first
 
 
 @contextmanager
 def bound_socket(host: str, port: int) -> Iterator[socket.socket]:
-    """Take the port first, so that a clash shows before a model is loaded."""
+    """Bind the port without listening yet, so that a port in use is found before a model loads."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -61,7 +61,8 @@ class Gateway:
 
     async def run(self) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):  # each stream is a socket, and the usual limit is 1,024
+        # Raise the limit on open files. Each stream needs a socket, and the usual limit is 1,024.
+        with suppress(ValueError):
             wanted = _MAX_OPEN_FILES if hard < 0 else min(hard, _MAX_OPEN_FILES)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
         try:
@@ -82,5 +83,5 @@ class Gateway:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The command handles signals, since it may have workers and a Redis to stop as well."""
+        """Leave signals to the command, which may also have workers and a Redis to stop."""
         yield

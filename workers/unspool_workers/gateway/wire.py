@@ -26,7 +26,7 @@ from unspool_workers.runtime import large_json
 from unspool_workers.runtime.escaping import json_line
 
 MAX_KEY_LENGTH = 256
-BODY_TIMEOUT = 30.0  # without a byte
+BODY_TIMEOUT = 30.0  # the longest wait for the next piece of a request's body
 
 _REFUSALS = {
     InvalidJob: (400, "invalid_request"),
@@ -38,7 +38,7 @@ _REFUSALS = {
 _HEADERS_OF_STATUS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
-    409: {"x-should-retry": "false"},  # OpenAI's clients would send the same conflict twice more
+    409: {"x-should-retry": "false"},  # or OpenAI's clients would retry twice, in vain
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
@@ -86,7 +86,7 @@ def new_id(prefix: str) -> str:
 
 
 def id_from_key(request: Request, prefix: str) -> str | None:
-    """The same `Idempotency-Key` names the same job, on every replica."""
+    """The job id for the request's `Idempotency-Key`, if any. Every replica derives the same id."""
     key = request.headers.get("idempotency-key")
     if key is None:
         return None
@@ -108,7 +108,7 @@ def as_api_error(error: BaseException) -> ApiError:
         code = error.detail.lower().replace(" ", "_")
         cure = "Chat is at POST /v1/chat/completions, and /openapi.json lists all routes."
         return ApiError(error.status_code, code, f"{error.detail}. {cure}")
-    if isinstance(error, Unavailable):  # its own message holds Redis's address
+    if isinstance(error, Unavailable):  # its message is not passed on: it has Redis's address
         return ApiError(503, "unavailable", "The gateway cannot use Redis. Try again shortly.")
     for kind, (status, code) in _REFUSALS.items():
         if isinstance(error, kind):
@@ -121,7 +121,10 @@ def error_response(
     headers: Mapping[str, str] | None = None,
     write_error: Callable[[ApiError], object] = error_body,
 ) -> Response:
-    """`write_error` is a dialect's. Routes that belong to no dialect use OpenAI's shape."""
+    """The HTTP response for an error.
+
+    A dialect's route passes its own `write_error`. All other routes use OpenAI's error format.
+    """
     refusal = as_api_error(error)
     usual = _HEADERS_OF_STATUS.get(refusal.status, {})
     return json_response(write_error(refusal), refusal.status, {**usual, **(headers or {})})

@@ -17,7 +17,7 @@ class SetupError(UnspoolError):
 
 
 class Unenforceable(ValueError):
-    """A constraint that no grammar can be made of."""
+    """A constraint that cannot be turned into a grammar."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"The constraint cannot be enforced: {reason}.")

@@ -9,7 +9,7 @@ from typing import TypeVar
 _T = TypeVar("_T")
 
 _SMALL_BYTES = 32 << 10
-# One thread, since more would only compete with the event loop for the interpreter.
+# One thread, since more would only compete with the event loop for the GIL.
 _THREAD = ThreadPoolExecutor(1, "large-json")
 _LONG_STEP, _PAUSE = 0.02, 0.05
 
@@ -22,7 +22,11 @@ async def step(size: int, work: Callable[[], _T]) -> _T:
 
 
 def _then_pause(work: Callable[[], _T]) -> _T:
-    """A decoder keeps the interpreter until it is done, so streams catch up only between steps."""
+    """Do the work, and pause afterwards if it took long.
+
+    A JSON decoder holds the GIL until it is done. The pause lets the event loop catch up on its
+    streams before the next step starts.
+    """
     began_at = time.thread_time()
     result = work()
     if time.thread_time() - began_at > _LONG_STEP:

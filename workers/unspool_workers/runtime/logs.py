@@ -19,7 +19,10 @@ def set_up_logging(level: str, log_format: str) -> None:
 
 
 class _Stderr:
-    """Looks the stream up each time: a progress bar swaps it, to keep log lines above itself."""
+    """Writes to whatever `sys.stderr` is at the moment.
+
+    A progress bar replaces `sys.stderr` while it is shown, to print log lines above itself.
+    """
 
     def write(self, text: str) -> None:
         sys.stderr.write(text)

@@ -29,7 +29,8 @@ class Worker(ABC):
     def __init__(self, deployment: Deployment, lease: float) -> None:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self.lease = lease
-        self.tick = min(lease / 4, 0.4)  # how often leases are renewed, and expired ones sought
+        # The tick is how often the worker renews its leases and looks for expired ones.
+        self.tick = min(lease / 4, 0.4)
         self.is_stopping = False
         self.is_announced = asyncio.Event()
         self._deployment = deployment
@@ -37,13 +38,13 @@ class Worker(ABC):
 
     @abstractmethod
     async def work(self) -> None:
-        """Work until `is_stopping`, then hand all jobs over."""
+        """Work until `is_stopping`, then give up all jobs so that other workers can take them."""
 
     @abstractmethod
     def announcement(self) -> Announcement: ...
 
     def tokens(self) -> Counter[str]:
-        """How many it has generated so far, by lane."""
+        """How many tokens this worker has generated so far, by lane."""
         return Counter()
 
     async def run(self) -> None:
@@ -87,7 +88,7 @@ async def run_until_signalled(worker: Worker) -> None:
 
 @asynccontextmanager
 async def running(*workers: Worker) -> AsyncIterator[None]:
-    """Run workers beside the body. If one fails, the body is cancelled and its error raised."""
+    """Run workers while the body runs. If one fails, cancel the body and raise that error."""
     try:
         async with asyncio.TaskGroup() as tasks:
             for worker in workers:

@@ -1,4 +1,4 @@
-"""The client, for shells."""
+"""Commands that submit, follow and cancel jobs."""
 
 from contextlib import suppress
 from typing import IO
@@ -28,7 +28,7 @@ async def submit(file: IO[bytes], follow: bool, as_json: bool, redis_url: str, p
         if follow:
             events = connection.events.read(job_id, None)
             return await Display(as_json).follow(event async for _, event in events)
-        with suppress(UnspoolError):  # the job is accepted, whatever becomes of this check
+        with suppress(UnspoolError):  # the job is already accepted, so ignore errors in this check
             if (state := await connection.jobs.state(job_id)) in ("queued", "running"):
                 await connection.warn_if_unserved(job.model, state)
     return 0
@@ -48,7 +48,7 @@ async def tail(
     async with Client(redis_url, prefix=prefix) as client:
         async for cursor, event in client.events(job, after):
             display.show(event, cursor if cursors else None)
-        if not display.has_ended:  # the cursor was the terminal event's
+        if not display.has_ended:  # --after was the last event's cursor, so nothing was shown
             return int(await client.status(job) != "finished")
     return display.exit_code
 

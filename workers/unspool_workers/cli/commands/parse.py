@@ -20,7 +20,8 @@ from unspool_workers.cli.display import Display
 from unspool_workers.cli.json_files import read_tools
 from unspool_workers.parser.transcriber import JobFacts, Transcriber
 
-# A tool format reads calls only if there are tools. Here, naming the format says that there are.
+# A tool format reads calls only if the request has tools. This placeholder is used when a format is
+# named without any tools, so that calls are still read.
 _UNNAMED_TOOL: dict[str, Any] = {"type": "function", "function": {"name": ""}}
 
 
@@ -91,7 +92,8 @@ def _with_formats(
         return records
     rest = records[1:]
     if reasoning and reasoning != opening.reasoning_parser:
-        # What the generator noted of the prompt and the closer holds only for its own format.
+        # The generator recorded whether the prompt ends inside reasoning, and where the token that
+        # closes reasoning is. That is true only of the format that it used, so drop it.
         opening = Opening(opening.prompt_tokens, reasoning, opening.tool_call_parser)
         rest = [replace(r, closer_at=None) if isinstance(r, Delta) else r for r in rest]
     opening = replace(opening, tool_call_parser=calls or opening.tool_call_parser)
@@ -100,8 +102,10 @@ def _with_formats(
 
 
 def _parse_input(parser: Parser, finish_reason: Literal["stop", "length"]) -> Iterator[Event]:
+    """Parse standard input as it arrives."""
     chunks = iter(sys.stdin.buffer.read1, b"")  # type: ignore[union-attr]
-    # Output that was saved on Windows has CRLF, where the model wrote the line ends around a value.
+    # Turn CRLF into LF. Output that was saved on Windows has CRLF in place of the newlines that the
+    # model wrote around a value.
     decoder = IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
     try:
         for chunk in chunks:

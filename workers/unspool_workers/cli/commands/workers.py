@@ -36,7 +36,10 @@ lossy_redis_option = click.option(
 
 
 async def connect(redis_url: str | None, prefix: str | None, allows_loss: bool) -> Deployment:
-    """A worker that is told where Redis is waits for it, since both may be starting."""
+    """Connect a worker or a gateway to Redis, and check that Redis will not lose jobs.
+
+    If a URL is given, wait for that Redis to come up, since both may be starting at the same time.
+    """
     deployment = await Deployment.connect(
         redis_url,
         prefix,

@@ -8,11 +8,12 @@ from unspool_schemas import Job
 from unspool_workers.dialects.errors import MAX_MESSAGE_LENGTH, ApiError
 
 _TYPE_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-# Agent libraries shorten the history when a message holds OpenAI's words or its code for this.
+# Agent libraries look for OpenAI's wording or its error code in the message, and shorten the
+# conversation when they find either.
 _OVERFLOW = "This model's maximum context length is exceeded (context_length_exceeded). "
 _PARAM_OF_CODE = {"prompt_too_long": "messages", "model_not_found": "model"}
 
-# Every refusal names its field in one of these ways, ours and msgspec's alike.
+# Validation messages, both ours and msgspec's, name the bad field in one of these ways.
 _KEY = re.compile(r"(?:Unknown|missing required) field `([^`]+)`")
 _PATH = re.compile(r"(?:at `\$\.?|^In `)([^`]*)`")
 _NAME = re.compile(r"`([a-z_][\w.]*)`")
@@ -40,7 +41,10 @@ def error_body(error: ApiError) -> ErrorBody:
 
 
 def _field_named_in(message: str) -> str | None:
-    """The field is read from the message, because that is all that a generator sends back."""
+    """The request field that an error message is about, for OpenAI's `param`.
+
+    It has to be found in the text, because a generator's failure has only a code and a message.
+    """
     steps = _PATH.findall(message)[-1:] + _KEY.findall(message)[:1]
     if path := ".".join(filter(None, steps)):
         return path

@@ -66,7 +66,7 @@ def completion_of(outcomes: Sequence[Outcome]) -> ChatCompletion:
 
 
 def usage_of(usages: Sequence[Usage]) -> CompletionUsage:
-    """The prompt counts once, however many choices there are."""
+    """The total usage of all choices. The prompt counts once, however many there are."""
     prompt, completion = usages[0].prompt_tokens, sum(u.completion_tokens for u in usages)
     return CompletionUsage(
         prompt_tokens=prompt,
@@ -84,7 +84,8 @@ def _choice_of(index: int, outcome: Outcome) -> Choice:
 
 
 def _message_of(result: Result) -> AssistantMessage:
-    # Incomplete calls stay, since a stream cannot take them back and both forms must agree.
+    # Incomplete calls are included. A stream cannot take back a call that it has begun, and the
+    # streamed and unstreamed replies must agree.
     calls = [
         FunctionCall(c.id, FunctionAndArguments(c.name, c.arguments)) for c in result.tool_calls
     ]

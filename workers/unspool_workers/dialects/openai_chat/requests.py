@@ -69,8 +69,8 @@ def _check_size_of_all(data: bytes, count: int) -> None:
 
 def request_schemas(ref_template: str) -> dict[str, Any]:
     _, schemas = msgspec.json.schema_components([Job, _Streaming], ref_template=ref_template)
-    # Unlike a job's, this schema allows other fields, because `Job.from_openai` accepts other
-    # spellings and ignores some fields.
+    # Unlike the schema of `Job`, this one allows other fields, because `Job.from_openai` accepts
+    # other spellings and ignores some fields.
     schemas["ChatRequest"] = {
         "type": "object",
         "required": schemas["Job"]["required"],

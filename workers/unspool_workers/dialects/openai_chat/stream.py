@@ -22,7 +22,11 @@ DONE = b"data: [DONE]\n\n"
 
 
 class ChunkWriter(StreamWriter):
-    """Clients join repeated strings, so a role, a call's id and its name are each sent once."""
+    """Writes the chunks of one streamed chat completion.
+
+    The role, and each call's id and name, are sent only once, because clients concatenate the
+    strings that a field has in successive chunks.
+    """
 
     def __init__(self, request: ChatRequest, job_id: str) -> None:
         self._envelope: dict[str, Any] = {
@@ -34,7 +38,8 @@ class ChunkWriter(StreamWriter):
         self._includes_usage = request.includes_usage
         if request.includes_usage:
             self._envelope["usage"] = None
-        # Clients index their list of choices, so all choices open together and in order.
+        # Clients use a choice's index as a position in a list. So the first chunks of all choices
+        # are sent together and in order, before any other chunk.
         self._unsent_openings = b"".join(map(self._opening, range(request.choices)))
 
     def _opening(self, index: int) -> bytes:
