@@ -1,1 +1,1 @@
-"""From a constraint and a model's formats to a grammar in llguidance's Lark dialect."""
+"""Builds a grammar, in llguidance's Lark dialect, from a constraint and a model's formats."""

@@ -1,7 +1,10 @@
-"""Rewriting a pattern through a finite automaton, which can intersect and complement.
+"""Removes look-ahead from a pattern by converting it to a finite automaton and back.
 
-The pattern becomes an expression whose Brzozowski derivatives are the automaton's states. Removing
-the states one by one then leaves a plain pattern.
+The pattern is first read into an expression, in which a look-ahead is an intersection, and a
+negative one also a complement. The expression's Brzozowski derivatives are the states of a
+deterministic automaton. (A derivative is what remains to be matched after one character.) The
+automaton is minimized, and then its states are eliminated one by one, which leaves a pattern
+without look-ahead.
 """
 
 import re
@@ -15,7 +18,7 @@ from typing import Any
 
 from unspool_workers.runtime.errors import Unenforceable
 
-Ranges = tuple[tuple[int, int], ...]  # of code points, each without its end
+Ranges = tuple[tuple[int, int], ...]  # half-open ranges of code points
 
 _END = sys.maxunicode + 1
 _ALL: Ranges = ((0, 0xD800), (0xE000, _END))
@@ -37,9 +40,10 @@ _MAX_LENGTH = 100_000
 
 
 def plain_pattern(pattern: str) -> str:
-    """An anchored pattern for the same strings. Raises `Unenforceable`."""
+    """Return an equivalent anchored pattern without look-ahead. Raises `Unenforceable`."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # of sets that may change their meaning
+        # Python warns about character classes whose meaning may change in a later version.
+        with warnings.catch_warnings(action="ignore"):
             items = _parser.parse(re.sub(r"\(\?<\w+>", "(?:", pattern))
     except (re.error, OverflowError) as error:
         raise Unenforceable(f"a `pattern` with look-ahead cannot be read: {error}") from None
@@ -57,7 +61,11 @@ def _too_complex() -> Unenforceable:
 
 
 class _Expressions:
-    """Each distinct expression is a number, so that equal derivatives are found at once."""
+    """Builds expressions and their derivatives.
+
+    An expression is represented by a number, and identical expressions get the same one. That makes
+    it cheap to recognise a derivative that has been seen before.
+    """
 
     def __init__(self) -> None:
         self._steps = 0
@@ -67,12 +75,18 @@ class _Expressions:
         self.empty = self._make("empty")
         self.anything = self._make("not", self.nothing)
         self.is_anchored = False
-        self.edges = {edge for pair in _ALL for edge in pair}  # where characters begin to differ
+        # The bounds of all character ranges. The pattern treats all characters between two
+        # neighbouring bounds alike.
+        self.edges = {edge for pair in _ALL for edge in pair}
         self.may_end = cache(self._may_end)
         self.after = cache(self._after)
 
     def read(self, items: Any, then: int | None, is_at_start: bool = False) -> int:
-        """Python's parse of a pattern, followed by `then`. In a loop that is unknown, or None."""
+        """Return the expression for `items`, a pattern as `re` parses it, followed by `then`.
+
+        `then` is None inside an unbounded repeat, where what follows is unknown. A look-ahead or a
+        `$` there is refused.
+        """
         self._count_a_step()
         rest, is_in_loop = self.empty if then is None else then, then is None
         for index, (code, value) in reversed(list(enumerate(items))):
@@ -163,7 +177,7 @@ class _Expressions:
         return all(map(self.may_end, parts)) if kind == "join" else kind != "one"
 
     def _after(self, expression: int, character: int) -> int:
-        """What may still follow, once this character has been read."""
+        """The derivative: what `expression` can still match after it has read `character`."""
         kind, *parts = self._nodes[expression]
         if kind in ("or", "and"):
             combine = self._either if kind == "or" else self._both
@@ -177,7 +191,7 @@ class _Expressions:
             within = self.join(self.after(parts[0], character), parts[1])
             beyond = self.after(parts[1], character) if self.may_end(parts[0]) else self.nothing
             return self._either([within, beyond])
-        return self.empty if kind == "one" and _holds(parts[0], character) else self.nothing
+        return self.empty if kind == "one" and _contains(parts[0], character) else self.nothing
 
 
 def _ranges_of(kind: str, value: Any) -> Ranges:
@@ -197,16 +211,20 @@ def _ranges_of(kind: str, value: Any) -> Ranges:
 
 def _complement(ranges: Ranges) -> Ranges:
     edges = sorted({0, _END, *(edge for pair in ranges for edge in pair)})
-    return tuple(pair for pair in pairwise(edges) if not _holds(ranges, pair[0]))
+    return tuple(pair for pair in pairwise(edges) if not _contains(ranges, pair[0]))
 
 
-def _holds(ranges: Ranges, character: int) -> bool:
+def _contains(ranges: Ranges, character: int) -> bool:
     return any(start <= character < end for start, end in ranges)
 
 
 def _automaton(expressions: _Expressions, start: int) -> tuple[Ranges, list[list[int]], list[bool]]:
-    """The ranges of like characters, each state's next state for each, and which states accept."""
-    ranges = tuple(r for r in pairwise(sorted(expressions.edges)) if _holds(_ALL, r[0]))
+    """Build the automaton for the expression `start`, which becomes state 0.
+
+    Return the ranges of characters that it treats alike, each state's next state for each range,
+    and whether each state accepts.
+    """
+    ranges = tuple(r for r in pairwise(sorted(expressions.edges)) if _contains(_ALL, r[0]))
     states, numbers, moves = [start], {start: 0}, []
     for state in states:
         targets = [expressions.after(state, first) for first, _ in ranges]
@@ -222,7 +240,7 @@ def _automaton(expressions: _Expressions, start: int) -> tuple[Ranges, list[list
 def _minimal(
     ranges: Ranges, moves: list[list[int]], accepts: list[bool]
 ) -> tuple[Ranges, list[list[int]], list[bool]]:
-    """Merge the states that no string tells apart. The first stays the first."""
+    """Minimize the automaton by merging equivalent states. The start state is still state 0."""
     groups = list(map(int, accepts))
     while True:
         numbers: dict[tuple[int, ...], int] = {}
@@ -239,9 +257,9 @@ def _minimal(
 
 def _as_pattern(ranges: Ranges, moves: list[list[int]], accepts: list[bool]) -> str:
     end = len(moves)
-    paths: list[dict[int, str]] = []  # from each state, the pattern that leads to each other one
+    paths: list[dict[int, str]] = []  # paths[a][b] is the pattern that leads from state a to b
     for targets, does_accept in zip(moves, accepts, strict=True):
-        sets = {t: "".join(_spelled(ranges, targets, t)) for t in dict.fromkeys(targets)}
+        sets = {t: "".join(_class_members(ranges, targets, t)) for t in dict.fromkeys(targets)}
         paths.append(
             {t: f"[{text}]" for t, text in sets.items()} | ({end: ""} if does_accept else {})
         )
@@ -260,7 +278,7 @@ def _as_pattern(ranges: Ranges, moves: list[list[int]], accepts: list[bool]) -> 
     return paths[0][end]
 
 
-def _spelled(ranges: Ranges, targets: list[int], target: int) -> Iterator[str]:
+def _class_members(ranges: Ranges, targets: list[int], target: int) -> Iterator[str]:
     """The members of a character class, for the ranges that lead to `target`."""
     chosen = tuple(each for each, to in zip(ranges, targets, strict=True) if to == target)
     starts, ends = {start for start, _ in chosen}, {end for _, end in chosen}

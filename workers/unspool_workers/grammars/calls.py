@@ -1,4 +1,4 @@
-"""The grammar that writes calls, from the same row that the parser reads them by."""
+"""The grammar for tool calls. It is built from the same `ToolFormat` row that the parser uses."""
 
 import json
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Calls:
         }
 
     def after_opener(self) -> str:
-        """From just after the first opener to the end of the last call's block."""
+        """An expression for the text after the first opener, up to the end of the last call."""
         row, markup = self._row, self._grammar.markup
         match row:
             case JsonObject():
@@ -42,7 +42,7 @@ class Calls:
                 return self._several(self._any(lambda n: self._call_object(n, "parameters")), "; ")
             case Mistral():
                 special = self._grammar.special_tokens
-                if row.opener in special and "[ARGS]" not in special:  # the older models
+                if row.opener in special and "[ARGS]" not in special:  # older Mistral models
                     return self._array()
                 return self._blocks(self._any(lambda n: f"{markup(n + '[ARGS]')} {self._json(n)}"))
             case NamedJson():
@@ -110,7 +110,10 @@ class Calls:
 
 
 def _schema_of(function: Function, is_forced: bool) -> Schema:
-    """Where the model is free to call or not, only a `strict` tool is held to its schema."""
+    """Return the schema to enforce on a function's arguments.
+
+    If the model is free not to call a tool, any object is allowed unless the tool is `strict`.
+    """
     if not (is_forced or function.get("strict")):
         return {"type": "object"}
     schema = {**function.get("parameters", {"properties": {}}), "type": "object"}

@@ -1,4 +1,9 @@
-"""From a constraint to a compiled grammar, or to an error that says which part is at fault."""
+"""Compiles a constraint into a grammar, or raises an error that says which part is at fault.
+
+The whole constraint is tried first. If that fails, its schemas are compiled one at a time. A
+failure in the answer's schema or in a `strict` tool is an error, which we locate by compiling one
+property at a time. Any other tool's schema is loosened until it compiles.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -10,7 +15,7 @@ from msgspec.structs import replace
 
 from unspool_schemas.chat import Tool
 from unspool_schemas.json_checks import shown
-from unspool_workers.grammars.keywords import Schema, places, subschemas
+from unspool_workers.grammars.keywords import JSON_TYPES, Schema, places, subschemas
 from unspool_workers.grammars.matcher import CompiledGrammar
 from unspool_workers.grammars.replies import reply_grammar
 from unspool_workers.params import Constraint
@@ -38,7 +43,10 @@ class Compiler:
         self._formats = reasoning_parser, tool_call_parser, after_reasoning
 
     def compile(self, constraint: Constraint) -> CompiledGrammar:
-        """A tool that is not `strict` is held to as much of its schema as can be enforced."""
+        """Compile the constraint, or raise `Unenforceable`.
+
+        A tool that is not `strict` is held to as much of its schema as can be enforced.
+        """
         with suppress(Unenforceable):
             return self._compile(constraint)
         if constraint.answer and "json" in constraint.answer:
@@ -77,7 +85,7 @@ class Compiler:
         if function.get("strict"):
             self._check(function["parameters"], compile_call, f"in the tool `{function['name']}`")
             return tool
-        for schema in _looser_and_looser(function["parameters"], compile_call):
+        for schema in _ever_looser_schemas(function["parameters"], compile_call):
             if _compiles(schema, compile_call):
                 return with_schema(schema)
         return with_schema({"type": "object"})
@@ -99,6 +107,7 @@ def _compiles(schema: Schema, compile_: Callable[[Schema], None]) -> bool:
 
 
 def _place_of(reason: str, schema: Schema, compile_: Callable[[Schema], None]) -> str | None:
+    """The JSON pointer of the part of `schema` that failed to compile, or None if it is unknown."""
     faulty = next(_faulty_properties(schema, compile_), None)
     start = "#" if faulty is None else f"#/properties/{faulty}"
     named = [each for each in _UNENFORCEABLE if f'"{each}"' in reason or f"`{each}`" in reason]
@@ -108,7 +117,11 @@ def _place_of(reason: str, schema: Schema, compile_: Callable[[Schema], None]) -
 
 
 def _faulty_properties(schema: Schema, compile_: Callable[[Schema], None]) -> Iterator[str]:
-    """Those that do not compile alone, if the schema does without any."""
+    """Yield the names of the properties that keep the schema from compiling.
+
+    Each is tried with all the others replaced by plain strings. If the schema fails even with every
+    property replaced, the fault is elsewhere, and nothing is yielded.
+    """
     properties = schema.get("properties")
     if not isinstance(properties, dict) or len(properties) > _MAX_PROPERTIES_TRIED:
         return
@@ -119,25 +132,25 @@ def _faulty_properties(schema: Schema, compile_: Callable[[Schema], None]) -> It
                 yield name
 
 
-def _looser_and_looser(schema: Schema, compile_: Callable[[Schema], None]) -> Iterator[Schema]:
+def _ever_looser_schemas(schema: Schema, compile_: Callable[[Schema], None]) -> Iterator[Schema]:
     yield schema
     schema = deepcopy(schema)
     for part in subschemas(schema):
         for keyword in _UNENFORCEABLE:
-            if not (keyword == "not" and part.get(keyword) == {}):  # which is respelled
+            # An empty `not` is kept, because respelling.py can handle it.
+            if not (keyword == "not" and part.get(keyword) == {}):
                 part.pop(keyword, None)
         if "oneOf" in part and "anyOf" not in part:
             part["anyOf"] = part.pop("oneOf")
     yield schema
     for name in list(_faulty_properties(schema, compile_)):
-        schema["properties"][name] = _type_alone(schema["properties"][name])
+        schema["properties"][name] = _type_only(schema["properties"][name])
     yield schema
     if isinstance(properties := schema.get("properties"), dict):
-        types = {name: _type_alone(value) for name, value in properties.items()}
+        types = {name: _type_only(value) for name, value in properties.items()}
         yield {"properties": types, "required": schema.get("required", [])}
 
 
-def _type_alone(schema: Any) -> Schema:
+def _type_only(schema: Any) -> Schema:
     named = schema.get("type") if isinstance(schema, dict) else None
-    is_known = named in ("string", "number", "integer", "boolean", "null", "array", "object")
-    return {"type": named} if is_known else {}
+    return {"type": named} if named in JSON_TYPES else {}

@@ -1,4 +1,4 @@
-"""JSON Schema's keywords, and walking through a schema by them."""
+"""JSON Schema's types and keywords, and functions that walk through a schema."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,9 @@ Schema = dict[str, Any]
 
 MAX_DEPTH = 200  # native compilers recurse, and crash their process at a few thousand levels
 
+JSON_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 CHOICES = ("anyOf", "oneOf", "allOf")
+# The keywords that restrict a value, by the type that they apply to.
 KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"},
@@ -27,8 +29,8 @@ KEYWORDS = {
 ASSERTIONS = set().union(*KEYWORDS.values())
 
 _DEFINITIONS = ("$defs", "definitions")
-_MAPS = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
-_HOLDERS = (
+_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
+_SUBSCHEMA_KEYWORDS = (
     "items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames", "contains",
     "not", "if", "then", "else", *CHOICES,
 )  # fmt: skip
@@ -39,7 +41,11 @@ def subschemas(schema: Schema) -> Iterator[Schema]:
 
 
 def places(schema: Schema, place: str = "#") -> Iterator[tuple[str, Schema]]:
-    """A schema and all within it, each with its JSON pointer. A part may be changed when met."""
+    """Yield a schema and all its subschemas, each with its JSON pointer.
+
+    The caller may change a schema when it is yielded, because its children are read only
+    afterwards.
+    """
     yield place, schema
     for step, child in _children(schema):
         yield from places(child, f"{place}/{step}")
@@ -48,17 +54,20 @@ def places(schema: Schema, place: str = "#") -> Iterator[tuple[str, Schema]]:
 def _children(schema: Schema) -> Iterator[tuple[str, Schema]]:
     for keyword, value in list(schema.items()):
         found: Any = ()
-        if keyword in _MAPS and isinstance(value, dict):
+        if keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
             found = ((f"{keyword}/{name}", child) for name, child in value.items())
-        elif keyword in _HOLDERS and isinstance(value, list):
+        elif keyword in _SUBSCHEMA_KEYWORDS and isinstance(value, list):
             found = ((f"{keyword}/{index}", child) for index, child in enumerate(value))
-        elif keyword in _HOLDERS:
+        elif keyword in _SUBSCHEMA_KEYWORDS:
             found = [(keyword, value)]
         yield from ((step, child) for step, child in found if isinstance(child, dict))
 
 
 def check_depth(root: Schema) -> None:
-    """Count levels through references too. A reference back to an enclosing schema adds none."""
+    """Raise `Unenforceable` if the schema is nested more than `MAX_DEPTH` levels deep.
+
+    References are followed, but one that leads back to an enclosing schema adds no levels.
+    """
     heights: dict[int, int] = {}
 
     def height_of(schema: Schema, depth: int) -> int:

@@ -1,7 +1,7 @@
-"""Writing a grammar. Every method returns an expression, to be used inside others.
+"""Helpers for writing a grammar in Lark. They return expressions, to be used in larger ones.
 
-llguidance reads lexemes greedily and never backs up. So wherever two choices begin alike, each
-must be one lexeme up to the point where they part.
+llguidance matches lexemes (its terminals) greedily, and never backtracks. So if two alternatives
+begin with the same text, each must be a single lexeme up to the point where they differ.
 """
 
 import json
@@ -16,7 +16,8 @@ from unspool_workers.runtime.errors import Unenforceable
 NOTHING = '""'
 _MAX_SOURCE_LENGTH = 16 << 20
 
-# At most one space, and only after a comma or a colon: a weak model cannot spin on whitespace.
+# JSON may have one space after a comma or a colon, and no other whitespace. Otherwise a weak model
+# could generate whitespace without end.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
@@ -33,7 +34,10 @@ class Grammar:
         return "\n".join([f"start: {start}", *lines])
 
     def rule(self, body: str = "") -> str:
-        """Name an expression. One that refers to itself is named first, and defined later."""
+        """Add a rule, and return its name.
+
+        For a recursive rule, call this with no body to get the name, and then call `define`.
+        """
         return self.define(f"r{len(self._definitions)}", body)
 
     def define(self, name: str, body: str) -> str:
@@ -44,9 +48,10 @@ class Grammar:
         return name
 
     def markup(self, text: str, after: str = "") -> str:
-        """Fixed text, in which the tokenizer's special tokens are written as such.
+        """An expression for fixed text, in which special tokens are matched by their ids.
 
-        `after` is a lexeme expression for free text that the markup ends.
+        `after` is a lexeme expression for free text that comes before the fixed text. It forms one
+        lexeme with the fixed text up to the first special token.
         """
         first, *pieces = self._split(text)
         parts = [quoted(first)] if first else []
@@ -60,7 +65,10 @@ class Grammar:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT}))
 
     def in_order(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
-        """Items with separators between. Each comes with whether it is required."""
+        """An expression for the items in the given order, with `separator` between them.
+
+        Each item is a pair: its expression, and whether it is required.
+        """
         from_here = after_one = NOTHING
         for item, is_required in reversed(items):
             skipped = "" if is_required else f" | {from_here}"
@@ -74,7 +82,7 @@ def quoted(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    r"""As in JSON Schema, `\d` and `\w` mean ASCII."""
+    r"""A lexeme for a pattern. As in JSON Schema, `\d` and `\w` match only ASCII."""
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
@@ -85,9 +93,10 @@ def one_of(choices: Iterable[str]) -> str:
 
 
 def text_without(markers: Sequence[str], starts: Sequence[str] = ()) -> str:
-    """A lexeme for any text that holds none of the markers, and begins with none of `starts`.
+    """A lexeme for any text that contains none of `markers`, and begins with none of `starts`.
 
-    It is spelled out, since llguidance's own complement soon runs out of fuel.
+    Where possible, the pattern is built without llguidance's complement operator (`~`), which soon
+    exceeds llguidance's limit on lexer work.
     """
     leads = "".join(sorted({marker[0] for marker in markers}))
     if any(set(marker[1:]) & set(leads) for marker in markers):
@@ -101,7 +110,7 @@ def text_without(markers: Sequence[str], starts: Sequence[str] = ()) -> str:
 
 
 def _run_not_starting_with(words: Sequence[str], stops: str) -> str:
-    """A pattern for a run of characters other than `stops`, which may be empty."""
+    """A pattern for zero or more characters not in `stops`, which begin with none of `words`."""
     firsts = sorted({word[0] for word in words} - set(stops))
     choices = [f"{_none_of(stops + ''.join(firsts))}{_none_of(stops)}*"]
     for first in firsts:

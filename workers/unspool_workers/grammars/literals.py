@@ -1,4 +1,4 @@
-"""Grammars for arguments in Python's and Gemma's syntax."""
+"""Grammars for tool call arguments that are written in Python's or Gemma's syntax."""
 
 import json
 import re
@@ -21,18 +21,19 @@ BARE_KEY = r"/[-.\w]{1,64}/"
 
 class _Literals(ABC):
     comma: str
-    words: dict[Any, str]  # for True, False and None
+    words: dict[Any, str]  # how this syntax writes True, False and None
 
     def __init__(self, grammar: Grammar, root: Schema) -> None:
         self._grammar, self._root = grammar, root
-        self._rules: dict[str, str] = {}  # by schema, since schemas can refer to themselves
+        # The rule for each schema, by its JSON. A schema that refers to itself reuses its rule.
+        self._rules: dict[str, str] = {}
 
     @abstractmethod
     def _string(self, leaf: Schema) -> str: ...
 
     @abstractmethod
     def _key(self, key: str | None) -> str:
-        """A key and what parts it from its value. None is any key."""
+        """The expression for a key and the separator after it. With None, any key is allowed."""
 
     def value(self, schema: Any) -> str:
         key = json.dumps(schema)
@@ -71,7 +72,7 @@ class _Literals(ABC):
 
     def _items(self, leaf: Schema) -> str:
         comma = quoted(self.comma)
-        if isinstance(leaf.get("items"), list):  # a tuple, before draft 2020-12
+        if isinstance(leaf.get("items"), list):  # how drafts before 2020-12 describe a tuple
             leaf = {**leaf, "prefixItems": leaf["items"]}
         check_keywords(leaf, "items", "prefixItems", "minItems", "maxItems", "const")
         least, most = int(leaf.get("minItems", 0)), leaf.get("maxItems")
@@ -89,7 +90,7 @@ class _Literals(ABC):
 
 
 class PythonLiterals(_Literals):
-    """A JSON string is a Python string too."""
+    """Arguments in Python's syntax. Strings are written as JSON, which Python also accepts."""
 
     comma = ", "
     words = {True: "True", False: "False", None: "None"}  # noqa: RUF012

@@ -1,7 +1,8 @@
-"""Patterns with look-ahead, said without it, since llguidance has none.
+"""Rewrites regular expressions to remove look-ahead, which llguidance does not support.
 
-A look-ahead is an intersection: `(?=A)B` matches what begins with A and is B, and `(?!A)B` what is
-B and does not begin with A.
+A look-ahead is an intersection. `(?=A)B` matches the strings that match B and begin with A, and
+`(?!A)B` those that match B and do not begin with A. So the look-aheads at the start of a pattern
+become separate patterns. Any pattern that still has one is rewritten by automata.py.
 """
 
 import re
@@ -17,7 +18,7 @@ _MAX_LENGTH = 2000
 
 @lru_cache(256)
 def without_look_ahead(pattern: str) -> tuple[str, ...]:
-    """Patterns that a string matches all of just if it matches `pattern`."""
+    """Return patterns such that a string matches `pattern` if and only if it matches them all."""
     if not any(opener in pattern for opener in _LOOK_AHEADS):
         return (pattern,)
     if len(pattern) > _MAX_LENGTH:
@@ -29,7 +30,10 @@ def without_look_ahead(pattern: str) -> tuple[str, ...]:
 
 
 def _split(pattern: str) -> list[str]:
-    """Take the leading look-aheads off, so that the rest need not be rewritten with them."""
+    """Split the leading look-aheads off an anchored pattern, as patterns of their own.
+
+    The rest then needs no rewriting, unless it has a look-ahead too.
+    """
     items = _top_level_items(pattern)
     if items[0] != "^" or "|" in items:
         return [pattern]

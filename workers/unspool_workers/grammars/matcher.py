@@ -1,4 +1,4 @@
-"""One output's place in a compiled grammar."""
+"""A compiled grammar, and a matcher that tracks one output's position in it."""
 
 import re
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ from unspool_workers.runtime.errors import Unenforceable
 
 Mask = NDArray[np.uint8]  # one bit for each token, the lowest first; 1 allows it
 
-# Five times llguidance's default, which long enums exceed. It bounds one mask at some 50 ms.
+# This is five times llguidance's default, which long enums exceed. It limits the time to compute
+# one mask to about 50 ms.
 _LIMITS = LLParserLimits(step_lexer_fuel=1_000_000)
-_CONTROL_TOKEN_PREFIX = b"\xff"  # in llguidance's bytes
+_CONTROL_TOKEN_PREFIX = b"\xff"  # llguidance puts this byte before a control token's text
 
 
 class CompiledGrammar:
-    """Raises `Unenforceable`."""
+    """A grammar compiled for one tokenizer. The constructor raises `Unenforceable` on failure."""
 
     def __init__(self, table: LLTokenizer, source: str) -> None:
         self.table, self._source = table, source
@@ -50,10 +51,11 @@ class Matcher:
         return copy if copy._state.try_consume_tokens(ids) == len(ids) else None
 
     def mask(self) -> Mask:
-        """Raises `Unenforceable`."""
+        """Return the tokens that may come next. Raises `Unenforceable` if llguidance fails."""
         bits = self._state.compute_bitmask()
         if self._state.is_error():
-            # Copies share a lexer, so another job may have run it into a limit. Try alone.
+            # Copies of a matcher share one lexer, so another job may have made it exceed a limit.
+            # Try again with a lexer that only this job uses.
             self._grammar.start = self._grammar.compile_anew()
             self._state = self._grammar.compile_anew()
             self._state.consume_tokens(self.consumed)
@@ -64,7 +66,11 @@ class Matcher:
         return self._with_text_kept_as_text(mask) if np.count_nonzero(mask) == 1 else mask
 
     def _with_text_kept_as_text(self, mask: Mask) -> Mask:
-        """If fixed text spells a control token, llguidance forces that token. Force its letters."""
+        """Correct a mask that forces a control token where the grammar wants plain text.
+
+        If the grammar's fixed text spells a control token, llguidance forces that token. We force
+        the text's first byte instead.
+        """
         table, place = self._grammar.table, int(mask.argmax())
         if not table.is_special_token(8 * place + int(mask[place]).bit_length() - 1):
             return mask
@@ -77,7 +83,7 @@ class Matcher:
 
 
 def _reason_in(report: str) -> str:
-    """llguidance's report, without the parts about a grammar that users never see."""
+    """Shorten llguidance's error for users, by dropping the parts about the generated grammar."""
     if "NoExtensionBias" in report:
         return "it allows no way to go on, as when a schema is only a reference to itself"
     reason = re.split(

@@ -1,4 +1,4 @@
-"""The grammar of all that follows the reasoning: an answer, calls, or either."""
+"""The grammar for everything after the reasoning: an answer, tool calls, or a choice of the two."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,8 @@ from unspool_workers.grammars.lark import Grammar, one_of, quoted, regex, text_w
 from unspool_workers.grammars.respelling import prepared
 from unspool_workers.params import Constraint
 
-# How a reply begins if it is a call, in the formats that need no opener there.
+# In these formats, a reply can begin with a call that has no opener. Each pattern matches the start
+# of such a call.
 _BARE_CALLS = {
     Pythonic: r"\s*\[\s*[^\s(\]]+\(",
     JsonSequence: r'\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"[^"]+"\s*,\s*'
@@ -46,7 +47,8 @@ def reply_grammar(
     if reasoning and reasoning.answer_opener:
         opener = grammar.markup(reasoning.answer_opener + "\n")
         body = f"({body} | {opener} {body} {grammar.markup(chr(10) + reasoning.answer_closer)})"
-    # The parser drops these newlines only where they frame the closer.
+    # The parser drops leading newlines only after the reasoning's closer. Without reasoning they
+    # would become part of the answer, so they are not allowed.
     return grammar.source(f"/\\n{{1,2}}/? {body}" if after_reasoning else body)
 
 
@@ -57,7 +59,7 @@ def _answer(grammar: Grammar, form: StructuredOutputs) -> str:
 
 
 def _text_then_calls(grammar: Grammar, row: ToolFormat, calls: str) -> str:
-    """Any text, until an opener binds the model to a well-formed call."""
+    """An expression that allows any text, but requires well-formed calls after an opener."""
     bare_start = _BARE_CALLS.get(type(row))
     text = text_without(row.openers)
     if bare_start:

@@ -1,6 +1,8 @@
-"""Respelling what Pydantic, Zod and their like write, in terms that can be enforced.
+"""Rewrites the schemas that Pydantic, Zod and similar libraries produce, so they can be enforced.
 
-A respelled schema may allow less than the original, but never anything that the original forbids.
+To respell a part of a schema is to replace keywords that llguidance cannot enforce with ones that
+it can. `prepared` applies every such rewrite to a copy of the schema. The result may allow fewer
+values than the original, but never a value that the original forbids.
 """
 
 from copy import deepcopy
@@ -20,10 +22,11 @@ from unspool_workers.grammars.keywords import (
 from unspool_workers.grammars.look_ahead import without_look_ahead
 from unspool_workers.grammars.string_formats import FORMATS, STANDARD_FORMATS
 
-_LARGEST_BOUND = 10**18  # llguidance cannot write the limits of 64-bit numbers
-_MAX_SET_MEMBERS = 8  # each subset is spelled out
+_LARGEST_BOUND = 10**18  # llguidance cannot handle bounds as large as the 64-bit limits
+_MAX_SET_MEMBERS = 8  # every subset is listed, so the schema doubles with each member
 _MAX_COPIED_LENGTH = 100_000
-_PLAIN_TYPES: dict[str, tuple[type, ...]] = {
+# The Python types that a set's members may have, by the `type` of its items.
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
     "number": (int, float),
@@ -34,14 +37,16 @@ _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
 def prepared(original: Schema) -> Schema:
     check_depth(original)
     schema = deepcopy(original)
-    for part in reversed(list(subschemas(schema))):  # inner parts first, since some are copied
+    # Inner parts go first, so that they are already rewritten when an outer part copies them.
+    for part in reversed(list(subschemas(schema))):
         _drop_empty_choices(part)
         _respell_key_names(part, schema)
         _narrow_bounds(part)
         if "oneOf" in part and "anyOf" not in part and isinstance(part.get("discriminator"), dict):
             _require_the_tag(part, schema)
     _close_objects(schema)
-    for part in list(subschemas(schema)):  # these add `allOf`s, which would keep objects open
+    # This pass comes last because it can add an `allOf`, which would make `_close_objects` give up.
+    for part in list(subschemas(schema)):
         _respell_set(part, schema)
         _respell_string(part)
     return schema
@@ -52,7 +57,10 @@ def _allows_nothing(schema: Any) -> bool:
 
 
 def _drop_empty_choices(part: Schema) -> None:
-    """Zod writes `undefined` and `never` as `{"not": {}}`."""
+    """Remove or simplify the subschemas of `part` that allow no value.
+
+    Zod writes `undefined` and `never` as `{"not": {}}`.
+    """
     for keyword in ("anyOf", "oneOf"):
         if kept := [choice for choice in part.get(keyword, ()) if not _allows_nothing(choice)]:
             part[keyword] = kept
@@ -66,8 +74,11 @@ def _drop_empty_choices(part: Schema) -> None:
             part[keyword] = False
 
 
-def _followed(schema: Any, root: Schema) -> Schema | None:
-    """What a schema asserts, through a reference that stands alone."""
+def _assertions_of(schema: Any, root: Schema) -> Schema | None:
+    """Return a schema's keywords that restrict values, or None if it is `false` or missing.
+
+    If the only such keyword is `$ref`, those of the schema that it refers to are returned.
+    """
     if isinstance(schema, dict) and schema.keys() & {*ASSERTIONS, *CHOICES, "$ref"} == {"$ref"}:
         schema = resolve_reference(schema["$ref"], root)
     if not isinstance(schema, dict):
@@ -76,8 +87,11 @@ def _followed(schema: Any, root: Schema) -> Schema | None:
 
 
 def _respell_key_names(part: Schema, root: Schema) -> None:
-    """A dict whose keys are an enum, or have a pattern, a format or a length."""
-    names = _followed(part.get("propertyNames"), root)
+    """Replace `propertyNames` with `properties` or `patternProperties`, where that is possible.
+
+    This covers a dict whose keys are an enum, or have a pattern, a format or a length limit.
+    """
+    names = _assertions_of(part.get("propertyNames"), root)
     if names is None or names.pop("type", "string") != "string":
         return
     if "format" in names and ("pattern" in names or names["format"] not in FORMATS):
@@ -114,10 +128,13 @@ def _narrow_bounds(part: Schema) -> None:
 
 
 def _respell_set(part: Schema, root: Schema) -> None:
-    """A set of a few known values is one of its subsets. Other sets cannot be enforced."""
+    """Replace `uniqueItems` with an `enum` of all subsets, if the items are a few known values.
+
+    Other sets are left unchanged, and cannot be enforced.
+    """
     if part.get("uniqueItems") is False or part.get("maxItems") in (0, 1):
         part.pop("uniqueItems", None)
-    items = _followed(part.get("items"), root) if part.get("uniqueItems") else None
+    items = _assertions_of(part.get("items"), root) if part.get("uniqueItems") else None
     if not items or (members := _values_of(items)) is None:
         return
     others = part.keys() & ASSERTIONS - {"type", "items", "uniqueItems", "minItems", "maxItems"}
@@ -128,13 +145,13 @@ def _respell_set(part: Schema, root: Schema) -> None:
 
 
 def _values_of(schema: Schema) -> list[Any] | None:
-    """The distinct values that a schema allows, if it lists them and they are plain."""
+    """The distinct scalar values that a schema allows, or None if it does not list them."""
     kind = schema.pop("type", None)
     if not schema and kind == "boolean":
         return [False, True]
     if schema.keys() not in ({"enum"}, {"const"}) or not isinstance(kind, str | None):
         return None
-    types = _PLAIN_TYPES.get(kind, ()) if kind else (str, int, float, bool, NoneType)
+    types = _PYTHON_TYPES.get(kind, ()) if kind else (str, int, float, bool, NoneType)
     listed = schema.get("enum", [schema.get("const")])
     return list(dict.fromkeys(each for each in listed if type(each) in types)) or None
 
@@ -143,7 +160,7 @@ def _respell_string(part: Schema) -> None:
     patterns = [*without_look_ahead(part["pattern"])] if "pattern" in part else []
     if "format" in part and part["format"] not in STANDARD_FORMATS:
         name = part.pop("format")
-        if name in FORMATS and not patterns:  # a pattern beside it says more exactly what is meant
+        if name in FORMATS and not patterns:  # if there is a pattern too, it is the more exact one
             patterns.append(f"^(?:{FORMATS[name]})$")
     if patterns:
         part["pattern"] = patterns.pop()
@@ -152,7 +169,10 @@ def _respell_string(part: Schema) -> None:
 
 
 def _require_the_tag(union: Schema, root: Schema) -> None:
-    """With its tag always written, a discriminated union's choices cannot overlap."""
+    """Turn a discriminated union's `oneOf` into `anyOf`, and make its tag property required.
+
+    Once the tag is always written, no value can match two choices, so both keywords mean the same.
+    """
     tag, choices = union["discriminator"].get("propertyName"), []
     seen: list[Any] = []
     for choice in union["oneOf"]:
@@ -172,7 +192,8 @@ def _require_the_tag(union: Schema, root: Schema) -> None:
 def _close_objects(schema: Schema) -> None:
     """Forbid, in place, keys that an object does not list. Models that invent keys rarely stop.
 
-    Where schemas are intersected, that could leave no valid value, so those are left as they are.
+    If the schema intersects subschemas anywhere, this could leave no valid value. In that case the
+    whole schema is left unchanged.
     """
     parts = list(subschemas(schema))
     for part in parts:

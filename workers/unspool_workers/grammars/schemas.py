@@ -1,34 +1,50 @@
-"""Reading JSON schemas, for the formats whose values are not JSON.
+"""Reads JSON schemas for the tool formats whose values are not JSON.
 
-What is allowed here is always part of what the schema allows. A keyword that could forbid some of
-it is refused, never skipped.
+llguidance can enforce a schema only on JSON, so we build the grammars of these formats ourselves.
+`leaves` expands a schema into a union of leaves, which are simple schemas of one type. The other
+functions read one kind of leaf each.
+
+A grammar may allow fewer values than its schema, but never more. So a keyword that we cannot
+enforce raises `Unenforceable`, and is never ignored.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from unspool.parsing.typed_values import resolve_reference
-from unspool_workers.grammars.keywords import ASSERTIONS, CHOICES, KEYWORDS, Schema, subschemas
+from unspool_workers.grammars.keywords import (
+    ASSERTIONS,
+    CHOICES,
+    JSON_TYPES,
+    KEYWORDS,
+    Schema,
+    subschemas,
+)
 from unspool_workers.grammars.lark import one_of, quoted, regex, text_without
 from unspool_workers.grammars.string_formats import FORMATS
 from unspool_workers.runtime.errors import Unenforceable
 
-ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
+# What a schema with no `type` allows. Integers are left out because "number" includes them.
+ALL_TYPES = tuple(name for name in JSON_TYPES if name != "integer")
 _MAX_EXPANSIONS = 10_000  # a few lines of `$ref`s can otherwise expand for hours
 _MAX_COMPARED = 500  # the choices of a `oneOf` are compared in pairs
 
 
-def leaves(schema: Any, root: Schema, fuel: Iterator[int] | None = None) -> list[Schema]:
-    """The schema as a union of simple ones: each has one `type`, and perhaps a `const`."""
-    fuel = fuel or iter(range(_MAX_EXPANSIONS, 0, -1))
-    if not next(fuel, 0):
+def leaves(schema: Any, root: Schema, budget: Iterator[int] | None = None) -> list[Schema]:
+    """Expand a schema into a union of leaves. Each has one `type`, and perhaps a `const`.
+
+    `budget` counts down the expansions that are left, across all recursive calls.
+    """
+    budget = budget or iter(range(_MAX_EXPANSIONS, 0, -1))
+    if not next(budget, 0):
         raise Unenforceable(f"one value's schema expands to over {_MAX_EXPANSIONS:,} choices")
     if isinstance(schema, bool):
-        return leaves({}, root, fuel) if schema else []
+        return leaves({}, root, budget) if schema else []
     for keyword in ("$ref", *CHOICES):
-        # Several patterns stay in the leaf, where `_limits_of` and llguidance both read them.
+        # An `allOf` of nothing but patterns stays in the leaf, because both `_limits_of` and
+        # llguidance can enforce it.
         if keyword in schema and not (keyword == "allOf" and _are_patterns(schema[keyword])):
-            return _combined(schema, keyword, root, fuel)
+            return _combined(schema, keyword, root, budget)
     named = schema.get("type", ALL_TYPES)
     types = [named] if isinstance(named, str) else named
     if "const" not in schema and "enum" not in schema:
@@ -48,7 +64,7 @@ def _are_patterns(schemas: list[Any]) -> bool:
     return all(isinstance(each, dict) and each.keys() == {"pattern"} for each in schemas)
 
 
-def _combined(schema: Schema, keyword: str, root: Schema, fuel: Iterator[int]) -> list[Schema]:
+def _combined(schema: Schema, keyword: str, root: Schema, budget: Iterator[int]) -> list[Schema]:
     rest = {key: value for key, value in schema.items() if key != keyword}
     parts = [resolve_reference(schema["$ref"], root)] if keyword == "$ref" else schema[keyword]
     if None in parts:
@@ -65,7 +81,7 @@ def _combined(schema: Schema, keyword: str, root: Schema, fuel: Iterator[int]) -
                 clash.append("additionalProperties")
         if clash:
             raise Unenforceable(f"`{clash[0]}` cannot be combined with `{keyword}` in this way")
-        groups.append(leaves(rest | part, root, fuel))
+        groups.append(leaves(rest | part, root, budget))
     found = [leaf for group in groups for leaf in group]
     if keyword == "oneOf" and len(found) > _MAX_COMPARED:
         raise Unenforceable(f"a `oneOf` has over {_MAX_COMPARED} choices; use `anyOf` or `enum`")
@@ -99,7 +115,7 @@ def _type_of(value: Any) -> str:
 
 
 def check_keywords(leaf: Schema, *enforced: str) -> None:
-    """Refuse the keywords that bear on a leaf's type and are not among those `enforced`."""
+    """Raise `Unenforceable` for a keyword that applies to the leaf's type but is not `enforced`."""
     relevant = ASSERTIONS if leaf["type"] == "any" else KEYWORDS.get(leaf["type"], set())
     for keyword in sorted(leaf.keys() & (relevant | KEYWORDS["any"]) - {"type", *enforced}):
         if (keyword, leaf[keyword]) != ("uniqueItems", False):
@@ -107,7 +123,10 @@ def check_keywords(leaf: Schema, *enforced: str) -> None:
 
 
 def members(leaf: Schema) -> list[tuple[str, Any, bool]] | None:
-    """An object's keys, each with its schema and whether it is required. None: any keys."""
+    """Return an object's keys, each with its schema and whether it is required.
+
+    Return None if the schema lists no keys and allows any.
+    """
     check_keywords(leaf, "properties", "required", "additionalProperties")
     properties, required = leaf.get("properties", {}), leaf.get("required", [])
     others = leaf.get("additionalProperties", True)
@@ -118,15 +137,16 @@ def members(leaf: Schema) -> list[tuple[str, Any, bool]] | None:
 
 
 def raw_strings(options: Sequence[Schema], ends: Sequence[str], starts: Sequence[str] = ()) -> str:
-    """One lexeme for these string leaves, written without quotes or escapes.
+    """Return one lexeme that matches any of these string leaves, without quotes or escapes.
 
-    No string holds one of the `ends`, and none but a constant begins with one of the `starts`.
+    No string may contain one of `ends`. Only a constant may begin with one of `starts`.
     """
     constants = [leaf["const"] for leaf in options if "const" in leaf]
     texts = [quoted(text) for text in constants if not any(end in text for end in ends)]
     for leaf in options:
         if "const" not in leaf:
-            # Counting characters while watching for a whole marker takes too many lexer states.
+            # Enforcing limits while also excluding whole markers takes too many lexer states. So a
+            # string with limits may not contain even a marker's first character.
             limits = _limits_of(leaf)
             banned = sorted({end[0] for end in ends}) if limits else ends
             texts.append(f"({' & '.join([*limits, text_without(banned, starts)])})")
@@ -150,7 +170,10 @@ def _limits_of(leaf: Schema) -> list[str]:
 
 
 def standing_alone(part: Schema, root: Schema) -> Schema:
-    """Part of a schema, with what its references need."""
+    """Return a subschema in a form that compiles without `root`.
+
+    If it has references, a copy of `root` is put in its `$defs`, and they are redirected there.
+    """
 
     def moved(value: Any) -> Any:
         if isinstance(value, list):

@@ -1,6 +1,6 @@
-"""The `format`s of strings whose meaning is plain, each as a pattern for values that have it.
+"""A regular expression for each string `format` that has a clear meaning.
 
-JSON Schema takes any other format for a note, and so do we.
+Any other format is ignored, since JSON Schema treats an unknown format as an annotation.
 """
 
 from itertools import product
@@ -24,7 +24,7 @@ _DAY_PERIOD = r"([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
 
 
 def _ipv4_networks() -> str:
-    """A network's address has only zeros after its prefix."""
+    """A pattern for IPv4 networks, in which every address bit after the prefix is zero."""
     choices = [r"0\.0\.0\.0/0"]
     for whole, bits in product(range(4), range(1, 9)):
         last = _BYTE if bits == 8 else f"({'|'.join(map(str, range(0, 256, 256 >> bits)))})"
@@ -33,7 +33,7 @@ def _ipv4_networks() -> str:
 
 
 def _ipv6_networks() -> str:
-    """Only those whose prefix covers every group that is written."""
+    """A pattern for IPv6 networks, limited to those whose prefix covers every written group."""
     choices = ["::/0", f"({_IPV6})/128"]
     for groups in range(1, 8):
         prefixes = "|".join(map(str, range(16 * groups, 128)))

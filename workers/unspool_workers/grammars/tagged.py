@@ -1,4 +1,9 @@
-"""The grammar for arguments in tags, whose raw values the parser types by the schema."""
+"""The grammar for tool call arguments that are written in tags.
+
+Strings have no quotes in these formats. Unless the tag says whether a value is a string, the parser
+infers the type from the schema and the text. So the grammar allows only values that the parser will
+read back as the right type.
+"""
 
 from typing import Any
 
@@ -11,7 +16,8 @@ from unspool_workers.grammars.literals import BARE_KEY
 from unspool_workers.grammars.schemas import leaves, members, raw_strings, standing_alone
 from unspool_workers.runtime.errors import Unenforceable
 
-# Where a parameter may also be of one of these types, a string must not begin like it.
+# How values of each type begin. If a parameter can be a string or one of these types, its strings
+# must not begin this way, or the parser could read them as the other type.
 _STARTS = {
     "null": ["null"],
     "boolean": ["true", "false", "True", "False"],
@@ -68,5 +74,5 @@ class TaggedArguments:
         if row.line_based:
             ends += [lead(row.parameter), row.call_end.strip()]
         starts = [] if self._says_type else [s for t in sorted(types) for s in _STARTS.get(t, ())]
-        # The parser looks past whitespace for those beginnings.
+        # The parser skips leading whitespace when it infers a type, so that is forbidden too.
         return raw_strings(options, ends, [*starts, *" \t\r\n"] if starts else [])

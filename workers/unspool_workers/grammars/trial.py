@@ -1,7 +1,8 @@
-"""Compiling a large constraint in a process of its own first, where a crash or a hang is harmless.
+"""Test-compiles a large constraint in a subprocess, where a crash or a hang is harmless.
 
-Native code cannot be interrupted in a thread, and takes the whole generator down when it overflows
-its stack. Small constraints cannot do either, and are spared the half second that a process costs.
+The compiler is native code. In a thread it cannot be interrupted, and if it overflows its stack,
+the whole generator crashes. Small constraints can cause neither problem, so they skip the trial,
+which costs half a second.
 """
 
 import resource
@@ -31,7 +32,11 @@ def encode_constraint(constraint: Constraint) -> bytes:
 
 
 def try_apart(constraint: Constraint, reply: ReplyFormat) -> None:
-    """Raises `Unenforceable` only for a crash or a hang. Other faults show in the real compile."""
+    """Compile the constraint in a subprocess, if it is large.
+
+    A crash or a hang there raises `Unenforceable`. Ordinary compile errors do not: the real
+    compilation reports them.
+    """
     data = encode_constraint(constraint)
     look_aheads = data.count(b"(?=") + data.count(b"(?!")
     if (
@@ -57,7 +62,7 @@ def _main(reasoning_parser: str, tool_call_parser: str) -> None:
     # These limits also end a trial whose generator has been killed.
     limits = {"DATA": _MAX_MEMORY, "CPU": 2 * int(TIMEOUT), "CORE": 0}
     for name, limit in limits.items():
-        with suppress(ValueError):  # a lower limit is in force
+        with suppress(ValueError):  # a lower limit is already set
             resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
     constraint = msgspec.json.decode(sys.stdin.buffer.read(), type=Constraint)
     formats = reasoning_parser or None, tool_call_parser or None

@@ -1,8 +1,9 @@
-"""The Redis of `unspool serve`, as one `serve` sees it.
+"""How `unspool serve` starts its Redis, or joins the one that is already running.
 
-All `serve` commands of a data folder share one supervisor process, which runs Redis for as long as
-any of them is connected to it. The supervisor and its Redis hold the folder's lock until they have
-both exited, so there are never two servers on one folder.
+All `serve` commands that use one data folder share a supervisor process, which runs Redis for as
+long as any of them is connected to it. The first to take the folder's lock starts the supervisor.
+The supervisor and its Redis inherit the lock and hold it until both have exited, so there are never
+two servers on one folder.
 """
 
 import fcntl
@@ -32,7 +33,7 @@ _LOCK_TIMEOUT = 90.0  # longer than a supervisor takes to stop
 
 @contextmanager
 def durable_redis() -> Iterator[str]:
-    """Yield the URL of the server in the user's data folder, starting it unless it runs."""
+    """Yield the URL of the server in the user's data folder, starting it if necessary."""
     socket_path = local_socket()
     connection = _Connection(socket_path)
     try:
@@ -46,7 +47,7 @@ def durable_redis() -> Iterator[str]:
 
 
 class _Connection:
-    """Keeps Redis running while it is open, and logs what the supervisor reports."""
+    """A connection to the supervisor. It keeps Redis running, and logs the supervisor's errors."""
 
     def __init__(self, socket_path: Path) -> None:
         self.failure = ""
@@ -58,7 +59,7 @@ class _Connection:
         self._is_closing = False
 
     def open(self) -> None:
-        """Return once Redis has loaded its data."""
+        """Connect to the supervisor, starting it if necessary, and wait for Redis to load."""
         give_up_at = time.monotonic() + _LOCK_TIMEOUT
         while time.monotonic() < give_up_at:
             self._socket.close()
@@ -89,7 +90,10 @@ class _Connection:
         self._follower.start()
 
     def close(self) -> None:
-        """The supervisor hangs up at once, or for the last `serve` once Redis has stopped."""
+        """Disconnect, and wait for the supervisor to close its end.
+
+        It does so at once, unless this is the last `serve`. Then it stops Redis first.
+        """
         self._is_closing = True
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
@@ -98,7 +102,7 @@ class _Connection:
         self._socket.close()
 
     def _start_supervisor_unless_locked(self) -> bool:
-        """Return whether it was started, in which case we are connected to it."""
+        """Return whether this call started a supervisor. If so, we are already connected to it."""
         with open(self._folder / "redis.lock", "ab", opener=_private_file) as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -109,7 +113,8 @@ class _Connection:
                 listener.bind(str(self._supervisor_socket))
                 self._supervisor_socket.chmod(0o700)
                 listener.listen()
-                # Connected first, or a supervisor whose starter is killed now would never stop.
+                # Connect before starting the supervisor. It stops when its last connection closes,
+                # so if we were killed before connecting, it would run for ever.
                 self._socket.connect(str(self._supervisor_socket))
                 _start_supervisor(self._redis_socket, lock.fileno(), listener.fileno())
         return True

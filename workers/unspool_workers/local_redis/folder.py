@@ -11,7 +11,7 @@ _ROOT = 0
 
 
 def make_private(folder: Path) -> None:
-    """Create the folder, or close the one that exists to other users, with all that it holds."""
+    """Create the folder if necessary, and deny other users access to it and to all its contents."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.stat().st_uid != os.geteuid():
         raise _not_ours(folder)

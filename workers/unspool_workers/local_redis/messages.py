@@ -6,7 +6,11 @@ import msgspec
 
 
 class Message(msgspec.Struct, frozen=True):
-    """`ready`: Redis has loaded its data. `error`: to be logged. `failure`: to exit with."""
+    """One message from the supervisor.
+
+    `ready` means that Redis has loaded its data. `serve` logs the text of an `error`. It keeps the
+    text of a `failure`, and reports it as its own error when it exits.
+    """
 
     kind: Literal["ready", "error", "failure"]
     text: str = ""

@@ -39,9 +39,10 @@ def redis_process(
             stderr=subprocess.STDOUT,
             pass_fds=pass_fds,
             umask=0o077,
-            start_new_session=True,  # so that Ctrl-C stops us first
+            start_new_session=True,  # so Ctrl-C reaches only us, and we stop Redis last
         ) as server,
-        # `read` returns when our end of the pipe closes, which it does even if we are killed.
+        # This shell stops Redis if we are killed. Its `read` returns when our end of the pipe
+        # closes, which happens however we exit.
         subprocess.Popen(
             ["/bin/sh", "-c", f"read -r _; kill {server.pid}"],
             stdin=subprocess.PIPE,

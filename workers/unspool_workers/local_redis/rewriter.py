@@ -1,6 +1,7 @@
-"""Rewriting Redis's append-only file, which holds a deleted or expired job's text until then.
+"""Rewrites Redis's append-only file, to remove deleted and expired jobs from the disk.
 
-The supervisor of `unspool serve` does this. So does compose.yaml, which runs this module.
+Such a job's text stays in the file until the file is rewritten. The supervisor of `unspool serve`
+runs a `Rewriter`, and compose.yaml runs this module as a program.
 """
 
 import asyncio
@@ -22,8 +23,10 @@ from unspool_workers.runtime.logs import set_up_logging
 log = logging.getLogger("unspool")
 
 _SHORTEST_PAUSE = 0.5
-_PAUSE_PER_SCAN = 50  # so that looking for settings takes at most 2% of Redis's time
-_RETRY_DELAY = 60  # a rewrite that fails for lack of space fills the disk for a moment
+_PAUSE_PER_SCAN = 50  # times the scan's duration, so scans take at most 2% of Redis's time
+# The longest wait before a failed rewrite is retried. It is not shorter because a rewrite that
+# fails for lack of space fills the disk for a moment.
+_RETRY_DELAY = 60
 _LAST_REWRITE_TIMEOUT = 60.0
 _FAILURE = (
     "Redis could not rewrite its append-only file ({}), so the text of deleted and expired jobs "
@@ -32,7 +35,10 @@ _FAILURE = (
 
 
 class Rewriter:
-    """Rewrites at first, at last, and once in the shortest retention period of any prefix."""
+    """Rewrites the file when it starts, when it stops, and periodically in between.
+
+    The period is the shortest retention setting of any key prefix on the server.
+    """
 
     def __init__(self, link: Link, report: Callable[[str], None]) -> None:
         self._link = link
@@ -41,7 +47,7 @@ class Rewriter:
         self._is_failing = False
 
     async def run_until(self, stop: asyncio.Event) -> str | None:
-        """Return the message to exit with, if the last rewrite fails."""
+        """Run until `stop` is set, then rewrite once more. Return a message if that fails."""
         async with asyncio.TaskGroup() as tasks:
             rewriting = tasks.create_task(self._keep_rewriting())
             await stop.wait()
@@ -64,7 +70,7 @@ class Rewriter:
             await asyncio.sleep(max(pause, _SHORTEST_PAUSE))
 
     async def _rewrite_if_due(self) -> float:
-        """Return the seconds until the next look at the settings."""
+        """Rewrite if a period has passed. Return the seconds to wait before checking again."""
         scan_began_at = monotonic()
         period = await self._shortest_retention()
         scan_took = monotonic() - scan_began_at
@@ -84,10 +90,11 @@ class Rewriter:
         return min(int(value) for name, value in settings if name.startswith("retention_"))
 
     async def _rewrite(self) -> None:
-        # Redis saves an expired key like any other until something visits it.
+        # Redis would write out expired keys that it has not yet removed. Scanning removes them.
         async for _ in self._scan():
             pass
-        await self._until_no_rewrite_runs()  # one that Redis began by itself may predate a delete
+        # Wait out any rewrite that Redis began by itself: it may include a job deleted since.
+        await self._until_no_rewrite_runs()
         await self._link.call("", "BGREWRITEAOF")
         if b"aof_last_bgrewrite_status:ok" not in await self._until_no_rewrite_runs():
             raise Unavailable("it needs free disk space for a copy of its data")

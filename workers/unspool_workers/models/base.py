@@ -11,7 +11,8 @@ from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas import Job
 from unspool_workers.runtime.errors import JobFailure
 
-# The echo engine's tokens are bytes, and millions of them are far cheaper to hold as such.
+# The echo engine's tokens are bytes. Millions of them take far less memory as `bytes` than as a
+# list.
 TokenIds = list[int] | bytes
 
 
@@ -27,24 +28,27 @@ class Prompt(msgspec.Struct, frozen=True):
     """What the model is given. `Model.render` makes it, and a plan carries it to the engine."""
 
     ids: TokenIds
-    # As the template rendered it. It is not stored, so it is empty after a takeover, and it is
-    # also empty for a model that has no template.
+    # The text that the template rendered. It is empty for a model that has no template. It is also
+    # empty after a takeover, because it is not stored with the plan.
     text: str = ""
 
 
 class Detokenizer(Protocol):
     def step(self, token_id: int) -> str:
-        """The text that this token completes; nothing, in the middle of a character."""
+        """Return the text that this token completes. It is empty in the middle of a character."""
 
     def flush(self) -> str:
-        """What is left of an unfinished character."""
+        """Return the text of the tokens that were held back because a character was unfinished."""
 
 
 class Model(ABC):
-    """A model is not changed once it is made. `with_overrides` gives a changed copy."""
+    """A model's tokenizer, prompt rendering and defaults.
+
+    It is not changed once it is made. `with_overrides` returns a changed copy.
+    """
 
     tokenizer: Tokenizer
-    fingerprint: str  # equal for tokenizers whose ids mean the same
+    fingerprint: str  # equal for two tokenizers if their ids stand for the same tokens
     vocab_size: int
     context_length: int
     stop_token_ids: Sequence[int] = ()
@@ -62,7 +66,7 @@ class Model(ABC):
         reasoning_parser: str | None = None,
         tool_call_parser: str | None = None,
     ) -> Self:
-        """For what an engine or an operator knows better than the model's own files."""
+        """Return a copy in which an engine's or operator's values replace the model's own."""
         model = copy(self)
         model.context_length = context_length or self.context_length
         model.vocab_size = vocab_size or self.vocab_size
@@ -74,7 +78,7 @@ class Model(ABC):
 
     @abstractmethod
     def render(self, job: Job) -> Prompt:
-        """Raises `JobFailure`."""
+        """Turn a job's messages into a prompt. Raises `JobFailure`."""
 
     @abstractmethod
     def detokenizer(self, prompt: Prompt) -> Detokenizer: ...

@@ -1,4 +1,7 @@
-"""A model's chat template. What one does not understand it tends to drop, so that is checked."""
+"""Renders a model's chat template, and checks that nothing was left out.
+
+Templates tend to drop, without an error, whatever they do not understand.
+"""
 
 import inspect
 import re
@@ -18,7 +21,10 @@ _QUESTION = "When is high tide?"
 
 
 class ChatTemplate:
-    """`text` replaces the tokenizer's own, of which there may be one for tools and one without."""
+    """A tokenizer's chat template, or `text` if that is given.
+
+    A tokenizer may have two templates of its own: one for use with tools, and one without.
+    """
 
     def __init__(self, tokenizer: Any, text: str | None) -> None:
         self._tokenizer = tokenizer
@@ -48,21 +54,21 @@ class ChatTemplate:
         return text
 
     def plain_conversation(self) -> str:
-        """One with the markup of every ordinary role, or nothing if the template takes none."""
+        """Render a conversation with system, user and assistant turns. Empty if that fails."""
         roles = ("system", "user", "assistant", "user")
         with suppress(JobFailure):
             return self.render([{"role": role, "content": "."} for role in roles], [], {}, False)
         return ""
 
     def sample(self, **switches: Any) -> str:
-        """The prompt for a plain question. Raises `SetupError` if there is none."""
-        cure = "Pass a working one with --chat-template."
+        """Render the prompt for a plain question. Raises `SetupError` if the template cannot."""
+        advice = "Pass a working one with --chat-template."
         try:
             text = self._apply([{"role": "user", "content": _QUESTION}], switches)
         except JobFailure as failure:
-            raise SetupError(f"{failure} {cure}") from None
+            raise SetupError(f"{failure} {advice}") from None
         if _QUESTION not in text:  # some vision models' templates read only lists of parts
-            raise SetupError(f"The chat template drops the messages' text. {cure}")
+            raise SetupError(f"The chat template drops the messages' text. {advice}")
         return text
 
     def _fit_tools(self, tools: list[Tool], switches: dict[str, Any]) -> list[Any]:
@@ -75,7 +81,11 @@ class ChatTemplate:
 
     @cached_property
     def _knows_developer(self) -> bool:
-        """Naming the role is not enough: gpt-oss's reads it in the first message alone."""
+        """Whether the template renders messages with the `developer` role.
+
+        Finding the role's name in the source is not enough: gpt-oss's template has it, but reads
+        that role only in the first message.
+        """
         if not re.search(r"""['"]developer['"]""", self.source):
             return False
         roles = ("system", "developer", "user")

@@ -1,7 +1,8 @@
-"""Keeping text that spells a control token, such as `<|im_end|>`, from becoming that token.
+"""Keeps text that spells a control token, such as `<|im_end|>`, from becoming that token.
 
-Before a template sees a text, a mark is put inside each such spelling. The rendered prompt is then
-cut at the marks and tokenized piece by piece, so that no piece holds the spelling whole.
+Before a text goes to the template, `MARK` is inserted after the first character of each such
+spelling. The rendered prompt is then split at the marks and tokenized piece by piece, so the
+tokenizer never sees a whole spelling.
 """
 
 import re
@@ -11,9 +12,10 @@ from functools import cache
 from itertools import groupby
 from typing import Any
 
-# Digits pass unchanged through any filter of a template, and no caller can guess these.
+# The mark is all digits, which a template's filters leave unchanged. It is random, so that no
+# caller can guess it.
 MARK = f"{secrets.randbits(128):039}"
-_CHUNK_LENGTH = 2 << 10  # other threads can run only between two searches
+_CHUNK_LENGTH = 2 << 10  # a regex search holds the GIL, so long texts are searched in chunks
 
 
 class ControlTokens:
@@ -23,7 +25,7 @@ class ControlTokens:
         self._pattern = cache(self._compile)
 
     def marked(self, value: Any, markup: str = "") -> Any:
-        """A copy of JSON data with its spellings marked, except those that `markup` holds."""
+        """Copy JSON data, marking the control tokens in its text, except those in `markup`."""
         if isinstance(value, str):
             return self._marked_text(value, markup)
         if isinstance(value, dict):
@@ -39,14 +41,20 @@ class ControlTokens:
         return MARK.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True))
 
     def _compile(self, markup: str) -> re.Pattern[str]:
-        """It matches only a spelling's first character, since spellings can overlap."""
+        """Compile a pattern that finds the control tokens that are not in `markup`.
+
+        It consumes only a token's first character, so that overlapping tokens are all found.
+        """
         tokens = sorted(token for token in self._tokens if token not in markup)
         choices = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _branches(tokens)]
         return re.compile("|".join(choices) or "(?!)")
 
 
 def _any_of(words: list[str]) -> str:
-    """A pattern for sorted words. It is a tree, so its cost does not grow with their number."""
+    """A pattern that matches any of `words`, which must be sorted.
+
+    It is nested like a trie, so the cost of matching does not grow with the number of words.
+    """
     if len(words) == 1 or not words[0]:
         return re.escape(words[0])
     return f"(?:{'|'.join(re.escape(first) + _any_of(rests) for first, rests in _branches(words))})"
@@ -58,16 +66,17 @@ def _branches(words: list[str]) -> list[tuple[str, list[str]]]:
 
 
 def as_text(text: str, marker: str) -> str:
-    """The text with each `marker` marked, whether or not that is a token."""
+    """Put a mark inside each occurrence of `marker`, whether or not that is a token."""
     return text.replace(marker, marker[0] + MARK + marker[1:])
 
 
 def encode(backend: Any, marked_text: str) -> list[int]:
-    """The ids of a prompt. One without marks gets exactly those that the tokenizer gives it."""
+    """Tokenize a marked prompt. Without marks, the ids are exactly the tokenizer's own."""
     first, *others = marked_text.split(MARK)
-    # Some tokenizers put a space before every text. A newline takes it, and is dropped.
+    # Some tokenizers add a space at the start of every text. So each later piece gets a newline in
+    # front, which takes that space, and the newline's ids are then dropped.
     texts = [first, "\n", *("\n" + piece for piece in others)]
-    # The batch form lets go of the GIL, which matters for a prompt of megabytes.
+    # The batch method releases the GIL, which matters for a prompt of megabytes.
     ids, newline, *rest = (
         e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=False)
     )

@@ -1,7 +1,9 @@
-"""Fitting a history to a template, which may raise on it or leave part of it out.
+"""Adapts a history to a chat template that would otherwise raise an error or drop part of it.
 
-A template is a program, so the only way to learn what it takes is to run it. It is run on an
-outline of the history, in which each text is a short tag, and every tag must come out.
+A template is a program, so the only way to learn what it accepts is to run it. We run it on an
+outline of the history, in which each text is replaced by a short tag, and check that every tag
+appears in the output. If that fails, we try combinations of the changes in reshapes.py until one
+passes. Then we leave out each of its changes that turns out not to be needed.
 """
 
 import re
@@ -36,8 +38,9 @@ _RESHAPES: tuple[Reshape, ...] = (
     reshapes.null_beside_calls,
 )
 
-# What one template needs of these, another refuses. So one option of each row is tried with one of
-# every other, and the earlier rows change last. All other reshapes can do no harm.
+# Reshapes that some templates need and others reject. Each row lists alternatives. Every
+# combination of one alternative from each row is tried, and the earlier rows change last. The
+# reshapes that are not listed here break no template, so every combination includes them.
 _OPTIONS: tuple[tuple[set[Reshape], ...], ...] = (
     (set(), {reshapes.calls_as_text}),
     (set(), {reshapes.assistant_speaks_after_results}),
@@ -53,15 +56,20 @@ _TAG = re.compile(r"text(\d+)end")
 
 
 class Fitting:
-    """`render` raises `JobFailure`. `continues` says that the last turn is to be continued."""
+    """The search for a form of a history that one template renders completely.
+
+    `render` must raise `JobFailure` if the template fails. `continues` is true if the model is to
+    continue the last turn.
+    """
 
     def __init__(self, render: Callable[[list[Turn]], str], continues: bool) -> None:
         self._render = render
         self._continues = continues
 
     def fit(self, turns: list[Turn]) -> list[Turn]:
-        """The history as it is if the template takes that, and otherwise changed the least."""
-        # Some templates take seconds for a long history, so its repeats are left out of the search.
+        """Return the history with only the changes that the template needs, if any."""
+        # Some templates take seconds to render a long history, so search with a shortened one
+        # first.
         if len(shorter := without_repeats(turns)) < len(turns):
             with suppress(JobFailure):
                 fitted, _ = _apply(self._reshapes_for(shorter), turns)
@@ -74,7 +82,7 @@ class Fitting:
             return set()
         for chosen, fitted in self._candidates(turns):
             if self._problem_with(fitted) is None:
-                return self._without_needless(chosen, turns, fitted)
+                return self._drop_unneeded(chosen, turns, fitted)
         raise JobFailure("invalid_request", problem)
 
     def _candidates(self, turns: list[Turn]) -> Iterator[tuple[set[Reshape], list[Turn]]]:
@@ -88,10 +96,11 @@ class Fitting:
                 tried.append(effective)
                 yield chosen, fitted
 
-    def _without_needless(
+    def _drop_unneeded(
         self, chosen: set[Reshape], turns: list[Turn], fitted: list[Turn]
     ) -> set[Reshape]:
-        # Where either of two reshapes will do, the later one stays. This one changes the most.
+        # Try to drop each reshape in turn. If either of two is enough, the later one is kept.
+        # `instructions_from_user` goes first, because it changes the history the most.
         for reshape in dict.fromkeys((reshapes.instructions_from_user, *_RESHAPES)):
             if reshape in chosen:
                 simpler, _ = _apply(chosen - {reshape}, turns)
@@ -109,7 +118,8 @@ class Fitting:
             return "The chat template writes a call's arguments as Python, not as JSON."
         shown = {int(number) for number in _TAG.findall(text)}
         for number, meaning in enumerate(meanings):
-            # gpt-oss takes this text for reasoning, which all templates drop from past turns.
+            # gpt-oss treats the text beside a call as reasoning. All templates drop reasoning from
+            # past turns, so its absence is not a problem.
             is_reasoning = meaning == _BESIDE_CALLS and "<|channel|>" in text
             if number not in shown and not is_reasoning:
                 return (
@@ -120,11 +130,15 @@ class Fitting:
 
 
 def without_repeats(turns: list[Turn]) -> list[Turn]:
-    """A shorter history, in which the same kinds of turn follow one another."""
+    """Shorten a long history by removing stretches that repeat an earlier pattern of turns.
+
+    A turn's kind is its role, whether it has text, and its numbers of calls and results. Every pair
+    of kinds that are adjacent in the history is also adjacent in the result, and no other pair is.
+    """
     if len(turns) <= _FEW_TURNS:
         return turns
     kept: list[Turn] = []
-    recent: dict[object, list[Turn]] = {}  # by kind, since the last new pair of kinds
+    recent: dict[object, list[Turn]] = {}  # the turns since the last new pair, by kind
     pairs: set[tuple[object, object]] = set()
     previous = None
     for turn, results in reshapes.with_results(turns):
@@ -135,7 +149,8 @@ def without_repeats(turns: list[Turn]) -> list[Turn]:
             kept += [turn, *results]
             recent.clear()
         else:
-            while kind in recent:  # the turns since the last of this kind showed nothing new
+            # This kind has come round again with no new pair, so drop the turns since then.
+            while kind in recent:
                 recent.popitem()
             recent[kind] = [turn, *results]
         previous = kind
@@ -169,7 +184,7 @@ def outline(turns: list[Turn]) -> tuple[list[Turn], list[str]]:
 
 
 def _apply(chosen: set[Reshape], turns: list[Turn]) -> tuple[list[Turn], set[Reshape]]:
-    """The reshaped turns, and the reshapes that changed anything."""
+    """Return the reshaped turns, and those of the reshapes that changed something."""
     effective = set()
     for reshape in _RESHAPES:
         if reshape in chosen and (reshaped := reshape(turns)) != turns:

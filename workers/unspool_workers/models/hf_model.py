@@ -26,7 +26,7 @@ _CHUNK_LENGTH = 128 << 10
 
 
 def sampling_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a generation config's settings that `vllm serve` takes as defaults too."""
+    """Pick from a generation config the settings that `vllm serve` also uses as defaults."""
     names = (name for name, setting in SETTINGS.items() if setting.from_model)
     return {name: settings[name] for name in names if settings.get(name) is not None}
 
@@ -80,11 +80,12 @@ class HfModel(Model):
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self.stop_token_ids = sorted({end for end in ends if end is not None})
 
-        self.template.sample()  # which refuses a template that cannot render a plain question
+        self.template.sample()  # raises if the template cannot render a plain question
         self.reasoning_parser, self.tool_call_parser = detect_formats(
             f"{name} {self.config.model_type}", self.template.source, self.template.sample
         )
-        # Not all markers are flagged as special: DeepSeek's for roles, or Qwen's for results.
+        # Find the markers that message text must not turn into. Some are not flagged as special
+        # tokens, such as DeepSeek's role markers and Qwen's markers for tool results.
         plain = self.template.plain_conversation()
         markup = markup_of(self.reasoning_parser, self.tool_call_parser)
         texts = [token.content for token in added.values() if not token.special]
@@ -103,7 +104,7 @@ class HfModel(Model):
         if reasoning.closer in self.template.source:
             for turn in turns[:-1] if job.continue_final_message else turns:
                 if turn["role"] == "assistant":
-                    turn["content"] = _with_mentions_kept(turn, reasoning)
+                    turn["content"] = _with_closer_escaped(turn, reasoning)
         reasons = (job.reasoning_parser or self.reasoning_parser) not in (None, "none")
         variables = self.template.variables.for_template(job.chat_template_kwargs or {}, reasons)
         text = self.template.render(
@@ -121,45 +122,62 @@ class HfModel(Model):
         return f"{markup} {self._other_markup}"
 
     def _markup_allowed(self, job: Job, turn: Turn, is_last: bool) -> str:
-        """Instructions, past replies and prefills may use the markers of reasoning and calls."""
+        """Return the markers that may become real tokens if this turn's text contains them.
+
+        Instructions, past replies and prefills may use the markers of reasoning and tool calls.
+        User messages and tool results may use none.
+        """
         if turn["role"] in ("user", "tool"):
             return ""
         markup = self._markup(job)
         is_prefill = is_last and job.continue_final_message
-        # Harmony's markers also begin and end turns.
+        # Harmony's markers also begin and end turns, so only a prefill may use them.
         return "" if HARMONY.opener in markup and not is_prefill else markup
 
     def _refuse_if_far_too_long(self, text: str) -> None:
-        """Tokenizing takes a second and 100 MB for each megabyte, so it stops at a full context."""
+        """Raise `prompt_too_long` for a huge prompt, without tokenizing all of it.
+
+        Tokenizing takes a second and 100 MB of memory for each megabyte of text. So this counts
+        tokens chunk by chunk, and stops once they clearly exceed the context.
+        """
         if len(text) <= _CHUNK_LENGTH:
             return
         backend, tokens = self.tokenizer.backend_tokenizer, 0
-        text = text.replace(MARK, "\n")  # which keeps a spelling from counting as one token
+        text = text.replace(MARK, "\n")  # so that an escaped control token is not counted as one
         for start in range(0, len(text), _CHUNK_LENGTH):
             tokens += len(encode(backend, text[start : start + _CHUNK_LENGTH]))
-            if tokens > 2 * self.context_length:  # cuts add tokens, so this count is only rough
+            # Cutting the text into chunks adds tokens, so the limit has a wide margin.
+            if tokens > 2 * self.context_length:
                 raise prompt_too_long(f"over {self.context_length:,}", self.context_length)
 
     def detokenizer(self, prompt: Prompt) -> Detokenizer:
         return _Detokenizer(self.tokenizer.backend_tokenizer, prompt.ids[-_PRIMING_TOKENS:])
 
 
-def _with_mentions_kept(turn: Turn, reasoning: ReasoningFormat) -> str:
-    """Templates drop a past reply's text up to `</think>`, also where it only mentions that."""
+def _with_closer_escaped(turn: Turn, reasoning: ReasoningFormat) -> str:
+    """Return a past reply's content, with mere mentions of the reasoning's closer escaped.
+
+    Templates drop a past reply's text up to `</think>`, even if the reply only mentions that tag. A
+    first closer that really ends reasoning is not escaped.
+    """
     content: str = turn["content"]
     before, closer, after = content.partition(reasoning.closer)
     opens = before.lstrip().startswith(reasoning.opener.strip())
-    if "reasoning" not in turn and (opens or before[-1:] in ("", "\n")):  # it does end reasoning
+    # This closer really ends reasoning.
+    if "reasoning" not in turn and (opens or before[-1:] in ("", "\n")):
         return before + closer + as_text(after, reasoning.closer)
     return as_text(content, reasoning.closer)
 
 
 def _load_config(name: str, trust_remote_code: bool) -> Any:
-    """Only the torch engine needs transformers to know the architecture, and it loads its own."""
+    """Load the model's config, or just the fields that we need if transformers cannot load it.
+
+    Only the torch engine needs transformers to know the architecture, and it loads its own config.
+    """
     with suppress(OSError, ValueError):
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     settings: dict[str, Any] = {}
-    with suppress(OSError):  # a folder may hold a tokenizer alone
+    with suppress(OSError):  # a folder may have a tokenizer but no config
         settings, _ = PreTrainedConfig.get_config_dict(name)
     settings |= settings.get("text_config") or {}
     wanted = ("model_type", "vocab_size", "max_position_embeddings", "eos_token_id")
@@ -167,7 +185,11 @@ def _load_config(name: str, trust_remote_code: bool) -> Any:
 
 
 class _Detokenizer:
-    """`context` is the prompt's end: without it, some tokenizers drop a leading space."""
+    """Decodes tokens one at a time.
+
+    `context` is the prompt's last tokens. Without them, some tokenizers would drop a space at the
+    start of the output.
+    """
 
     def __init__(self, backend: Any, context: Sequence[int]) -> None:
         self._backend = backend

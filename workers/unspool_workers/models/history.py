@@ -1,4 +1,4 @@
-"""From messages in OpenAI's shapes to the shapes that chat templates expect."""
+"""Converts messages and tools from OpenAI's shapes to those that chat templates expect."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ Turn = dict[str, Any]
 
 def turns_of(messages: Sequence[Message]) -> list[Turn]:
     calls = [call for message in messages for call in message.get("tool_calls", ())]
-    # Arguments are text to a job's limits, so their values have not been counted yet.
+    # Job validation sees these arguments as strings, so the values in them have not been counted
+    # against `MAX_VALUES`. Estimate their number, and decode only if it is not too large.
     texts = [text for call in calls if isinstance(text := call["function"].get("arguments"), str)]
     may_decode = sum(text.count(sign) for text in texts for sign in ",[{") <= 2 * MAX_VALUES
     return [_turn(message, may_decode) for message in messages]
@@ -26,7 +27,8 @@ def _turn(message: Message, may_decode: bool) -> Turn:
     turn["content"] = text_of(message)
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         turn["reasoning"] = turn["reasoning_content"] = reasoning
-        # gpt-oss reads this one. Beside calls it takes content for reasoning, and refuses both.
+        # gpt-oss's template reads `thinking`. In a turn with calls, it treats the content as
+        # reasoning too, and raises an error if both are set.
         turn["thinking"] = "" if turn["content"] and "tool_calls" in turn else reasoning
     if calls := message.get("tool_calls"):
         turn["tool_calls"] = [_call(call, may_decode) for call in calls]
@@ -47,12 +49,13 @@ def _decoded(arguments: str, may_decode: bool) -> dict[str, Any]:
     if may_decode:
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode(arguments, type=dict[str, Any])
-    # A client sends a broken call again on every turn, so it is shown as it is, and not refused.
+    # Pass the arguments on undecoded. A client resends a broken call with every later turn, so
+    # refusing it would fail the rest of the conversation.
     return {"raw_arguments": arguments}
 
 
 def with_optional_keys(tool: Tool) -> dict[str, Any]:
-    """Some templates read keys that OpenAI lets a tool leave out."""
+    """Fill in the keys that OpenAI lets a tool omit, since some templates fail without them."""
     function: dict[str, Any] = dict(tool["function"])
     function.setdefault("description", "")
     parameters = function["parameters"] = dict(function.get("parameters", {}))
@@ -69,7 +72,8 @@ def with_optional_keys(tool: Tool) -> dict[str, Any]:
 def _described(schema: dict[str, Any]) -> dict[str, Any]:
     default = schema.get("default", "")
     if schema.keys() & {"enum", "oneOf"} and not isinstance(default, str):
-        schema = schema | {"default": json.dumps(default)}  # gpt-oss's template joins it to text
+        # gpt-oss's template concatenates the default with a string, so it must be one too.
+        schema = schema | {"default": json.dumps(default)}
     return schema | {
         "type": schema.get("type", "any"),
         "description": schema.get("description", ""),

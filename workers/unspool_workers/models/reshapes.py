@@ -1,4 +1,7 @@
-"""Ways to say the same conversation in another shape. None drops text or changes its input."""
+"""Reshapes: functions that put a conversation into another form, for templates that need it.
+
+No reshape drops text or modifies its input. fitting.py chooses which ones to apply.
+"""
 
 import json
 import re
@@ -16,7 +19,7 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 def calls_as_text(turns: list[Turn]) -> list[Turn]:
-    """For a template that knows nothing of tools."""
+    """Turn calls and results into ordinary text, for a template that does not support tools."""
 
     def as_text(turn: Turn) -> Turn:
         if turn["role"] == "tool":
@@ -28,7 +31,10 @@ def calls_as_text(turns: list[Turn]) -> list[Turn]:
 
 
 def stray_results_from_user(turns: list[Turn]) -> list[Turn]:
-    """A history that was cut short can begin with results whose call is gone."""
+    """Turn tool results that follow no call into user messages.
+
+    A history that was truncated can begin with such results.
+    """
     reshaped: list[Turn] = []
     for turn, results in with_results(turns):
         reshaped += [_result_from_user(turn) if turn["role"] == "tool" else turn, *results]
@@ -36,7 +42,10 @@ def stray_results_from_user(turns: list[Turn]) -> list[Turn]:
 
 
 def results_in_call_order(turns: list[Turn]) -> list[Turn]:
-    """Most templates write no ids, so only its place shows which call a result answers."""
+    """Sort tool results into the order of their calls.
+
+    Most templates write no ids, so only a result's position shows which call it answers.
+    """
     reshaped: list[Turn] = []
     for turn, results in with_results(turns):
         matched = sorted(_matched(turn.get("tool_calls", []), results), key=lambda pair: pair[0])
@@ -45,7 +54,7 @@ def results_in_call_order(turns: list[Turn]) -> list[Turn]:
 
 
 def short_ids(turns: list[Turn]) -> list[Turn]:
-    """Mistral's templates want nine letters or digits, on every call and every result."""
+    """Give every call and result an id of nine letters or digits, as Mistral's templates need."""
     reshaped: list[Turn] = []
     for turn, results in with_results(turns):
         calls = turn.get("tool_calls", [])
@@ -71,7 +80,7 @@ def named_results(turns: list[Turn]) -> list[Turn]:
 
 
 def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
-    """Each call is followed by its own result."""
+    """Split a turn with several calls into one turn for each, followed by that call's result."""
     reshaped: list[Turn] = []
     for turn, results in with_results(turns):
         calls = turn.get("tool_calls", [])
@@ -87,7 +96,7 @@ def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
 
 
 def instructions_first(turns: list[Turn]) -> list[Turn]:
-    """One system message, at the start."""
+    """Merge all system and developer messages into one system message, at the start."""
     instructions = [turn["content"] for turn in turns if turn["role"] in _INSTRUCTIONS]
     others = [turn for turn in turns if turn["role"] not in _INSTRUCTIONS]
     return (
@@ -113,7 +122,10 @@ joined_assistant_turns = partial(_join_neighbours, "assistant")
 
 
 def text_before_calls(turns: list[Turn]) -> list[Turn]:
-    """Some templates write a turn's calls or its text, but never both."""
+    """Split a turn that has both text and calls into two turns.
+
+    Some templates write a turn's calls or its text, but never both.
+    """
     reshaped: list[Turn] = []
     for turn in turns:
         if turn["content"] and "tool_calls" in turn:
@@ -124,7 +136,11 @@ def text_before_calls(turns: list[Turn]) -> list[Turn]:
 
 
 def text_with_results(turns: list[Turn]) -> list[Turn]:
-    """For those among them that take no two assistant turns in a row either."""
+    """Move the text of a turn with calls into its first result.
+
+    This is for templates that never write both text and calls, and that also reject the two
+    assistant turns in a row that `text_before_calls` makes.
+    """
     reshaped: list[Turn] = []
     for turn, results in with_results(turns):
         if turn["content"] and results:
@@ -160,7 +176,10 @@ def arguments_as_text(turns: list[Turn]) -> list[Turn]:
 
 
 def null_beside_calls(turns: list[Turn]) -> list[Turn]:
-    """Some of DeepSeek's templates write calls only if the content is null."""
+    """Set empty content to null in turns with calls.
+
+    Some of DeepSeek's templates write calls only if the content is null.
+    """
     return [t | {"content": t["content"] or None} if "tool_calls" in t else t for t in turns]
 
 
@@ -184,7 +203,7 @@ def with_results(turns: list[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
 
 
 def _matched(calls: list[dict[str, Any]], results: list[Turn]) -> Iterator[tuple[int, Turn]]:
-    """Each result, with the index of its call: by id if ids tell calls apart, or else by order."""
+    """Yield each result with its call's index: by id if ids are unique, or else by position."""
     indexes = {call["id"]: index for index, call in enumerate(calls) if "id" in call}
     if len(indexes) < len(calls):
         indexes = {}

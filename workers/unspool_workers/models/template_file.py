@@ -1,4 +1,4 @@
-"""The chat template in a file that a user names."""
+"""Reads a chat template from a file that the user names."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from unspool_workers.runtime.errors import SetupError
 
 MAX_TEMPLATE_FILE_BYTES = 16 << 20  # a tokenizer_config.json also lists every added token
 
-_CURE = "Give a Jinja file, or a JSON file that holds a `chat_template`."
+_ADVICE = "Give a Jinja file, or a JSON file that holds a `chat_template`."
 _JINJA_TAG = re.compile(r"\{[{%]")
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 
@@ -18,16 +18,16 @@ def read_template(path: Path) -> str:
     """The Jinja text in the file, or under its `chat_template` key. Raises `SetupError`."""
     text = _read_text(path)
     if not text.strip():
-        raise SetupError(f"{path} is empty. {_CURE}")
+        raise SetupError(f"{path} is empty. {_ADVICE}")
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         if path.suffix.lower() == ".json" or _JSON_OBJECT.match(text):
-            raise SetupError(f"{path} is not valid JSON: {error}. {_CURE}") from None
+            raise SetupError(f"{path} is not valid JSON: {error}. {_ADVICE}") from None
     else:
         text = _template_in(document, path)
     if not _JINJA_TAG.search(text):
-        raise SetupError(f"{path} holds no Jinja tag, so it cannot render messages. {_CURE}")
+        raise SetupError(f"{path} holds no Jinja tag, so it cannot render messages. {_ADVICE}")
     return text.replace("\r\n", "\n")
 
 
@@ -36,9 +36,11 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_TEMPLATE_FILE_BYTES + 1)
     except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}. {_CURE}") from None
+        raise SetupError(f"Cannot read {path}: {error.strerror}. {_ADVICE}") from None
     if len(data) > MAX_TEMPLATE_FILE_BYTES:
-        raise SetupError(f"{path} is over the limit of {MAX_TEMPLATE_FILE_BYTES:,} bytes. {_CURE}")
+        raise SetupError(
+            f"{path} is over the limit of {MAX_TEMPLATE_FILE_BYTES:,} bytes. {_ADVICE}"
+        )
     try:
         if b"\0" not in data:  # UTF-16 without a byte order mark would pass for UTF-8
             return data.decode("utf-8-sig")
@@ -63,7 +65,7 @@ def _template_in(document: Any, path: Path) -> str:
             named = {}
     templates = {name: text for name, text in named.items() if isinstance(text, str)}
     if not templates:
-        raise SetupError(f"{path} is JSON, but holds no `chat_template`. {_CURE}")
+        raise SetupError(f"{path} is JSON, but holds no `chat_template`. {_ADVICE}")
     if "default" not in templates and len(templates) > 1:
         raise SetupError(
             f"{path} holds the templates {', '.join(sorted(templates))}, and none is named "
@@ -73,11 +75,15 @@ def _template_in(document: Any, path: Path) -> str:
 
 
 def as_one_template(named: dict[str, str]) -> str:
-    """A template that chooses as transformers does: `tool_use` with tools, or else `default`."""
+    """Combine named templates into one.
+
+    It chooses as transformers does: `tool_use` if there are tools, and otherwise `default`.
+    """
     default = named.get("default") or next(iter(named.values()))
     with_tools = named.get("tool_use", default)
     if with_tools == default:
         return default
-    # Jinja drops a template's last newline, and `+` keeps the whitespace beside a tag.
+    # Each branch must render as it would alone. Jinja drops a template's final newline, so that is
+    # removed here. The `+` signs keep Jinja from trimming the whitespace beside the new tags.
     with_tools, default = with_tools.removesuffix("\n"), default.removesuffix("\n")
     return "{% if tools +%}" + with_tools + "{%+ else +%}" + default + "{%+ endif %}"

@@ -1,4 +1,7 @@
-"""A job's `chat_template_kwargs`. Jinja ignores a variable that no template reads, so we do not."""
+"""Checks a job's `chat_template_kwargs` against the variables that the template reads.
+
+Jinja silently ignores a variable that the template never reads, so we refuse the job instead.
+"""
 
 from contextlib import suppress
 from difflib import get_close_matches
@@ -20,7 +23,10 @@ class Variables:
         self._reserved = reserved
 
     def for_template(self, given: dict[str, Any], model_reasons: bool) -> dict[str, Any]:
-        """Raises `JobFailure` for a variable that would be lost without a word."""
+        """Return the variables to pass to the template.
+
+        Raises `JobFailure` for one that is reserved, or that would be silently ignored.
+        """
         if reserved := self._reserved.intersection(given):
             raise _invalid(f"`chat_template_kwargs` cannot set `{min(reserved)}`.")
         can_reason = model_reasons or not self._names.isdisjoint(_ABOUT_REASONING)
@@ -39,14 +45,16 @@ class Variables:
                     "template never reads. "
                     + (f"Did you mean `{close[0]}`?" if close else "Drop it.")
                 )
-        # Reasoning formats obey a switch under either name, so the template must do so too.
+        # The parser's reasoning formats accept either name for the switch. If the job used a name
+        # that the template does not read, set both, so that the template and the parser agree.
         unread = [given[name] for name in _SWITCHES if name in given and name not in self._names]
         return dict.fromkeys(_SWITCHES, unread[0]) | given if unread else given
 
 
 def _names_in(template: str) -> set[str]:
     """The names in a template's code, except those of attributes and filters."""
-    with suppress(jinja2.TemplateSyntaxError):  # the template's first use reports it
+    # A syntax error is reported later, when the template is first rendered.
+    with suppress(jinja2.TemplateSyntaxError):
         tokens = (token[1:] for token in jinja2.Environment().lex(template) if token[2].strip())
         return {
             text
