@@ -1,4 +1,4 @@
-"""Every error that unspool raises at its users."""
+"""Every error that unspool raises to its users."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,10 @@ class InvalidJob(UnspoolError, ValueError):
 
 
 class UnknownField(InvalidJob):
-    """The job has a field or a choice that this version does not know: a typo, or a newer one."""
+    """The job has a field or a choice that this version does not know.
+
+    It is either a typo or something that a newer version added.
+    """
 
 
 class JobConflict(UnspoolError):

@@ -1,4 +1,4 @@
-"""What consumers see of a job, in order."""
+"""The events that consumers receive for a job."""
 
 from collections.abc import Sequence
 from typing import Literal, TypeAlias, get_args
@@ -84,12 +84,12 @@ class Enforcement(_Event, frozen=True, tag="enforcement"):
 
     position: int
     generated: TokenChoice
-    leading: TokenChoice
+    leading: TokenChoice  # the token that the model ranked highest
 
 
 # An event about one output token, which a job gets only if it asks. Each has that token's
 # `position`. An engine puts details in `Output.details`, and the generator and the parser pass them
-# on without looking at their type. A new kind joins this union.
+# on without looking at their type. Add any new kind to this alias, as a union.
 TokenDetail: TypeAlias = Enforcement
 
 
@@ -130,7 +130,10 @@ _decode_list = msgspec.json.Decoder(list[Event]).decode
 
 
 def decode_events(data: bytes) -> Sequence[Event | None]:
-    """Decode one stream entry. Unknown types become None, so that cursors count them too."""
+    """Decode one stream entry.
+
+    An event of an unknown type becomes None. It keeps its place, so that cursors still count it.
+    """
     try:
         return _decode_list(data)
     except msgspec.ValidationError:

@@ -1,4 +1,4 @@
-"""When two jobs are the same request."""
+"""Digests that tell whether two jobs are the same request."""
 
 from hashlib import blake2b
 
@@ -8,14 +8,14 @@ from unspool_schemas.job import Job
 
 
 def request_digest(job: Job) -> str:
-    """Equal for jobs that differ only in their id, or in a key order that no model sees."""
+    """A digest that ignores the job's id, and any order of keys that the model does not see."""
     fields = msgspec.to_builtins(msgspec.structs.replace(job, id=None), str_keys=True)
     data = msgspec.json.encode(fields, order="sorted")
     return blake2b(data, digest_size=16).hexdigest() + key_order_digest(job)
 
 
 def key_order_digest(job: Job) -> str:
-    """A digest of the parts that reach the prompt or the grammar in the order written.
+    """A digest of the parts whose order of keys affects the prompt or the grammar.
 
     It is empty for a job that has no such parts.
     """

@@ -37,9 +37,9 @@ Bias = dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]]
 class Setting:
     """Marks a job's field as a sampling setting.
 
-    `default` is the value that an engine gets when the job leaves the field unset. It must ask for
-    nothing special, because every engine accepts it. With `from_model`, a value in the model's
-    generation config replaces that default.
+    `default` is the value that an engine gets when the job leaves the field unset. It must be a
+    neutral value, because even engines that do not support the setting accept it. With
+    `from_model`, a value in the model's generation config replaces that default.
     """
 
     default: Any

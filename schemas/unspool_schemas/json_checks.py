@@ -1,4 +1,7 @@
-"""What msgspec lets through or reports without a cure: each is refused here, with its path."""
+"""Checks for mistakes that msgspec accepts, or reports without saying how to fix them.
+
+The errors give the path of the bad value, in msgspec's style.
+"""
 
 import difflib
 import math
@@ -18,7 +21,7 @@ _TOO_LARGE = 10**MAX_DIGITS
 
 
 def shown(value: object, length: int = 80) -> str:
-    """A user's value, short enough for a message, on one line, and sure to encode."""
+    """Format a user's value for an error message: short, on one line, and valid as UTF-8."""
     text = str(value)
     if len(text) > length:
         text = f"{text[: length // 2]}...{text[-length // 2 :]}"
@@ -33,9 +36,9 @@ def too_many_values() -> InvalidJob:
 
 
 def check_values(value: Any, path: tuple[Any, ...] = (), room: int = MAX_VALUES - 1) -> int:
-    """Refuse what JSON cannot hold or would change, and what is nested or counted past a limit.
+    """Refuse values that JSON cannot hold unchanged, and data that is too deep or too large.
 
-    `room` is how many values `value` may hold. Returns what is left of it.
+    `room` is how many more values are allowed. Returns that number less the values inside `value`.
     """
     if isinstance(value, dict | list | tuple):
         if len(path) >= MAX_NESTING:
@@ -65,9 +68,11 @@ def check_values(value: Any, path: tuple[Any, ...] = (), room: int = MAX_VALUES 
         try:
             plain = msgspec.to_builtins(value, builtin_types=_BINARY)
         except (TypeError, RecursionError):
-            cure = "; `Job.from_openai` takes such replies" if hasattr(value, "model_dump") else ""
+            advice = (
+                "; `Job.from_openai` takes such replies" if hasattr(value, "model_dump") else ""
+            )
             raise _invalid(
-                f"Expected JSON data, got `{type(value).__name__}`{cure}", path
+                f"Expected JSON data, got `{type(value).__name__}`{advice}", path
             ) from None
         return check_values(plain, path, room)
     return room
@@ -87,7 +92,10 @@ def _checker_of(kind: type) -> _Checker:
 
 
 def _checker(kind: inspect.Type) -> _Checker:
-    """A value of another type passes, since msgspec's own message for that is clear."""
+    """Build a function that checks the keys and choices in a value of this type.
+
+    A value of the wrong type is let through, because msgspec's own message for that is clear.
+    """
     kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
     fields = items = choices = None
     for each in kinds:
@@ -109,7 +117,8 @@ def _checker(kind: inspect.Type) -> _Checker:
                 items(item, (*path, index))
         elif choices and isinstance(value, str) and value not in choices:
             raise UnknownField(
-                f"Expected one of {_listed(choices)}, got `{shown(value)}` - at `{_spelled(path)}`"
+                f"Expected one of {_listed(choices)}, got `{shown(value)}` "
+                f"- at `{_json_path(path)}`"
             )
 
     return check
@@ -123,19 +132,19 @@ def _is_plain(value: Any) -> bool:
 
 
 def _unknown(name: str, known: Collection[str], path: tuple[Any, ...]) -> UnknownField:
-    cure = ""
+    advice = ""
     if close := difflib.get_close_matches(name := shown(name), known, n=1, cutoff=0.7):
-        cure = f"; did you mean `{close[0]}`?"
+        advice = f"; did you mean `{close[0]}`?"
     elif len(known) <= _FEW_FIELDS:
-        cure = f"; the fields there are {_listed(known)}."
-    return UnknownField(f"Unknown field `{name}` at `{_spelled(path)}`{cure}")
+        advice = f"; the fields there are {_listed(known)}."
+    return UnknownField(f"Unknown field `{name}` at `{_json_path(path)}`{advice}")
 
 
 def _invalid(problem: str, path: tuple[Any, ...]) -> InvalidJob:
-    return InvalidJob(f"{problem} - at `{_spelled(path)}`")
+    return InvalidJob(f"{problem} - at `{_json_path(path)}`")
 
 
-def _spelled(path: tuple[Any, ...]) -> str:
+def _json_path(path: tuple[Any, ...]) -> str:
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     return shown("$" + "".join(steps), 160)
 

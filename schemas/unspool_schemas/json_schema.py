@@ -1,7 +1,7 @@
 """Telling a JSON Schema from other JSON.
 
-JSON Schema ignores unknown keys. So a tool, a sample answer or a bare map of properties is a valid
-schema too, and one that allows everything.
+JSON Schema ignores unknown keys. So if a user sends a tool, a sample answer or a bare map of
+properties by mistake, it is a valid schema that allows everything. This module detects that.
 """
 
 from typing import Any
@@ -31,14 +31,14 @@ _ANNOTATIONS: dict[str, type | tuple[type, ...]] = {
     "deprecated": bool, "readOnly": bool, "writeOnly": bool, "nullable": bool,
 }  # fmt: skip
 
-# Beside one of these, an unknown key is taken for a note. Others, such as `items`, are too often
-# the name of a property.
+# If one of these keywords is present, the object is taken to be a schema, and its unknown keys to
+# be comments. Other keywords, such as `items`, prove nothing: they are common property names.
 _DECISIVE = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "if", "properties"}
 _TYPES = ("string", "number", "integer", "boolean", "array", "object")
 
 
 def stray_key(schema: dict[str, Any]) -> str | None:
-    """A key that shows `schema` to be something else, or None if it is a schema."""
+    """Return a key that shows that `schema` is not really a JSON Schema, or None if it is one."""
     asserted = {key for key in schema if isinstance(schema[key], _ASSERTIONS.get(key, ()))}
     strays = (
         key
@@ -49,7 +49,7 @@ def stray_key(schema: dict[str, Any]) -> str | None:
     if asserted.isdisjoint(_DECISIVE):
         return next(strays, None)
     if asserted & _DECISIVE == {"type"} and schema["type"] == "object":
-        # The properties may stand beside `type`, with `properties` forgotten.
+        # The user may have forgotten `properties`, and put the properties next to `type`.
         return next((key for key in strays if _describes_a_value(schema[key])), None)
     return None
 

@@ -1,4 +1,7 @@
-"""Reading JSON from outside. Its values are counted first, since decoding cannot be interrupted."""
+"""Decodes untrusted JSON.
+
+Decoding cannot be interrupted, so a text with too many values is refused before it starts.
+"""
 
 import json
 from typing import Any
@@ -10,7 +13,7 @@ _CHUNK_LENGTH = 256 << 10
 
 
 def read_json(data: bytes | bytearray | str) -> Any:
-    """Raises `InvalidJob` for too many values, and another `ValueError` for what is not JSON."""
+    """Decode JSON. Raises `InvalidJob` for too many values, or a `ValueError` if it is not JSON."""
     text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
     if len(text) > MAX_VALUES and has_more_values_than(MAX_VALUES, text):
         raise too_many_values()
@@ -26,14 +29,16 @@ def _read_integer(digits: str) -> int:
     return int(digits)
 
 
-# Each call back into Python lets other threads run.
+# Both hooks are Python functions, because other threads can get the GIL whenever the C decoder
+# calls one. Passing `float` itself would not allow that.
 _DECODER = json.JSONDecoder(parse_int=_read_integer, parse_float=lambda digits: float(digits))
 
 
 def has_more_values_than(limit: int, text: str) -> bool:
-    """Outside strings, each comma stands for one value, and so does each opening bracket.
+    """Whether the text certainly holds more than `limit` values, judged without decoding it.
 
-    The two kinds overlap, so they are counted apart. Validation makes the exact count later.
+    Outside strings, each comma means one more value, and so does each opening bracket. A value can
+    have both, so the two counts are not added. Validation makes the exact count later.
     """
     commas = brackets = 0
     is_in_string = is_escaped = False

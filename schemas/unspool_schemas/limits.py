@@ -3,7 +3,7 @@
 MAX_JOB_BYTES = 16 << 20
 MAX_NESTING = 64
 MAX_VALUES = 200_000
-MAX_DIGITS = 300  # converting an integer takes time in the square of its length
+MAX_DIGITS = 300  # the time to convert an integer is quadratic in its length
 MAX_TOOLS = 512
 MAX_ID_LENGTH = 128
 MAX_NAME_LENGTH = 256

@@ -1,4 +1,4 @@
-"""From a chat request as clients really send it, to a strict job."""
+"""Translates a chat request, in the many forms that clients send, into a strict job."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -13,14 +13,15 @@ from unspool_schemas.json_checks import check_values, shown
 from unspool_schemas.json_text import read_json
 from unspool_schemas.validation import JobT, check_fields_agree, job_from_fields
 
-# These cannot change the answer.
+# These fields cannot change the answer, so they are dropped.
 _IGNORED = {
     "stream", "stream_options", "user", "store", "service_tier", "safety_identifier",
     "prompt_cache_key", "prompt_cache_retention", "prediction", "request_id",
     "prompt_cache_options", "cache_prompt", "keep_alive", "usage", "guided_decoding_backend",
 }  # fmt: skip
 
-# These could, so each is accepted only at the value that asks for nothing.
+# These unsupported fields could change the answer. Each is accepted only with the value given here,
+# at which it has no effect.
 _HARMLESS_VALUES: dict[str, Any] = {
     "n": 1, "best_of": 1, "logprobs": False, "top_logprobs": 0, "modalities": ["text"],
     "verbosity": "medium", "echo": False, "ignore_eos": False, "use_beam_search": False,
@@ -36,11 +37,12 @@ _HARMLESS_VALUES: dict[str, Any] = {
     "return_hidden_states": False, "typical_p": 1.0, "mirostat": 0, "safe_prompt": False,
 }  # fmt: skip
 
-# Data frames and some languages write every number with a point.
+# Data frames and some languages send 5 as 5.0, so these integer fields accept whole floats.
 _WHOLE_NUMBERS = [name for name, kind in FIELD_TYPES.items() if kind == int | None]
 _UNSET_AT_MINUS_ONE = ("max_tokens", "seed")
 
-# Where both names are given, these two spellings win.
+# Other names for a job's fields. If a request has both names, one from `_NEWER_NAMES` wins, while
+# one from `_OTHER_NAMES` must have the same value.
 _NEWER_NAMES = {"max_completion_tokens": "max_tokens", "vllm_xargs": "extra_args"}
 _OTHER_NAMES = {
     "max_new_tokens": "max_tokens", "max_output_tokens": "max_tokens", "n_predict": "max_tokens",
@@ -192,7 +194,7 @@ def _translate_thinking(fields: dict[str, Any]) -> None:
         if switch is not None:
             implied["enable_thinking"] = switch
     if implied and isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
-        if "thinking" in variables:  # which is the same switch
+        if "thinking" in variables:  # the job already sets this switch, under its other name
             implied.pop("enable_thinking", None)
         fields["chat_template_kwargs"] = implied | variables
 

@@ -1,6 +1,6 @@
-"""Messages, tools and response formats as clients really send them, in a job's strict shapes.
+"""Translates clients' variants of messages, tools and response formats into a job's shapes.
 
-Whatever has no clear meaning is passed on as it is, for validation to name.
+Anything that has no clear meaning is passed on unchanged, so that validation reports it.
 """
 
 from collections.abc import Mapping
@@ -8,8 +8,8 @@ from typing import Any
 
 from unspool_schemas.json_schema import stray_key
 
-# Hints for a provider's cache, and what client libraries add to a reply, which comes back when that
-# reply joins the history.
+# Keys that are dropped: hints for a provider's cache, and fields that client libraries add to a
+# reply. Clients send the latter back when they append the reply to the history.
 _ECHOED = {
     "cache_control", "prompt_cache_breakpoint", "index", "parsed", "parsed_arguments",
     "annotations", "provider_specific_fields", "extra_content", "reasoning_opaque",
@@ -28,6 +28,7 @@ PARAMETERS_SPELLINGS = ("parameters", "input_schema", "inputSchema")
 # What MCP tells an application about a tool. None of it is for the model.
 _MCP_DETAILS = ("title", "outputSchema", "icons", "execution", "_meta")
 
+# The values of these keys are the user's own JSON, which `_tidy` must not change.
 _USERS_JSON = ("schema", "arguments", *PARAMETERS_SPELLINGS)
 
 
@@ -89,7 +90,7 @@ def translate_response_format(form: Any) -> Any:
 
 
 def _is_bare_schema(value: Any) -> bool:
-    """Whether `value` is a schema itself, where OpenAI wraps one with its name."""
+    """Whether `value` is the schema itself, and not OpenAI's wrapper with `name` and `schema`."""
     if not isinstance(value, dict) or value.keys() <= {"name", "description", "strict"}:
         return False
     return "schema" not in value and stray_key(value) is None
@@ -118,7 +119,7 @@ def _gather_reasoning(message: dict[str, Any]) -> None:
 
 
 def _text_in(reasoning: Any, depth: int = 6) -> str:
-    """The readable text of reasoning in blocks. Signed and encrypted blocks have none."""
+    """The readable text in a string or in reasoning blocks. Signed and encrypted data has none."""
     if isinstance(reasoning, str):
         return reasoning
     if depth and isinstance(reasoning, list):
@@ -131,7 +132,7 @@ def _text_in(reasoning: Any, depth: int = 6) -> str:
 
 
 def _tidy(value: Any, depth: int = 5) -> Any:
-    """Copy OpenAI's own structure without nulls and echoes. Users' JSON inside it is kept."""
+    """Copy part of a request without nulls and `_ECHOED` keys. The user's own JSON is untouched."""
     if not depth or isinstance(value, str):
         return value
     if hasattr(value, "model_dump"):  # a reply object, appended to the history as it is

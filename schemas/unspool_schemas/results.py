@@ -1,4 +1,4 @@
-"""A job's outcome in one piece."""
+"""A job's result, and how it is built from the job's events."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -44,17 +44,17 @@ class Result(msgspec.Struct, kw_only=True):
     """A failed or cancelled job keeps what it had produced."""
 
     job_id: str
-    model: str
+    model: str  # the name that the job asked for
     status: Literal["finished", "failed", "cancelled"]
-    reasoning: str
-    content: str
-    tool_calls: list[ToolCall]
-    finish_reason: FinishReason | None
-    usage: Usage
-    error: Failed | None
-    metadata: dict[str, Any]
-    attempts: int = 0
-    timings: Timings | None = None
+    reasoning: str  # the text of all `Reasoning` events, joined
+    content: str  # the text of all `Content` events, joined
+    tool_calls: list[ToolCall]  # every call that started; check `complete` before running one
+    finish_reason: FinishReason | None  # None unless `status` is "finished"
+    usage: Usage  # token counts, also for a failed or cancelled job
+    error: Failed | None  # None unless `status` is "failed"
+    metadata: dict[str, Any]  # the job's own, or {} if it had none
+    attempts: int = 0  # how many times a generator took the job up, takeovers included
+    timings: Timings | None = None  # added by Redis, so None only before the result is stored
 
     def to_message(self) -> Message:
         """The assistant turn to append to the history, without incomplete calls."""
@@ -74,13 +74,13 @@ class Result(msgspec.Struct, kw_only=True):
 
 
 class _UnstoredResult(Result, kw_only=True, omit_defaults=True):
-    """Its JSON lacks `attempts` and `timings`, which Redis adds as it stores the result."""
+    """A result whose JSON omits `attempts` and `timings`. Redis adds them when it stores it."""
 
 
 def build_result(
     events: Iterable[Event], *, job_id: str, model: str, usage: Usage, metadata: dict[str, Any]
 ) -> Result:
-    """Fold all of a job's events, the terminal one last."""
+    """Combine all of a job's events into its result. The terminal event must come last."""
     reasoning: list[str] = []
     content: list[str] = []
     calls: list[ToolCall] = []

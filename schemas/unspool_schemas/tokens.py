@@ -16,7 +16,7 @@ class _Record(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
 
 
 class Opening(_Record, frozen=True, tag="open"):
-    """How to parse what follows."""
+    """A job's first record: the prompt's length, and the arguments for its `Parser`."""
 
     prompt_tokens: int
     reasoning_parser: str | None = None
@@ -27,12 +27,16 @@ class Opening(_Record, frozen=True, tag="open"):
 
 
 class Delta(_Record, frozen=True, tag="d"):
-    """`text` can lag `ids`, by half a character or a possible stop string."""
+    """New token ids and their text.
+
+    `text` can lag behind `ids`. An unfinished character, or text that may begin a stop string, is
+    held back for a later delta.
+    """
 
     ids: list[int]
     text: str
     reasoning_tokens: int = 0  # in the whole output so far
-    closer_at: int | None = None  # where in `text` the reasoning closer's token stands
+    closer_at: int | None = None  # where in `text` the reasoning closer's token starts
     details: tuple[TokenDetail, ...] = ()
 
 

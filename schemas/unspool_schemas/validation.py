@@ -27,7 +27,8 @@ def job_from_fields(kind: type[JobT], fields: dict[str, Any]) -> JobT:
     except (TypeError, ValueError) as error:
         raise InvalidJob(f"The job cannot be written as JSON: {error}") from None
     job = typed_job(kind, plain)
-    # What counts is the job as it is stored. Its messages, the bulk of it, are not encoded again.
+    # The size limit applies to the job as it is stored. The messages are most of that, so their
+    # length is taken from above instead of encoding them again.
     rest = msgspec.json.encode(msgspec.structs.replace(job, messages=[]))
     _check_sizes(job, len(rest) - len("[]") + len(texts["messages"]))
     _check_names_in(job)

@@ -1,4 +1,4 @@
-"""What an engine is told about a job: every setting resolved, nothing left to a default."""
+"""The settings that an engine gets for a job. All defaults are already filled in."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from unspool_schemas.job_fields import FIELD_TYPES, SETTINGS
 
 
 class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How the model writes this reply. `tool_call_parser` is set only if tools are on offer."""
+    """How the model writes this reply. `tool_call_parser` is set only if it is offered tools."""
 
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None
@@ -38,7 +38,7 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
 class Constraint(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What may follow the reasoning: an answer, or calls to `tools`."""
 
-    answer: StructuredOutputs | None = None  # None: any text
+    answer: StructuredOutputs | None = None  # None means that any text is allowed
     tools: list[Tool] = []
     forces_a_call: bool = False
     allows_many_calls: bool = True

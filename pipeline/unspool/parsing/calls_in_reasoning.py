@@ -1,4 +1,9 @@
-"""Call markup in reasoning is only a draft, unless the model forgot the closer and stops there."""
+"""Finds the calls of a model that forgot to close its reasoning.
+
+Call markup inside reasoning is normally just text. But if the model stops right after a whole block
+of calls, without a reasoning closer, the calls were meant. That is known only at the end, so the
+recent reasoning is kept and then scanned a second time.
+"""
 
 from unspool.parsing.families.base import Schemas, ToolFormat
 from unspool.parsing.output import EventWriter, Field
@@ -8,7 +13,7 @@ from unspool_schemas import Content, Event, ToolCallEnd, ToolCallStart
 
 
 class CallsInReasoning(Sink):
-    """Writes to a field, and keeps at least the last MAX_HEAD characters."""
+    """A sink that writes to a field, and also keeps at least the last MAX_HEAD characters."""
 
     def __init__(self, field: Field) -> None:
         self._field = field
@@ -30,7 +35,7 @@ class CallsInReasoning(Sink):
         return pass_on
 
     def report_last_block(self, calls: ToolFormat, schemas: Schemas, output: EventWriter) -> None:
-        """Report its calls, if all are whole and no text stands among or after them."""
+        """Report the last block's calls, if all are whole and no text is among or after them."""
         events = self._last_block(calls, schemas, EventWriter(output.seed))
         ends = [event for event in events if isinstance(event, ToolCallEnd)]
         starts = sum(isinstance(event, ToolCallStart) for event in events)

@@ -1,7 +1,7 @@
 """The formats, as data: one row each. docs/formats.md says which model needs which.
 
 A row holds a format's markers, its aliases, and the signatures by which its models are recognised.
-The first row with a matching signature wins, so a row must stand above any with a looser signature.
+The first row with a matching signature wins, so a row must come before any with a looser signature.
 """
 
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ def _opens_reasoning(prompt_with: PromptWith) -> bool:
 
 
 def _thinks_only_if_asked(prompt_with: PromptWith) -> bool:
-    """Whether thinking is off by default, although the prompt does not close a thought.
+    """Whether thinking is off by default, without a `</think>` in the prompt to show it.
 
     The `qwen3` format would take such a model's whole answer for reasoning.
     """
@@ -49,7 +49,8 @@ def _in_template(pattern: str) -> tuple[Signature, ...]:
 # Qwen3's instruct-only models mention <think> too, but have no switch for it.
 _THINKING_SWITCH = r"<think>.*enable_thinking|enable_thinking.*<think>"
 
-# `scan_messages` reads Harmony by its headers. These markers serve prefills and thinking budgets.
+# `scan_messages` parses Harmony by its message headers, and does not use this opener and closer.
+# They are needed for prefills and thinking budgets.
 HARMONY = ReasoningFormat(
     opener="<|channel|>analysis<|message|>",
     closer="<|end|><|start|>assistant<|channel|>final<|message|>",
@@ -236,7 +237,7 @@ class UnknownFormat(ValueError):
 def find_formats(
     reasoning_parser: str | None, tool_call_parser: str | None
 ) -> tuple[ReasoningFormat | None, ToolFormat | None]:
-    """Look both names up, where "none" is None. Raise ValueError if one is unknown."""
+    """Look up both formats. The name "none" gives None. Raise ValueError for an unknown name."""
     reasoning = _find(reasoning_parser, REASONING_FORMATS, "reasoning")
     calls = _find(tool_call_parser, TOOL_FORMATS, "tool")
     if reasoning is not HARMONY and not isinstance(calls, Channels):
@@ -265,7 +266,7 @@ def detect_formats(
 
 @lru_cache(256)
 def markup_of(*names: str | None) -> str:
-    """All the markers of the formats of either kind with these names. Unknown names have none."""
+    """All markers of the named reasoning or tool formats, joined. Unknown names are skipped."""
     markers: list[str] = []
     for name in names:
         for pair in ((name, None), (None, name)):
@@ -295,7 +296,7 @@ def _find(name: str | None, table: Mapping[str, _Format], kind: str) -> _Format 
 
 
 def _with_plugins(table: Mapping[str, _Format], kind: str) -> dict[str, _Format]:
-    """The rows of installed packages, and then the table's. A plugin cannot replace a table row."""
+    """The plugins' rows, followed by the table's. A plugin cannot replace a table row."""
     rows: dict[str, _Format] = {}
     for plugin in entry_points(group=f"unspool.{kind}_formats"):
         with suppress(Exception):  # a broken plugin must fail only the jobs that name it

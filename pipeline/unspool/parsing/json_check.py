@@ -1,4 +1,4 @@
-"""Is this text one JSON value?"""
+"""Checks of whether a text is one JSON value, or the start of one."""
 
 import json
 import re
@@ -11,8 +11,9 @@ def _refuse(constant: str) -> None:
     raise ValueError(constant)
 
 
-# Python's own limits are not JSON's: it takes NaN, and refuses integers of over 4,300 digits.
-# msgspec will not do, because it refuses half a surrogate pair, which JSON allows.
+# By default, Python's decoder accepts NaN, which is not JSON, and refuses integers of over 4,300
+# digits, which are. The two hooks correct that. msgspec cannot be used instead, because it refuses
+# half a surrogate pair, which JSON allows.
 _DECODER = json.JSONDecoder(parse_constant=_refuse, parse_int=float)
 
 
@@ -27,7 +28,7 @@ def is_json(text: str) -> bool:
 
 
 def may_become_json(text: str) -> bool:
-    """Whether this has no fault, except in a last word or string that may be cut short."""
+    """Whether this is valid JSON so far. Its last word or string may be unfinished."""
     try:
         return not text[_DECODER.raw_decode(text)[1] :].strip()
     except json.JSONDecodeError as error:
@@ -39,7 +40,10 @@ def may_become_json(text: str) -> bool:
 
 
 def _is_deep_json(text: str) -> bool:
-    """Check each container on its own, innermost first, with a 0 in place of those inside it."""
+    """`is_json` for text that is nested too deeply for Python's decoder.
+
+    Each container is checked on its own, innermost first, and is then replaced by a 0.
+    """
     containers: list[list[str]] = [[]]
     for piece in _STRING_OR_BRACKET.split(text):
         if piece in ("[", "{"):

@@ -1,7 +1,8 @@
-"""Passing on JSON that a model is still writing.
+"""Copying JSON to a call's arguments while the model is still writing it.
 
-Only strings and brackets are followed here; `Output.end_call` checks the rest, once. Two common
-slips inside strings are mended on the way: raw control characters and unknown escapes.
+This module tracks only strings and brackets, which is enough to find where a value ends.
+`EventWriter.end_call` validates the whole text once, at the end. Two common mistakes inside strings
+are repaired during the copy: raw control characters and unknown escapes are escaped.
 """
 
 import json
@@ -14,16 +15,20 @@ from unspool_schemas import Event, ToolCallArguments
 
 _PLAIN = r'[^"\\\x00-\x1f]*+'
 _STRING = rf'{_PLAIN}(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{{4}}){_PLAIN})*'
-# Between strings, a fault stays with the arguments, unless it may be the start of a marker.
+# Text outside strings. Invalid JSON here is copied to the arguments like the rest. But `<` and a
+# backtick stop the copy, because they may start a marker.
 _BARE = r'[^"\\\[\]{}<`]*'
 _FROM_OUTSIDE = rf'{_BARE}(?:"{_STRING}"{_BARE})*("{_STRING})?'
-# Both run to the next bracket or fault. A group takes part only if that is inside a string.
+# These two start outside and inside a string. Both match up to the next bracket, or the next
+# character that cannot simply be copied. `lastindex` is set only if the match ends in a string.
 _run_from_outside = re.compile(_FROM_OUTSIDE).match
 _run_from_inside = re.compile(rf'{_STRING}(?:"{_FROM_OUTSIDE}|())').match
-_stays_inside = re.compile(rf"({_STRING})(\\?)").fullmatch  # and may end in half an escape
+# Matches text that does not leave the current string. Group 2 is a trailing backslash, if any.
+_stays_inside = re.compile(rf"({_STRING})(\\?)").fullmatch
 _bracket = re.compile(r"[\]{}]|\[(?=[^A-Z])").match  # not the start of `[TOOL_CALLS]`
+# An ending whose meaning depends on the next character: a `[`, or an incomplete escape.
 _undecided = re.compile(r"\[|\\(?:u[0-9a-fA-F]{0,3})?").fullmatch
-# In text without these, only the number of quotes matters.
+# In text without these characters, counting the quotes shows whether it ends inside a string.
 _SPECIAL = frozenset("\\[]{}<`" + "".join(map(chr, range(0x20))))
 _SHORT_ESCAPES = frozenset("\\" + letter for letter in '"\\/bfnrt')
 
@@ -39,9 +44,10 @@ _ESCAPE = Shape([r'["\\/bfnrt]'], ["u", *["[0-9a-fA-F]"] * 4])
 
 
 def copy_value(tape: Tape, sink: Sink) -> Scan[bool]:
-    """Copy a value as arguments, and return whether it is whole.
+    """Copy the next JSON value as a call's arguments, and return whether it is whole.
 
-    `null` and `[]` are nothing, and a string is unwrapped.
+    Nothing is written for `null` or `[]`. A string is taken to hold encoded arguments, so its
+    decoded contents are written.
     """
     found = yield from tape.match(_VALUE)
     if found is None:
@@ -61,7 +67,7 @@ def copy_value(tape: Tape, sink: Sink) -> Scan[bool]:
 
 
 class Container:
-    """An object or array whose first bracket comes next."""
+    """Copies one JSON object or array. Its opening bracket must be next on the tape."""
 
     def __init__(self, tape: Tape, sink: Sink) -> None:
         self._tape = tape
@@ -69,7 +75,7 @@ class Container:
         self._in_string = False
 
     def copy(self) -> Scan[bool]:
-        """Return whether it is whole."""
+        """Copy up to the matching closing bracket, and return whether that bracket was reached."""
         tape, depth = self._tape, 0
         while True:
             text, start = tape.text, tape.position
@@ -136,7 +142,7 @@ class Container:
 
 
 class _Unwrapped(Sink):
-    """Holds the start of a string back, until it is clear that it is not blank or `null`."""
+    """Passes on a string's contents, unless they are blank or `null`. It buffers until it knows."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
@@ -163,7 +169,9 @@ def copy_string(tape: Tape, sink: Sink) -> Scan[bool]:
         if escape is None:
             sink.write("\\")
         elif escape[0][:2] in ("ud", "uD"):
-            sink.write("\\" + escape[0])  # maybe half a pair; it means the same to the inner JSON
+            # This may be half a surrogate pair, which cannot be decoded alone. It stays escaped,
+            # and means the same in the JSON that this string holds.
+            sink.write("\\" + escape[0])
         else:
             sink.write(json.loads(f'"\\{escape[0]}"'))
         if tape.too_far_from_mark:

@@ -64,7 +64,7 @@ def copy_arguments(tape: Tape, output: EventWriter, syntax: Syntax, closer: str)
         text = token[0].strip()
         closer, holds_keys = nesting[-1]
         if text == "," and not comma:
-            at_key, comma = holds_keys, ", "  # written later, since a trailing one is not JSON
+            at_key, comma = holds_keys, ", "  # deferred, since JSON forbids a trailing comma
             continue
         if token.lastgroup == "word":
             if not (written := encode_basestring(text) if at_key else _scalar(text)):
@@ -105,10 +105,10 @@ def _copy_string(tape: Tape, output: EventWriter, syntax: Syntax, quote: str) ->
 
 
 def _unescape(escape: re.Match[str]) -> str:
-    if escape[0].isdigit():  # the codec warns about those above 0o377
+    if escape[0].isdigit():  # `unicode_escape` would warn about octal escapes above 0o377
         return json.dumps(chr(int(escape[0], 8)))[1:-1]
     text = "\\" + escape[0]
-    with suppress(KeyError, ValueError):  # Python keeps no such escape, but text is never lost
+    with suppress(KeyError, ValueError):  # an escape that Python rejects is kept as written
         name = escape["name"]
         text = unicodedata.lookup(name) if name else text.encode().decode("unicode_escape")
     return json.dumps(text)[1:-1]

@@ -17,7 +17,8 @@ from unspool_schemas import (
     ToolCallStart,
 )
 
-MAX_FRAMING = 256  # a longer run of whitespace is text
+# Framing is whitespace beside a marker, and is dropped. A run longer than this is kept as text.
+MAX_FRAMING = 256
 
 
 class Field(Sink):
@@ -29,7 +30,7 @@ class Field(Sink):
         self._held = ""  # trailing whitespace, until it is known what follows
         self._begun = False
         self._leads = ("", "")
-        self.at_marker = False
+        self.at_marker = False  # only whitespace was written since the last marker
 
     def write(self, text: str) -> None:
         text = self._held + text
@@ -78,13 +79,13 @@ class Field(Sink):
 
 
 class EventWriter(Sink):
-    """A reply's two fields and its calls. Text written to it extends the open call's arguments."""
+    """Collects a reply's events. `write` appends to the arguments of the open call."""
 
     def __init__(self, call_id_seed: str | None) -> None:
         self.events: list[Event] = []
         self.reasoning = Field(Reasoning, self.events)
         self.content = Field(Content, self.events)
-        self.index = -1  # of the latest call
+        self.index = -1  # the index of the latest call
         self.arguments: list[str] = []
         self.has_whole_call = False
         self.seed = os.urandom(8).hex() if call_id_seed is None else call_id_seed
@@ -98,7 +99,7 @@ class EventWriter(Sink):
         self.events.append(ToolCallStart(self.index, self._id, name))
 
     def short_id(self) -> str:
-        """Nine letters and digits, for the next call."""
+        """An id of nine letters and digits, for the call that will start next."""
         return b32encode(self._digest(self.index + 1))[:9].decode()
 
     def write(self, text: str) -> None:
@@ -106,7 +107,10 @@ class EventWriter(Sink):
         self.events.append(ToolCallArguments(self.index, text))
 
     def end_call(self, is_checked: bool = False) -> None:
-        """End the open call, unless its arguments are not a JSON object."""
+        """End the open call, unless its arguments are not a JSON object.
+
+        `is_checked` says that the caller has already validated the arguments.
+        """
         if not self.arguments:
             self.write("{}")
         arguments = "".join(self.arguments)
@@ -119,7 +123,7 @@ class EventWriter(Sink):
 
 
 class StringBody(Sink):
-    """Writes raw text into an open JSON string."""
+    """Escapes raw text, and writes it into a JSON string that is open in a call's arguments."""
 
     def __init__(self, output: EventWriter) -> None:
         self._output = output

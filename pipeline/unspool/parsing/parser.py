@@ -1,4 +1,4 @@
-"""Text in, events out."""
+"""The parser's public interface. tape.py explains how it drives the scanners."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -13,19 +13,20 @@ from unspool_schemas import Event, Finished, Usage
 class Parser:
     """Splits one model output into reasoning, content and tool calls, as it arrives.
 
-    The result is the same however the text is cut, and no text makes it raise.
+    The result is the same however the text is split, and no text makes it raise.
 
     Args:
         reasoning_parser: A reasoning format's name. An unknown name is a ValueError.
         tool_call_parser: A tool format's name. It applies only if there are `tools`.
-        tools: The request's tools, in OpenAI's shape. Some formats type values by their schemas.
+        tools: The request's tools, in OpenAI's shape. Some formats need their schemas to give
+            each argument its JSON type.
         chat_template_kwargs: The request's template switches, such as `enable_thinking`.
-        in_reasoning: Whether the prompt ends inside reasoning, where it shows that.
+        in_reasoning: Whether the prompt ends inside reasoning. None if the prompt does not show it.
         call_id_seed: Makes call ids repeatable. Random if unset.
-        closer_is_token: The reasoning closer is one token, which will come through `feed_closer`.
-            The same letters in ordinary text then close nothing.
-        answer_or_calls: Content that does not begin with a call holds none. This keeps a
-            constrained answer whole, whatever markup its strings spell.
+        closer_is_token: Set this if the reasoning closer is a single token that you will pass to
+            `feed_closer`. The same characters in ordinary text then do not end the reasoning.
+        answer_or_calls: Look for calls only if the content begins with one. This keeps a
+            constrained answer intact even if its strings contain call markup.
     """
 
     def __init__(
@@ -59,11 +60,13 @@ class Parser:
         )
         self._scanner = self.reply.scan(reasoning, start)
         self._shortcut: Shortcut = next(self._scanner)
-        if self._output.events:  # a format that begins by writing: the first feed returns that
+        # Some formats write events before any text arrives. Only the slow path of `feed` returns
+        # those, so the first delta must not take a shortcut.
+        if self._output.events:
             self._shortcut = no_shortcut
 
     def feed(self, text: str) -> list[Event]:
-        """Take the next piece of the output, and return the events that it settles."""
+        """Take the next piece of the output, and return the events that are now certain."""
         shortcut = self._shortcut  # CPython is slower to call an attribute as if it were a method
         events = shortcut(text)
         if events is None:
@@ -76,7 +79,7 @@ class Parser:
         return events
 
     def feed_closer(self) -> list[Event]:
-        """Take the reasoning closer's own token, in place of its text."""
+        """Call this in place of `feed` when the model generates the reasoning closer's token."""
         if self.reply.awaits_closer and not self._tape.ended:
             self._tape.token_end = len(self._tape.text) + len(self._closer)
             self._shortcut = no_shortcut

@@ -1,13 +1,20 @@
-"""Patterns that can also say "not yet": the text so far is only the start of a match."""
+"""Patterns for text that is still arriving.
+
+A regular expression only says whether text matches. A scanner must also know whether the text so
+far is the start of a match, so that it can wait for more. `Markers` are literal strings to search
+for, and a `Shape` is markup that is expected at the current position. Each compiles one expression
+for whole matches, and another that also accepts their beginnings.
+"""
 
 import re
 from collections.abc import Sequence
 from functools import cache
 
-SPACE = r"\s*+"  # never given back, so that a long run of it cannot make a pattern backtrack
+SPACE = r"\s*+"  # possessive, so that a long run of whitespace cannot cause backtracking
 NAME = r"(?P<name>[\w.-]+)"
 
-# A shape is a list of atoms: regular expressions for one character, or for one run of a class.
+# Shapes are built from atoms. An atom is a regular expression for one character, or for one run of
+# a character class.
 Atoms = Sequence[str]
 
 _PLACEHOLDERS = {
@@ -32,7 +39,9 @@ class Markers:
         begun = "".join(f"|{_any_prefix(marker)}\\Z" for marker in markers)
         self.find = re.compile(whole).search
         self.find_even_if_cut = re.compile(whole + begun).search
-        # Text with neither of these characters starts no marker. ("" is in every text.)
+        # The markers' first characters, for a quick test: no marker starts in text that has
+        # neither. If there are more than two, both leads are "", which is in every text, so that
+        # the test never lets text through.
         leads = sorted({marker[0] for marker in markers}) or ["\0"]
         self.leads = (leads[0], leads[-1]) if len(leads) <= 2 else ("", "")
 
@@ -41,10 +50,14 @@ markers_for = cache(Markers)
 
 
 class Shape:
-    """A short piece of markup, expected at one place. It must end in a way that shows its end.
+    """A short piece of markup that is expected at the current position, in one of `choices`.
 
-    Every match holds `hint` at least `hints` times; until then, nothing is tried. If `before` is
-    given, one of those texts must follow, and is left unread.
+    The first match is accepted at once, so a shape must not end in something that more text could
+    extend, such as a name. If `before` is given, one of those texts must follow, and is left
+    unread.
+
+    Every match contains `hint` at least `hints` times, so a waiting scanner need not be resumed
+    before that many have arrived. `may_follow` tests whether text is the start of a match.
     """
 
     def __init__(
@@ -68,14 +81,14 @@ def literal(text: str) -> list[str]:
 
 
 def label(name: str) -> str:
-    """An atom that ends a choice, and shows in `lastgroup` that this choice matched."""
+    """An empty atom to put at the end of a choice. `lastgroup` is `name` if that choice matched."""
     return f"(?P<{name}>)"
 
 
 def template(markup: str) -> list[str]:
     """Atoms for markup as a model writes it, such as `<invoke name="{name}">`.
 
-    Whitespace round tags is optional, and quotes may be double, single or absent.
+    Whitespace around tags is optional, and quotes may be double, single or absent.
     """
     atoms = [SPACE]
     for piece in _TEMPLATE_PIECE.findall(markup.strip()):
@@ -90,25 +103,25 @@ def template(markup: str) -> list[str]:
 
 @cache
 def lead(markup: str) -> str:
-    """The fixed start of a template, by which it is found in running text."""
+    """A template's text up to its first space or placeholder. Scanners search text for this."""
     return re.split(r"[ {]", markup.strip())[0]
 
 
 @cache
 def likely_tag(markup: str) -> Shape:
-    """The shape of a template that is all but sure to come next."""
+    """The shape of a template that almost always comes next. It waits for the last character."""
     return Shape(template(markup), hint=markup.strip()[-1])
 
 
 @cache
 def possible_tag(markup: str) -> Shape:
-    """The shape of a template that may well not come next, so it is tried at every character."""
+    """The shape of a template that often does not come next. It is tried on every delta."""
     return Shape(template(markup))
 
 
 @cache
 def next_is(text: str) -> Shape:
-    """Exactly this text, after any whitespace, decided at the earliest character."""
+    """The shape of exactly this text, after any whitespace. It fails at the first mismatch."""
     return Shape([SPACE, *literal(text)])
 
 

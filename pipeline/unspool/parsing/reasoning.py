@@ -1,4 +1,4 @@
-"""How a model sets its reasoning apart."""
+"""Reasoning formats: how a model separates its reasoning from its answer."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from unspool.parsing.row import FormatRow
 
-# open: the output starts inside reasoning. closed: it starts as content, unless the opener comes
-# first. off: nothing is split off.
+# How an output starts. open: inside reasoning. closed: as content, unless it begins with the
+# opener. off: reasoning is switched off, so its markers are ordinary content.
 Start = Literal["open", "closed", "off"]
 Switches = Mapping[str, Any]
 
@@ -17,11 +17,14 @@ class ReasoningFormat(FormatRow):
     opener: str = "<think>"
     closer: str = "</think>"
     start: Start = "open"
-    is_on: Callable[[Switches], bool] = lambda switches: True  # given `chat_template_kwargs`
+    # Whether reasoning is switched on, given the job's `chat_template_kwargs`.
+    is_on: Callable[[Switches], bool] = lambda switches: True
     ended_by_call: bool = False  # the call opener ends reasoning too
-    may_end_in_calls: bool = False  # a block that ends unclosed reasoning is real
-    stays_in_content: bool = False  # reasoning is not split off, only kept clear of calls
-    answer_opener: str = ""  # a wrapper round the content, which is dropped
+    # The model may forget the closer. If it stops right after a block of calls, those calls count.
+    may_end_in_calls: bool = False
+    # Reasoning is reported as content, markers included. It is still not searched for calls.
+    stays_in_content: bool = False
+    answer_opener: str = ""  # opens a wrapper around the content. The wrapper is dropped.
     answer_closer: str = ""
     has_channels: bool = False  # the reply is a series of messages with headers, as in Harmony
 
@@ -37,7 +40,7 @@ class ReasoningFormat(FormatRow):
         return self.start if in_reasoning is None else "closed"
 
     def state_after(self, reply_so_far: str) -> bool | None:
-        """Whether the end of a prompt leaves the model in reasoning. None if it does not show."""
+        """Whether the model is inside reasoning after this text. None if it has neither marker."""
         opened = reply_so_far.rfind(self.opener.rstrip())
         closed = reply_so_far.rfind(self.closer)
         return None if opened == closed == -1 else opened > closed

@@ -1,4 +1,4 @@
-"""The course of a whole reply: reasoning first, then content with calls in it."""
+"""The scanner for a whole reply: reasoning first, then content with calls in it."""
 
 from unspool.parsing.calls_in_reasoning import CallsInReasoning
 from unspool.parsing.families.base import Schemas, ToolFormat
@@ -28,10 +28,11 @@ class Reply:
         self._schemas = schemas
         self._closer_is_token = closer_is_token
         self._answer_or_calls = answer_or_calls
-        self._closer = ""  # of reasoning, for as long as it is still to come
+        self._closer = ""  # the reasoning closer while one is expected, and otherwise ""
         self.is_reasoning = False
         self.has_reasoned = False
-        self.left_when_reasoning_ended: int | None = None  # characters that were still unread
+        # How many characters on the tape were unread when reasoning ended. None until it ends.
+        self.left_when_reasoning_ended: int | None = None
 
     @property
     def awaits_closer(self) -> bool:
@@ -95,7 +96,7 @@ class Reply:
         if marker and marker != closer:
             tape.unread(marker)
             if reasoning.may_end_in_calls:
-                marker = yield from self._scan_drafts(field)
+                marker = yield from self._scan_calls_in_reasoning(field)
         if not marker:
             return
 
@@ -108,29 +109,33 @@ class Reply:
         self._end_reasoning()
 
     def _copy_reasoning(self, markers: Markers, sink: Sink) -> Scan[str]:
-        while self._is_only_spelled(marker := (yield from self._tape.copy_until(markers, sink))):
+        while self._is_false_closer(marker := (yield from self._tape.copy_until(markers, sink))):
             sink.write(marker)
         return marker
 
-    def _is_only_spelled(self, marker: str) -> bool:
-        """Whether the marker just read has the closer's letters, but is not its token."""
+    def _is_false_closer(self, marker: str) -> bool:
+        """Whether the marker just read is the closer's text, but was not the closer's token."""
         tape = self._tape
         return self._closer_is_token and marker == self._closer and tape.position != tape.token_end
 
-    def _scan_drafts(self, field: Field) -> Scan[str]:
-        """Read on in reasoning that holds call markup. If it stops at a block, those are calls."""
-        drafts = CallsInReasoning(field)
-        marker = yield from self._copy_reasoning(markers_for(self._closer), drafts)
+    def _scan_calls_in_reasoning(self, field: Field) -> Scan[str]:
+        """Read the rest of reasoning that contains call markup, and return the closer if it comes.
+
+        If the model stops right after a block of calls, with no closer, those calls are reported.
+        """
+        recorder = CallsInReasoning(field)
+        marker = yield from self._copy_reasoning(markers_for(self._closer), recorder)
         if not marker and self._tape.stopped:
             field.close()
             assert self._calls
-            drafts.report_last_block(self._calls, self._schemas, self._output)
+            recorder.report_last_block(self._calls, self._schemas, self._output)
         return marker
 
     def _scan_content(self, answer_closer: str = "") -> Scan[None]:
         tape, content, calls = self._tape, self._output.content, self._calls
         openers = starts = calls.openers if calls else ()
-        block_closer = ""  # of a block that text has interrupted
+        # Set while text interrupts a block of calls, whose closer is then still to come.
+        block_closer = ""
         while True:
             markers = markers_for(*starts, block_closer, self._closer, answer_closer)
             marker = yield from tape.copy_until(markers, content)
@@ -144,7 +149,7 @@ class Reply:
                     starts, block_closer = openers, ""
             elif marker == block_closer:
                 starts, block_closer, content.at_marker = openers, "", True
-            elif marker == self._closer and not self._is_only_spelled(marker):
+            elif marker == self._closer and not self._is_false_closer(marker):
                 self._closer, content.at_marker = "", True
             elif marker == answer_closer and not (yield from tape.peek(MORE_TEXT)):
                 content.at_marker = True

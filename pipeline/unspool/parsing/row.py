@@ -12,14 +12,14 @@ PromptWith = Callable[..., str]
 class Signature:
     """Evidence that a model writes a format. All of its conditions must hold.
 
-    A signature must not match a format that only looks alike. That model's calls would be read as
-    plain text, with no error.
+    A signature must not match a model whose format is only similar. That model's calls would be
+    read as plain text, with no error.
     """
 
-    model: str = ""  # a pattern for "name model_type", in any case
-    template: str = ""  # a pattern for the chat template's source, which shows past calls
-    prompt: Callable[[PromptWith], bool] | None = None
-    is_weak: bool = False  # it counts only if no format has a matching signature that is not weak
+    model: str = ""  # a regex for the text "<name> <model_type>". Case is ignored.
+    template: str = ""  # a regex for the chat template's source, which has the markup of calls
+    prompt: Callable[[PromptWith], bool] | None = None  # a test of the rendered prompt
+    is_weak: bool = False  # a weak signature is tried only after all the others have failed
 
     def matches(self, model: str, template: str, prompt_with: PromptWith) -> bool:
         return bool(
@@ -32,4 +32,4 @@ class Signature:
 @dataclass(frozen=True, kw_only=True)
 class FormatRow:
     aliases: tuple[str, ...] = ()  # vLLM has more than one name for some formats
-    signatures: tuple[Signature, ...] = ()  # if one matches, a generator needs no flag for it
+    signatures: tuple[Signature, ...] = ()  # if one matches, the format is chosen without a flag

@@ -1,12 +1,14 @@
-"""The input side of a scanner.
+"""The input side of a scanner: the tape from which it reads.
 
-Scanners are generators that read like parsers of a whole text, and yield when the tape runs dry.
-A read never answers until more text could not change the answer, so no result depends on how the
-text was cut.
+A scanner is a Python generator. It is written as if it had the whole text, and it yields whenever
+it needs text that has not arrived. `Parser.feed` then appends the next delta to the tape and
+resumes it. A read returns only once more text could not change its answer, so no result depends on
+how the text was split into deltas.
 
-Waking a generator costs several times as much as passing a plain token on. So what a scanner
-yields is a shortcut: a function that deals with the next delta on its own if nothing in it needs a
-decision, and otherwise returns None.
+Resuming a generator costs several times as much as passing a plain token on. So a scanner yields a
+shortcut, which is a function that `Parser.feed` tries first on each delta. If the delta needs no
+decision from the scanner, the shortcut handles it and returns its events. Otherwise it returns
+None, and the scanner is resumed.
 """
 
 import re
@@ -16,9 +18,11 @@ from typing import TypeAlias, TypeVar
 from unspool.parsing.patterns import Markers, Shape
 from unspool_schemas import Event
 
-MAX_MARKUP = 1024  # characters in one shape, its whitespace included
-MAX_HEAD = 1 << 20  # characters between a call's opener and its name
-_MAX_UNCHECKED = 48  # how much markup is held without its hint, before it is looked at anyway
+MAX_MARKUP = 1024  # the most characters that a `Shape` can match, whitespace included
+MAX_HEAD = 1 << 20  # the most characters between a call's opener and its name
+# Possible markup is normally checked once its `Shape.hint` arrives. After this many characters it
+# is checked anyway, so that plain text is not held back for long.
+_MAX_UNCHECKED = 48
 
 _Answer = TypeVar("_Answer")
 Shortcut: TypeAlias = Callable[[str], list[Event] | None]
@@ -30,7 +34,7 @@ def no_shortcut(text: str) -> None:
 
 
 def settled(scan: Scan[_Answer]) -> _Answer:
-    """The answer of a scanner whose tape has ended, so that it has nothing to wait for."""
+    """Run a scanner to its end and return its answer. Its tape must already have ended."""
     try:
         next(scan)
     except StopIteration as stop:
@@ -40,18 +44,18 @@ def settled(scan: Scan[_Answer]) -> _Answer:
 
 
 class Sink:
-    """Where running text goes."""
+    """A destination for the text that a scanner copies from the tape."""
 
     def write(self, text: str) -> None:
         raise NotImplementedError
 
     def shortcut(self, markers: Markers) -> Shortcut:
-        """A quick way to write deltas, for as long as they hold no start of a marker."""
+        """Return a shortcut that writes deltas here, unless one of `markers` may start in them."""
         return no_shortcut
 
 
 class Notes(Sink):
-    """Keeps text whose use is not known yet."""
+    """A sink that only collects text, for when the scanner does not yet know where it belongs."""
 
     def __init__(self) -> None:
         self.pieces: list[str] = []
@@ -67,11 +71,14 @@ class Tape:
         self.text = ""
         self.position = 0
         self.ended = False  # no more text will come
-        self.stopped = False  # and the model chose to stop, rather than being cut off
-        self.token_end = -1  # where in `text` the reasoning closer's own token last ended
+        self.stopped = False  # it ended because the model chose to stop, and was not cut off
+        # The index in `text` just after the latest reasoning closer that came as its own token.
+        self.token_end = -1
+        # What `_hold_markup` and `_hold_half_marker` are waiting for:
         self._hint, self._hints = "", 1
         self._hold_up_to = 0
         self._prefixes: set[str] = set()
+        # For `rewind`. `_marked` keeps what was read after the mark and then dropped from `text`.
         self._mark: int | None = None
         self._reach = MAX_HEAD
         self._marked: list[str] = []
@@ -108,14 +115,16 @@ class Tape:
             yield self._hold_markup
 
     def peek(self, shape: Shape) -> Scan[re.Match[str] | None]:
+        """Like `match`, but leave the match unread."""
         if found := (yield from self.match(shape)):
             self.position = found.start()
         return found
 
     def copy_until(self, markers: Markers, sink: Sink) -> Scan[str]:
-        """Pass text on up to the next marker, and read and return that.
+        """Write text to `sink` up to the next marker. Then read that marker and return it.
 
-        Return "" at the end of the output, or too far from a mark.
+        Return "" if the output ends first, or if the text runs out while `too_far_from_mark` is
+        true.
         """
         while True:
             text, start = self.text, self.position
@@ -148,12 +157,13 @@ class Tape:
         )
 
     def drop_cut_closer(self, closer: Shape) -> None:
-        """Half a closer that the token limit cut off is still markup."""
+        """Drop the rest if it is the start of a closer that was cut off, as by the token limit."""
         if not self.stopped and self.ends_inside(closer):
             self.take_rest()
 
     @property
     def is_spent(self) -> bool:
+        """Whether the output has ended and all of it has been read."""
         return self.ended and self.position == len(self.text)
 
     def take_rest(self) -> str:
@@ -161,7 +171,11 @@ class Tape:
         return self.text[start:]
 
     def mark(self, reach: int = MAX_HEAD) -> None:
-        """Keep all that is read from here on, since it may have to be read again."""
+        """Remember this position, and keep all that is read after it, so that `rewind` can return.
+
+        Scanners give up once they are over `reach` characters past the mark, which bounds the
+        memory.
+        """
         self._mark, self._reach, self._marked, self._marked_size = self.position, reach, [], 0
 
     def unmark(self) -> None:
@@ -173,11 +187,12 @@ class Tape:
         return mark is not None and self._marked_size + self.position - mark > self._reach
 
     def rewind(self) -> None:
-        """Go back to the mark, if it still stands.
+        """Go back to the mark, if one is set.
 
-        Reading again stays linear. A scanner passes an opener only inside a JSON string, and a
-        scanner that starts there sees strings just where the first saw none, so the next opener
-        stops one of the two.
+        Reading text again does not make parsing quadratic. A scanner reads past a call opener only
+        if that opener is inside a JSON string. A second scanner that starts at this opener sees
+        strings exactly where the first saw none. So the next opener is outside a string for one of
+        the two, and stops it.
         """
         if self._mark is not None:
             if self._marked:
@@ -186,6 +201,7 @@ class Tape:
             self.position, self._mark = self._mark, None
 
     def _hold_markup(self, text: str) -> list[Event] | None:
+        """The shortcut of `match`: collect deltas until the shape is worth trying again."""
         held = self.text + text
         if self._hint in text and held.count(self._hint) >= self._hints:
             return None
@@ -195,6 +211,7 @@ class Tape:
         return []
 
     def _hold_half_marker(self, text: str) -> list[Event] | None:
+        """The shortcut of `copy_until`: collect deltas while they form only a marker's start."""
         if (held := self.text + text) not in self._prefixes:
             return None
         self.text = held

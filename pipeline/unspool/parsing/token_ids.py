@@ -1,4 +1,8 @@
-"""Where reasoning ends, in token ids. The parser itself decides, so the two cannot disagree."""
+"""Finds where reasoning ends in a sequence of token ids.
+
+It runs a real `Parser` on the tokens' text, so that a generator and a parser worker cannot disagree
+about where the answer begins.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -19,10 +23,10 @@ class Tokenizer(Protocol):
 
 
 class ReasoningTokens:
-    """A reasoning format, for one tokenizer and one request.
+    """Finds the end of reasoning in token ids, for one format, tokenizer and request.
 
     Pass `tool_call_parser` if the request has tools, since in some formats a call ends reasoning.
-    The other arguments are `Parser`'s. Ids are always the output's, without the prompt.
+    The other arguments are as for `Parser`. The methods take the output's ids, without the prompt.
     """
 
     def __init__(
@@ -44,7 +48,7 @@ class ReasoningTokens:
             Parser,
             reasoning_parser,
             tool_call_parser,
-            [{}],  # any tool, since only the place of a call matters
+            [{}],  # a dummy tool turns call parsing on; only where a call starts matters
             chat_template_kwargs,
             in_reasoning=in_reasoning,
             call_id_seed="",
@@ -66,7 +70,7 @@ class ReasoningTokens:
 
 
 class ReasoningWatch:
-    """One output's reasoning, token by token. `ReasoningTokens.watch` makes one."""
+    """Tracks one output's reasoning, token by token. `ReasoningTokens.watch` makes one."""
 
     def __init__(self, tokens: ReasoningTokens, parser: Parser) -> None:
         self._tokens = tokens
@@ -88,7 +92,7 @@ class ReasoningWatch:
 
     @property
     def answer_length(self) -> int:
-        """When reasoning ended, how many characters of what follows it had already come."""
+        """How many characters of the answer had already arrived when reasoning was seen to end."""
         return self._reply.left_when_reasoning_ended or 0
 
     @property
@@ -99,7 +103,7 @@ class ReasoningWatch:
         return len(self._texts) if self._reply.has_reasoned else 0
 
     def step(self, token_id: int, text: str | None = None) -> bool:
-        """Take the next token, and its text if at hand. Return whether reasoning is over."""
+        """Take the next token, and its text if known. Return whether reasoning is over."""
         if self._content_starts_at is not None:
             return True
         if text is None:
@@ -113,7 +117,7 @@ class ReasoningWatch:
         return self._check()
 
     def skim(self, texts: Sequence[str]) -> bool:
-        """`step` for many tokens at the cost of one. The closer's own must not be among them."""
+        """Like `step`, but for many tokens in one parser call. None may be the closer's token."""
         if self._content_starts_at is not None:
             return True
         self._texts += texts
@@ -132,12 +136,14 @@ class ReasoningWatch:
         return text
 
     def _check(self) -> bool:
+        """Return whether reasoning has ended. If so, record at which token the content starts."""
         left = self._reply.left_when_reasoning_ended
         if left is None:
             return False
         count = len(self._texts) if self._reply.has_reasoned else 0
-        # Give back the tokens that hold what was left, except one that only adds whitespace.
-        # A token without text begins the character that the next one completes.
+        # The last `left` characters come after the reasoning, so their tokens count as content. A
+        # token that ends the reasoning and adds only whitespace still counts as reasoning. A token
+        # with no text is the start of a character, and goes with the token that completes it.
         while count and (left > 0 or not self._texts[count - 1]):
             text = self._texts[count - 1]
             if left < len(text) and text[-left:].isspace():

@@ -1,4 +1,9 @@
-"""Values that a model writes as raw text, typed by the tool's JSON schema."""
+"""Converts values that a model writes as raw text to JSON, using the tool's schema.
+
+The text `3` may be a number or a string, and only the schema says which. `TypedValue` holds a
+value's text back until its type is clear, and streams it from then on. Text that fits none of the
+allowed types becomes a string.
+"""
 
 import re
 from collections.abc import Iterator
@@ -13,9 +18,10 @@ from unspool.parsing.tape import Shortcut, no_shortcut
 from unspool_schemas import Event, ToolCallArguments
 
 STRING = frozenset({"string"})
+# "quoted" is not a JSON Schema type. It means a string that is already written as JSON.
 ANY_JSON = frozenset({"null", "boolean", "number", "object", "array", "quoted"})
 
-_MAX_UNDECIDED = 1024  # characters held back while a value's type is open
+_MAX_UNDECIDED = 1024  # the most characters held back while a value's type is unknown
 _LINKS = frozenset({"anyOf", "oneOf", "allOf", "$ref"})
 _ONE_TYPE = {name: frozenset({name}) for name in ANY_JSON - {"quoted"} | {"string", "integer"}}
 _BRACKETS = {"{": "object", "[": "array", '"': "quoted"}
@@ -32,7 +38,7 @@ _number = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?").fullma
 
 def allowed_types(parameters: Any, key: str) -> frozenset[str]:
     """The JSON types that a tool's `parameters` allow for `key`. Never raises."""
-    try:  # the usual case: one type, and nothing to follow
+    try:  # the usual case: a single type, with no `$ref` or combination of schemas
         schema = parameters["properties"][key]
         if _LINKS.isdisjoint(schema) and _LINKS.isdisjoint(parameters):
             return _ONE_TYPE[schema["type"]]
@@ -48,7 +54,7 @@ def allowed_types(parameters: Any, key: str) -> frozenset[str]:
 
 
 def _alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
-    """A schema, and all that it combines or refers to, each once."""
+    """Yield a schema and every schema that it combines or refers to, each once."""
     seen, waiting = set(), [schema]
     while waiting:
         schema = waiting.pop()
@@ -73,14 +79,14 @@ def resolve_reference(reference: str, target: Any) -> Any:
 
 
 class TypedValue(StringBody):
-    """Writes one value as JSON, from the moment that its type is clear."""
+    """Writes one value as JSON. Its text is held back until its type is clear."""
 
     def __init__(self, output: EventWriter, types: frozenset[str], skips_newline: bool) -> None:
         self._output = output
         self._types = types
         self._skips_newline = skips_newline
         self._held = ""
-        self._json: list[str] | None = None  # once it is clearly an object or an array
+        self._json: list[str] | None = None  # the text so far, once it is known to be JSON
         self._is_string = types == STRING
         if self._is_string:
             output.write('"')
@@ -131,7 +137,7 @@ class TypedValue(StringBody):
         return True
 
     def abandon(self) -> None:
-        """The output ended inside this value."""
+        """Write any held text as an unclosed string, because the output ended inside this value."""
         if self._held:
             self._output.write(encode_basestring(self._held)[:-1])
 
@@ -139,7 +145,7 @@ class TypedValue(StringBody):
         held = self._held
         is_long, start = len(held) > _MAX_UNDECIDED, held[:_MAX_UNDECIDED].lstrip()
         if _BRACKETS.get(start[:1]) in self._types:
-            may_be_string = "string" in self._types  # as `[draft] Hello` is
+            may_be_string = "string" in self._types  # `[note] Hi` only starts like an array
             if may_be_string and not is_long:
                 return
             if not may_be_string or may_become_json(start):

@@ -1,4 +1,10 @@
-"""One job's output as it grows: tokens in, token records out. No I/O."""
+"""Turns one job's token ids into token records. It does no I/O.
+
+The decoder detokenizes, tracks where reasoning ends, and applies stop tokens, stop strings and
+`max_tokens`. Most tokens cannot end the job. Those are only collected, and are decoded together
+when the publisher calls `take_records`. Any other token is decoded at once, as is every token of a
+job with stop strings.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,12 +19,16 @@ from unspool_workers.models.base import Model
 
 @lru_cache(64)
 def _shared_set(*token_ids: int) -> frozenset[int]:
-    """Every token is looked up in it, and one set for all jobs stays in the CPU's cache."""
+    """A set that jobs share. Every token is looked up in it, and one copy stays in CPU cache."""
     return frozenset(token_ids)
 
 
 class OutputDecoder:
-    """Continuing a job is the ordinary path: its `published` deltas are decoded once more."""
+    """Decodes one job's output, and holds what is not yet published.
+
+    After a takeover, pass the deltas that are already `published`. They are decoded again by the
+    same code, which restores the state that the previous generator had.
+    """
 
     def __init__(self, plan: Plan, model: Model, published: Sequence[Delta] = ()) -> None:
         params = self._params = plan.params
@@ -48,7 +58,7 @@ class OutputDecoder:
         self._cached_tokens = 0
         self._stop_ids = _shared_set(*params.stop_token_ids)
         self._max_tokens: int = params.max_tokens
-        self._room: int = self._max_tokens  # how many more tokens may be decoded
+        self._tokens_left: int = self._max_tokens  # how many more tokens may be decoded
         # What is not published yet:
         self._undecoded: list[int] = []
         self._ids: list[int] = []
@@ -58,7 +68,7 @@ class OutputDecoder:
 
         for delta in published:
             self._add(delta.ids)
-            self._forget(len(delta.text))
+            self._drop_published(len(delta.text))
 
     @property
     def token_count(self) -> int:
@@ -66,12 +76,14 @@ class OutputDecoder:
 
     @property
     def _decoded(self) -> int:
-        return self._max_tokens - self._room
+        return self._max_tokens - self._tokens_left
 
     def defer(self, output: Output) -> bool:
-        """Take tokens that cannot end the job, if others already wait for a flush.
+        """The fast path of `accept`. Return whether it took the output.
 
-        This is all that most tokens cost until that flush, so it touches as little as it can.
+        It takes only tokens that cannot end the job, and only if earlier tokens are still
+        undecoded, which means that a flush is already scheduled. Most tokens take this path, so it
+        does as little as it can.
         """
         if self._undecoded and self._is_routine(output):
             self._undecoded += output.token_ids
@@ -79,7 +91,7 @@ class OutputDecoder:
         return False
 
     def accept(self, output: Output) -> None:
-        if self.closing:  # an engine may run past the end
+        if self.closing:  # an engine may send more tokens after the job has ended
             return
         self._cached_tokens = output.cached_tokens or self._cached_tokens
         if self._is_routine(output) and not self._stop_strings:
@@ -97,7 +109,7 @@ class OutputDecoder:
                 self._finish(output.finish_reason)
 
     def take_records(self) -> list[TokenRecord]:
-        """All that can be published now. Text that may begin a stop string waits."""
+        """Return the records to publish now. Text that may begin a stop string is held back."""
         self._decode()
         end, closer_at = len(self._text), self._closer_at
         if self._stop_strings and not self.closing:
@@ -109,22 +121,23 @@ class OutputDecoder:
         if self._ids or end:
             text, reasoning_tokens = self._text[:end], self._watch.reasoning_tokens
             records.append(Delta(self._ids, text, reasoning_tokens, closer_at, self._details))
-            self._forget(end)
+            self._drop_published(end)
         if self.closing:
             records.append(self.closing)
         return records
 
     def _is_routine(self, output: Output) -> bool:
+        """Whether the output has only tokens, none of which is a stop token or the last allowed."""
         token_ids = output.token_ids
         return (
             not (output.finish_reason or output.failure or output.details or output.is_stalled)
-            and len(self._undecoded) + len(token_ids) < self._room
+            and len(self._undecoded) + len(token_ids) < self._tokens_left
             and self._stop_ids.isdisjoint(token_ids)
             and output.cached_tokens in (0, self._cached_tokens)
         )
 
     def _decode(self) -> None:
-        """None of these tokens can end the job, so they need not be looked at one by one."""
+        """Decode the collected tokens. None can end the job, so they are usually done in bulk."""
         token_ids, self._undecoded = self._undecoded, []
         has_closer = self._is_watching and self._reasoning.closer_id in token_ids
         if has_closer or not self._hidden_ids.isdisjoint(token_ids):
@@ -132,14 +145,15 @@ class OutputDecoder:
             return
         texts = list(map(self._detokenizer.step, token_ids))
         self._ids += token_ids
-        self._room -= len(token_ids)
+        self._tokens_left -= len(token_ids)
         self._text += "".join(texts)
         self._is_watching = self._is_watching and not self._watch.skim(texts)
 
     def _add(self, token_ids: list[int]) -> None:
+        """Decode tokens one at a time, and stop at the first that ends the job."""
         for token_id in token_ids:
             self._ids.append(token_id)
-            self._room -= 1
+            self._tokens_left -= 1
             if token_id in self._stop_ids:
                 return self._finish("stop")
             text = "" if token_id in self._hidden_ids else self._detokenizer.step(token_id)
@@ -149,12 +163,14 @@ class OutputDecoder:
             if self._stop_strings and self._cut_at_stop_string():
                 self.closing = Closing("finished", "stop", cached_tokens=self._cached_tokens)
                 return None
-            if self._room <= 0:
+            if self._tokens_left <= 0:
                 return self._finish("length")
         return None
 
     def _follow_reasoning(self, token_id: int, text: str) -> None:
-        if token_id == self._reasoning.closer_id:  # the parser judges it, just as the watch does
+        # Only record where the token is. The parser worker decides whether it ends the reasoning,
+        # in the same way as `_watch`.
+        if token_id == self._reasoning.closer_id:
             self._closer_at = len(self._text) - len(self._reasoning.closer)
         self._is_watching = not self._watch.step(token_id, text)
 
@@ -166,13 +182,15 @@ class OutputDecoder:
         return True
 
     def _finish(self, reason: str) -> None:
-        rest = self._detokenizer.flush()  # whole characters can wait behind an unfinished one
+        # The detokenizer may be holding complete characters along with an unfinished one, and they
+        # may complete a stop string.
+        rest = self._detokenizer.flush()
         self._text += rest
         if rest and self._cut_at_stop_string():
             reason = "stop"
         self.closing = Closing("finished", reason, cached_tokens=self._cached_tokens)
 
-    def _forget(self, characters: int) -> None:
+    def _drop_published(self, characters: int) -> None:
         self._ids, self._text, self._details = [], self._text[characters:], ()
         if self._stop_strings:
             self._stop_strings.forget(characters)
@@ -183,6 +201,7 @@ class OutputDecoder:
 
 
 def _hidden_ids(model: Model, plan: Plan) -> frozenset[int]:
+    """The control tokens that are left out of the output's text."""
     if plan.shown_control_ids is None:
         return frozenset()
     return _shared_set(*sorted(model.control_tokens.keys() - set(plan.shown_control_ids)))

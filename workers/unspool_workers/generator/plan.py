@@ -19,7 +19,7 @@ from unspool_workers.runtime.errors import JobFailure
 
 
 class Plan(msgspec.Struct, frozen=True):
-    fingerprint: str  # the model's. Only a model with the same one can continue the job.
+    fingerprint: str  # only a model with this fingerprint can continue the job
     prompt: Prompt
     stop_strings: list[str]
     params: SamplingParams
@@ -38,7 +38,7 @@ class _StoredPlan(msgspec.Struct):
 
 
 def make_plan(job: Job, model: Model) -> Plan:
-    """Raises `JobFailure` if this model cannot run the job."""
+    """Render the prompt and resolve the settings. Raises `JobFailure` if the job cannot run."""
     prompt = _prompt_for(job, model)
     params = _params_for(job, model, prompt)
     return Plan(model.fingerprint, prompt, job.stop_strings, params, _shown_ids(job, model))
@@ -53,7 +53,7 @@ def encode_plan(plan: Plan) -> bytes:
 
 
 def decode_plan(data: bytes, job: Job, model: Model, tokens_so_far: int) -> Plan:
-    """The plan of a job that another generator began. Raises `JobFailure` if it does not fit."""
+    """Read the plan of a begun job. Raises `JobFailure` if this model cannot continue it."""
     stored = msgspec.json.decode(data, type=_StoredPlan)
     is_same_model = stored.fingerprint == model.fingerprint
     is_prompt_left_out = isinstance(stored.prompt_ids, bytes)
@@ -85,7 +85,7 @@ def _prompt_for(job: Job, model: Model) -> Prompt:
 
 
 def _params_for(job: Job, model: Model, prompt: Prompt) -> SamplingParams:
-    """Each setting is the job's, or else the model's default, or else the setting's own."""
+    """Take each setting from the job, or else the model's defaults, or else `Setting.default`."""
     if any(token_id >= model.vocab_size for token_id in job.logit_bias or ()):
         raise JobFailure(
             "invalid_request", f"`logit_bias` takes token ids below {model.vocab_size:,}."
@@ -167,7 +167,11 @@ def _reply_format(
 
 
 def _state_after_prompt(job: Job, prompt: str, reasoning: ReasoningFormat) -> bool | None:
-    """Only the reply's own beginning counts: earlier turns may mention the markers."""
+    """Whether the prompt ends inside reasoning, or None if it does not show.
+
+    Only the prefill and the text just before it are examined, because earlier turns may mention the
+    markers.
+    """
     prefill = text_of(job.messages[-1]).strip() if job.continue_final_message else ""
     if (state := reasoning.state_after(prefill)) is not None:
         return state

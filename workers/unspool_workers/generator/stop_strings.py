@@ -1,4 +1,4 @@
-"""Finding a job's stop strings in its answer. Its reasoning may hold them freely."""
+"""Finds a job's stop strings in its answer. A stop string in the reasoning is ignored."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,9 +8,11 @@ from unspool.parsing.token_ids import ReasoningWatch
 
 
 class StopStrings:
-    """`text` is always the job's unpublished text, which grows at its end and is cut at its start.
+    """Searches one job's text as it grows.
 
-    `answer_opener` is the wrapper that some formats put between the reasoning and the answer.
+    The methods' `text` is always the job's unpublished text. New text is appended to it, and
+    published text is removed from its start, which the caller must report with `forget`.
+    `answer_opener` is the tag that some formats put between the reasoning and the answer.
     """
 
     def __init__(
@@ -26,12 +28,14 @@ class StopStrings:
         self._watch = watch
         self._answer_opener = answer_opener
         self._has_reasoning_ended = watch.has_ended
-        self._is_in_framing = False  # which the parser drops, so it is no part of the answer
-        self._answer_at = 0  # in `text`, once reasoning has ended
+        # Framing is the whitespace and `answer_opener` after the reasoning. The parser drops it, so
+        # a stop string must not match in it.
+        self._is_in_framing = False
+        self._answer_at = 0  # where the answer starts in `text`, once reasoning has ended
         self._searched_to = 0
 
     def find(self, text: str) -> int | None:
-        """Where the first stop string begins, among those that end in what is new."""
+        """Search the text added since the last call. Return where the first stop string begins."""
         if not self._has_answer_begun(text):
             return None
         start, self._searched_to = max(self._searched_to, self._answer_at), len(text)
@@ -46,7 +50,7 @@ class StopStrings:
         return None
 
     def safe_length(self, text: str) -> int:
-        """How much of the text can be published, since no stop string can begin in it."""
+        """How many characters can be published, because no stop string can begin in them."""
         if not self._has_reasoning_ended:  # the text may yet turn out to be the answer's start
             return len(text) if self._watch.is_reasoning else 0
         if self._is_in_framing:
@@ -59,6 +63,7 @@ class StopStrings:
         return len(text)
 
     def forget(self, characters: int) -> None:
+        """Adjust positions after this many characters were removed from the start of `text`."""
         self._answer_at = max(self._answer_at - characters, 0)
         self._searched_to = max(self._searched_to - characters, 0)
 

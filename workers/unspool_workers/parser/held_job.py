@@ -1,4 +1,9 @@
-"""One job in one parser worker. All of it is a cache: the next holder rebuilds it by replay."""
+"""One job's state in a parser worker.
+
+All of it can be rebuilt. After a takeover, the new parser reads the job's token records from the
+start. It checks that they give the events that are already published, and writes only the entries
+that come after those.
+"""
 
 from collections import deque
 
@@ -14,9 +19,10 @@ from unspool_workers.runtime.logs import job_log
 
 
 class HeldJob:
-    """Writes exactly one events entry for each token record, so that their positions agree.
+    """Parses one job's token records, and puts the events in the outbox.
 
-    `published` is what earlier holders wrote, or None if that is damaged.
+    It writes exactly one entry of events for each record, so that positions in the two streams
+    agree. `published` is the entries that earlier parsers wrote, or None if they are damaged.
     """
 
     def __init__(
@@ -68,12 +74,15 @@ class HeldJob:
             self._events += events
 
     def _fail(self, message: str, code: FailureCode) -> None:
-        """This must not raise, or the job would go on to kill every parser."""
+        """End the job with a `Failed` event.
+
+        This must not raise. If it did, the job would crash every parser that took it over.
+        """
         job_log(self.claim.job_id).info("Failed: %s.", code)
         failed = Failed(message.encode(errors="replace").decode(), code)
         try:
             self._end([failed])
-        except Exception:  # the published events do not add up to a result
+        except Exception:  # no result can be built from the earlier events, so leave them out
             self._events = []
             self._end([failed])
 

@@ -1,4 +1,7 @@
-"""One job's token records, turned into its events. The same records give the same events."""
+"""Turns one job's token records into its events.
+
+The same records must always give the same events, because a takeover replays them.
+"""
 
 from typing import Any
 
@@ -23,7 +26,7 @@ from unspool_schemas.tokens import Closing, Delta, Opening, TokenRecord
 
 
 class JobFacts(msgspec.Struct):
-    """The fields of a job that parsing needs. Others are skipped, known or not."""
+    """The fields of a job that parsing needs. All others are ignored, even unknown ones."""
 
     model: str = ""
     tools: list[dict[str, Any]] | None = None
@@ -35,7 +38,7 @@ class JobFacts(msgspec.Struct):
 def facts_in(body: bytes) -> JobFacts:
     try:
         return msgspec.json.decode(body, type=JobFacts)
-    except (ValueError, RecursionError):  # the generator fails such a job, with the cause
+    except (ValueError, RecursionError):  # the generator will fail this job and report why
         return JobFacts()
 
 

@@ -1,4 +1,9 @@
-"""The parser worker's loop: claim, read, parse, write. It also does the housekeeping."""
+"""The parser worker, which runs one loop for each shard.
+
+The loop claims jobs, reads their new token records, parses them and writes the events. On every
+tick it also renews its leases and does the shard's housekeeping, which ends overdue jobs and
+removes expired entries.
+"""
 
 import asyncio
 from collections import Counter
@@ -16,7 +21,7 @@ from unspool_workers.runtime.worker import DEFAULT_LEASE, Worker
 
 DEFAULT_MAX_JOBS = 4096
 _CLAIM_SIZE = 64
-_UNKNOWN_FORMAT_DELAY = 5.0
+_UNKNOWN_FORMAT_DELAY = 5.0  # seconds before a job that needs a newer parser is queued again
 
 
 class ParserWorker(Worker):
@@ -52,7 +57,8 @@ class ParserWorker(Worker):
         jobs, schedule, tick_at = self._jobs[queue], queue.schedule, 0.0
         while not self.is_stopping:
             try:
-                # Leases are renewed in this very loop, so a parser that hangs loses them.
+                # Leases are renewed here and not in a separate task, so that if this loop hangs,
+                # another parser can take its jobs.
                 if monotonic() >= tick_at:
                     tick_at = monotonic() + self.tick
                     self._drop(queue, await queue.renew(self._claims(queue), self.lease))
@@ -68,19 +74,21 @@ class ParserWorker(Worker):
             except Unavailable:
                 jobs.clear()
                 await asyncio.sleep(self.tick)
-        with suppress(Unavailable):  # then their leases run out
+        with suppress(Unavailable):  # without Redis, the jobs are freed when their leases expire
             await queue.release(self._claims(queue))
             await queue.stop_claiming()
 
     async def _claim(self, queue: ShardQueue) -> None:
         queue.reader.was_woken = False
-        queue.schedule.due_at = monotonic() + self.tick  # expired leases ring no bell
+        # Claim again after a tick at the latest, because nothing is written to the wake-up stream
+        # when a lease expires.
+        queue.schedule.due_at = monotonic() + self.tick
         held = self._held()
         free = min(self._max_jobs - held, _CLAIM_SIZE)
         suspect = self._held_suspect()
         if free <= 0 or (suspect and suspect.is_on_last_try):
             return
-        # One suspect at a time over all shards, so that a death points at one job.
+        # Hold only one suspect across all shards, so that a crash can be blamed on one job.
         takes_suspect = not self._is_claiming_a_suspect and not suspect
         self._is_claiming_a_suspect |= takes_suspect
         try:
@@ -88,7 +96,7 @@ class ParserWorker(Worker):
                 free, takes_suspect=takes_suspect, load=(held, self._max_jobs)
             )
         except Unavailable:
-            claims = []  # the jobs in hand are worth keeping through a short outage
+            claims = []  # do not raise: `_serve` would drop its jobs, even in a short outage
         else:
             for claim in claims:
                 self._suspect = (queue, claim) if claim.is_suspect else self._suspect
@@ -114,7 +122,8 @@ class ParserWorker(Worker):
         job = HeldJob(self._outboxes[queue], claim, facts, published)
         key = queue.shard.tokens_key(claim.job_id)
         if job.is_over:
-            self._jobs[queue].pop(key, None)  # an earlier stay, which the claim has fenced off
+            # This worker may still hold the job under an older claim, whose fence is now invalid.
+            self._jobs[queue].pop(key, None)
         else:
             self._jobs[queue][key] = job
 

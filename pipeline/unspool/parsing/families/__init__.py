@@ -1,1 +1,1 @@
-"""One scanner for each syntax in which models write calls. A format is an instance of one."""
+"""One class, with its scanner, for each syntax of calls. A tool format is an instance of one."""

@@ -16,16 +16,17 @@ Schemas = Mapping[str, Any]  # each tool's `parameters`, by its name
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat(FormatRow):
-    """A block of calls stands between `opener` and `closer`, anywhere in the content."""
+    """The base of all families. A block of calls runs from `opener` to `closer` in the content."""
 
     opener: str = ""
     closer: str = ""
-    fixed_markup: ClassVar[tuple[str, ...]] = ()  # what a family's scanner reads beside its fields
-    reasoning_format: ClassVar[str | None] = None  # the only one that the family works with, if any
+    fixed_markup: ClassVar[tuple[str, ...]] = ()  # the family's markers that are not in a field
+    # Set if the family works with only one reasoning format: that format's name.
+    reasoning_format: ClassVar[str | None] = None
 
     @property
     def markup(self) -> list[str]:
-        """The texts that the format is written with. Control tokens in them must reach a parser."""
+        """All of the format's markup. Control tokens in it must not be hidden from the parser."""
         values = [getattr(self, field.name) for field in fields(self)]
         return [text for text in values if isinstance(text, str)] + [*self.fixed_markup]
 
@@ -35,13 +36,13 @@ class ToolFormat(FormatRow):
 
     @property
     def call_lead(self) -> str:
-        """How a further call begins, in a block that text has interrupted."""
+        """The text that begins a call. It finds the next call after text interrupts a block."""
         return ""
 
     def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
         """Read what has a meaning only at the very start of the content.
 
-        `after_reasoning` says that a reasoning format has already taken its part.
+        `after_reasoning` is true if a reasoning format has already read any reasoning.
         """
         yield from ()
 
@@ -50,7 +51,7 @@ class ToolFormat(FormatRow):
     ) -> Scan[bool | None]:
         """Read on after an opener or a `call_lead`, and return whether the block was closed.
 
-        Return None if the marker was only text.
+        If no call follows, write the marker as content and return None.
         """
         earlier, is_part_of_call = output.index, marker != self.opener
         if is_part_of_call:
@@ -66,7 +67,8 @@ class ToolFormat(FormatRow):
     def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         """Read the calls after an opener, and return whether the block was closed.
 
-        What is left unread is content. If no call starts, nothing may be read.
+        Whatever is left unread becomes content. If no call starts, the tape must be left where it
+        was, so that no text is lost.
         """
         raise NotImplementedError
 
@@ -79,7 +81,7 @@ class ToolFormat(FormatRow):
 
 @cache
 def through_name(markup: str) -> Shape:
-    """The start of a call's head, up to the character or tag that ends the name."""
+    """The shape of a call's template, from its start to the character or tag after the name."""
     before, placeholder, after = re.split(r"(\{name\}|\{id\})", markup, maxsplit=1)
     atoms = template(before + placeholder)
     if after.startswith('"'):

@@ -1,4 +1,9 @@
-"""Harmony, in which reasoning, content and calls are all messages with a header."""
+"""Harmony, the format of gpt-oss, in which reasoning, content and calls are all messages.
+
+A message is a header that ends in `<|message|>`, then a body, then an end token. The header says
+where the body goes: `to=functions.NAME` makes it a call's arguments, the `analysis` channel makes
+it reasoning, and anything else makes it content.
+"""
 
 import re
 from collections.abc import Callable
@@ -27,7 +32,8 @@ _HEADER = Shape(
 _recipient = re.compile(r"to=functions\.([\w.-]+)(?=[\s<])").search
 _is_analysis = re.compile(r"<\|channel\|>\s*analysis").search
 
-# A header that the output ends in is dropped only if it holds nothing but these.
+# If the output ends inside a header, the fragment is dropped only if it consists of these words.
+# Any other fragment is kept as text.
 _USUAL_WORDS = Markers(
     *(_START, "<|channel|>", "<|constrain|>", "<|message|>", "to="),
     *("assistant", "analysis", "commentary", "final", "json", "code"),
@@ -73,7 +79,7 @@ def scan_messages(
             if (called := _recipient(tape.take_rest())) and has_tools:
                 output.start_call(called[1])
             return
-        elif at_start:  # it was only text, in the body that it seemed to end
+        elif at_start:  # no header follows the `<|start|>`, so it is text in the current body
             tape.position += len(_START)
             body.write(_START)
         else:
@@ -83,7 +89,7 @@ def scan_messages(
 
 
 def _scan_body(tape: Tape, body: Sink) -> Scan[bool]:
-    """Return whether it stopped before a `<|start|>`, for want of an end."""
+    """Copy a message's body. Return whether it ran into a `<|start|>` before any end token."""
     at_start = (yield from tape.copy_until(_BODY_ENDS, body)) == _START
     if at_start:
         tape.unread(_START)
@@ -97,7 +103,7 @@ def _is_usual(cut_header: str) -> bool:
 
 
 class _Body(Sink):
-    """Joins the messages that go to one field with a newline."""
+    """Writes message bodies to one field, with a newline between two messages."""
 
     def __init__(self, field: Field) -> None:
         self._field = field

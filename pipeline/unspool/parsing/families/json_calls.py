@@ -10,7 +10,7 @@ from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import NAME, SPACE, Shape, label, literal, markers_for, next_is
 from unspool.parsing.tape import Notes, Scan, Tape
 
-MAX_WAIT_FOR_ID = 256  # characters after the name
+MAX_WAIT_FOR_ID = 256  # how many characters after a call's name are searched for its id
 
 _TEXT = r'(?P<text>[^"\\]*(?:\\(?:.|\Z)[^"\\]*)*)'
 _STRING = Shape([SPACE, '"', _TEXT, '"'], hint='"', hints=2)
@@ -25,14 +25,17 @@ def _member(key: str) -> list[str]:
     return [SPACE, *literal(f'"{key}"'), SPACE, ":", SPACE]
 
 
-# The usual order of keys, which takes fewer steps to read than the general way.
+# A fast path for the usual order of keys: `name` first, then `arguments`.
 _NAME_FIRST = Shape([SPACE, r"\{", *_member("name"), '"', NAME, '"'], hint='"', hints=4)
 _ARGUMENTS_NEXT = Shape([",", *_member("arguments")], before=["{"], hint="{")
 _ANY_ARGUMENTS_KEY = Shape([",", *_member("arguments")], [",", *_member("parameters")])
 
 
 def mistral_id(written: str | None, output: EventWriter) -> str:
-    """Mistral's templates refuse a history whose ids are not nine letters or digits."""
+    """The id that the model wrote, if it is nine letters or digits, or else a new one.
+
+    Mistral's templates refuse a history that has ids of any other form.
+    """
     return written if written and re.fullmatch("[A-Za-z0-9]{9}", written) else output.short_id()
 
 
@@ -41,7 +44,7 @@ def scan_call_object(
 ) -> Scan[bool]:
     """Read one call, whose arguments are under one of `keys`, and return whether it is whole.
 
-    The caller marks the tape. If no name turns up, it is rewound to that mark.
+    The caller must mark the tape first. If no name is found, the tape is rewound to that mark.
     """
     usual = yield from tape.match(_NAME_FIRST)
     name, call_id, early = (
@@ -83,7 +86,7 @@ def scan_call_object(
 
 
 def _scan_to_name(tape: Tape, keys: tuple[str, ...]) -> Scan[tuple[str, str | None, Notes | None]]:
-    """Return the name, or "" if there is none, and any id and arguments that came before it."""
+    """Read up to the name. Return it ("" if none), and any id and arguments that preceded it."""
     call_id, early, shape = None, None, _FIRST_KEY
     while (key := (yield from _scan_key(tape, shape))) is not None and not tape.too_far_from_mark:
         shape, notes = _NEXT_KEY, Notes()
@@ -102,7 +105,11 @@ def _scan_to_name(tape: Tape, keys: tuple[str, ...]) -> Scan[tuple[str, str | No
 
 
 def _peek_at_id(tape: Tape) -> Scan[str | None]:
-    """Mistral writes the id last, but a call starts with it. So a short call is waited for."""
+    """Look ahead for the call's id, without consuming any text.
+
+    Mistral writes the id last, but `ToolCallStart` needs it. So the start of the call is delayed,
+    by at most MAX_WAIT_FOR_ID characters.
+    """
     call_id = None
     tape.mark(reach=MAX_WAIT_FOR_ID)
     while call_id is None and (key := (yield from _scan_key(tape, _NEXT_KEY))) is not None:
@@ -131,7 +138,12 @@ def _scan_key(tape: Tape, start: Shape) -> Scan[str | None]:
 
 
 def _give_back_member(tape: Tape, output: EventWriter) -> None:
-    """A broken member is content. One that the output ends in stays with its unfinished call."""
+    """Deal with a member of the call object that could not be read.
+
+    A broken member is left unread, and so becomes content. If the output ended inside the member,
+    its text goes to the unfinished call's arguments, except that a partial `arguments` or
+    `parameters` key is dropped.
+    """
     is_cut = tape.is_spent and not tape.too_far_from_mark
     tape.rewind()
     if tape.ends_inside(_ANY_ARGUMENTS_KEY):
@@ -177,7 +189,7 @@ class JsonObject(ToolFormat):
 class JsonArray(ToolFormat):
     """An array of call objects in each block."""
 
-    reply_prefix: str = ""  # what the model is told to put before a plain reply
+    reply_prefix: str = ""  # the model is told to put this before a plain reply. It is dropped.
 
     def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
         if not self.reply_prefix:
@@ -210,7 +222,7 @@ _BARE_CALL = Shape(
 
 @dataclass(frozen=True, kw_only=True)
 class JsonSequence(ToolFormat):
-    """Call objects parted by `;`. At the start of the content they need no opener."""
+    """Call objects separated by `;`. At the start of the content they need no opener."""
 
     def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
         if (yield from tape.peek(_BARE_CALL)):

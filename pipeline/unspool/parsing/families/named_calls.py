@@ -41,9 +41,10 @@ def scan_json_arguments(tape: Tape, output: EventWriter, *ends: str) -> Scan[boo
 
 @dataclass(frozen=True, kw_only=True)
 class NamedJson(ToolFormat):
-    """A section of calls, each `call`, then JSON, then `call_end`.
+    """A block in which each call is written as `call`, then its JSON arguments, then `call_end`.
 
-    `call` holds `{name}`, or `{id}` for a header like `functions.NAME:0`, which is also the id.
+    `call` contains `{name}` or `{id}`. `{id}` matches a header like `functions.NAME:0`, which gives
+    both the name and the call's id.
     """
 
     call: str
@@ -57,16 +58,17 @@ class NamedJson(ToolFormat):
         earlier = output.index
         while head := (yield from tape.match(through_name(self.call))):
             self._start(head, output)
-            if self._fence:
-                fence = possible_tag(self._fence)
-                if not (yield from tape.match(fence)) and tape.ends_inside(fence):
+            if self._code_fence:
+                code_fence = possible_tag(self._code_fence)
+                if not (yield from tape.match(code_fence)) and tape.ends_inside(code_fence):
                     tape.take_rest()
                     return False
             yield from scan_json_arguments(tape, output, *self._ends, self.closer)
             for end in self._ends:
                 if not (yield from tape.match(possible_tag(end))):
                     tape.drop_cut_closer(possible_tag(end))
-        # The colon in an id ends the name, although the head is not whole yet.
+        # If the output ends after the colon in an id, the name is known. So the call is started,
+        # although its head is incomplete.
         is_cut_in_id = "{id}" in self.call and tape.ends_inside(likely_tag(self.call))
         if is_cut_in_id and (head := (yield from tape.match(self._through_colon))):
             output.start_call(head["name"].removeprefix("functions.") or head["name"])
@@ -74,13 +76,13 @@ class NamedJson(ToolFormat):
         return output.index > earlier and (yield from self.scan_closer(tape))
 
     @cached_property
-    def _fence(self) -> str:
-        """What the head holds after the line with the name. The model may leave it out."""
+    def _code_fence(self) -> str:
+        """The Markdown code fence on the line after the name, if any. The model may omit it."""
         return self.call.partition("}\n")[2].strip()
 
     @cached_property
     def _ends(self) -> list[str]:
-        """The parts of `call_end`, since any of them may be missing."""
+        """`call_end` split into parts, which are matched separately because any may be missing."""
         return [part for part in re.split("(?=<)", self.call_end.strip()) if part]
 
     @cached_property
@@ -91,7 +93,8 @@ class NamedJson(ToolFormat):
         if "{id}" in self.call:
             name = _NAME_IN_ID.fullmatch(head["id"])
             assert name
-            # Without its counter, the header would not tell two calls of one tool apart.
+            # A header without its `:N` is not used as the id, because two calls of one tool would
+            # then have the same id.
             output.start_call(name[1], head["id"] if ":" in head["id"] else None)
         else:
             output.start_call(head["name"])

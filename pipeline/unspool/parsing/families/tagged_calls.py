@@ -1,4 +1,4 @@
-"""Calls whose every key and value stands in tags of its own."""
+"""Calls written with XML-like tags around each key and value."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,11 +13,14 @@ from unspool.parsing.typed_values import ANY_JSON, STRING, TypedValue, allowed_t
 
 @dataclass(frozen=True, kw_only=True)
 class Tagged(ToolFormat):
-    """`call`, then `parameter`, a raw value and `value_end` for each argument, then `call_end`.
+    """A family that writes each argument as raw text between tags.
 
-    `call` holds `{name}`. `parameter` holds `{key}`, and `{string}` if the model says whether the
-    value is a string. With `line_based`, a newline on either side of a value is framing, and the
-    model is forgiven a missing `opener` or `value_end`.
+    A call is `call`, then its arguments, then `call_end`. Each argument is `parameter`, the raw
+    value, and `value_end`. `call` contains `{name}`. `parameter` contains `{key}`, and also
+    `{string}` if the model says whether the value is a string.
+
+    With `line_based`, one newline on each side of a value is dropped, and the model may omit
+    `opener` or `value_end`.
     """
 
     call: str
@@ -44,7 +47,8 @@ class Tagged(ToolFormat):
             if not self.closer:
                 return True
             shape = self._head_or_closer
-        # A quote ends the name, although the tag is not whole.
+        # The tag may be cut off or broken after the name. If the name is complete, as a closing
+        # quote shows, the call is still started.
         is_cut = tape.ends_inside(self._head)
         if self.call_lead and (head := (yield from tape.match(through_name(self.call)))):
             output.start_call(head["name"])
@@ -104,7 +108,7 @@ class Tagged(ToolFormat):
         return Shape(template(self.call), [*template(self.closer), label("closer")], hint=">")
 
     @cached_property
-    def _overdue(self) -> list[str]:
+    def _implied_ends(self) -> list[str]:
         """Markers that show that a call is over, although its own end is missing."""
         return [marker for marker in (self.closer.strip(), self.opener, lead(self.call)) if marker]
 
@@ -113,13 +117,13 @@ class Tagged(ToolFormat):
         return Shape(
             [*template(self.parameter), label("parameter")],
             [*template(self.call_end), label("call_end")],
-            *map(template, self._overdue),
+            *map(template, self._implied_ends),
             hint=">",
         )
 
     @cached_property
     def _after_stray_text(self) -> Markers:
-        return Markers(lead(self.parameter), self.call_end.strip(), *self._overdue)
+        return Markers(lead(self.parameter), self.call_end.strip(), *self._implied_ends)
 
     @cached_property
     def _value_ends(self) -> Markers:
