@@ -1,11 +1,14 @@
--- Say that a worker lives for `ttl` more milliseconds; 0 says that it has left.
+-- Store a worker's announcement, which marks it as alive for `ttl` more milliseconds. A `ttl` of 0
+-- removes the worker.
 local name, announcement, ttl, model = unpack(ARGV)
 local workers, due = base .. 'workers', base .. 'workers:due'
 
 local DUE_AFTER = 2000 -- ms; workers announce themselves every second
 local LONGEST_STALL = 3600000 -- ms
 
--- After Redis has stalled, the first worker back leaves word that the others may be about to follow.
+-- After Redis has stalled, every worker's announcement is overdue. The first worker to get through
+-- clears the overdue entries, so it sets a short-lived flag for silence.lua. The flag means that
+-- the other workers may be alive and about to announce themselves too.
 if redis.call('ZREMRANGEBYSCORE', due, 0, now) > 0 then
   redis.call('SET', base .. 'workers:silence', '', 'PX', DUE_AFTER)
 end

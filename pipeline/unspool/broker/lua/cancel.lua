@@ -1,5 +1,6 @@
--- Returns {1 if this request ended the job or else 0, which choice it is}, or nil if there is none.
--- With `only_choice`, any other job of this id counts as none.
+-- Cancel a job. Returns {1 if this request ended the job or else 0, the job's `choice`}, or nil if
+-- there is no such job. With `only_choice`, a job with a different `choice` is treated as missing.
+-- `request` is stored so that a retry of this call gets the same answer.
 local id, request, only_choice = unpack(ARGV)
 
 local seed, choice = unpack(redis.call('HMGET', job_key(id), 'seed', 'choice'))

@@ -1,19 +1,20 @@
--- Count the jobs in the pools that the rows name. Changes nothing.
--- Returns {{lane...} for each pool, jobs in no such pool, parser lag, dead letters}, where a lane
--- is {name, queued, the oldest one's age in ms, running}.
+-- Count the jobs in each pool that ARGV names. Changes nothing.
+-- Returns {{lane...} for each pool, the number of live jobs in other pools, parser lag, the number
+-- of dead letters}. A lane is {name, queued jobs, the oldest one's age in ms, running jobs}. Parser
+-- lag is {jobs waiting for a parser, the longest wait in ms, unparsed records of leased jobs}.
 
 local function first_of(set)
   local id, order = unpack(redis.call('ZRANGE', set, 0, 0, 'WITHSCORES'))
   return id, id and now - math.floor(order / 1000) or 0
 end
 
-local pools, elsewhere = {}, redis.call('ZCARD', base .. 'timeouts')
+local pools, other_jobs = {}, redis.call('ZCARD', base .. 'timeouts')
 for i, name in ipairs(ARGV) do
   local pool, lanes = base .. name .. ':', {}
   for _, lane in ipairs({ 'interactive', 'batch' }) do
     local _, age = first_of(pool .. lane)
     lanes[lane] = { lane, redis.call('ZCARD', pool .. lane), age, 0 }
-    elsewhere = elsewhere - lanes[lane][2]
+    other_jobs = other_jobs - lanes[lane][2]
   end
   for _, set in ipairs({ 'leases', 'suspects' }) do
     for id, score in pairs(as_table(redis.call('ZRANGE', pool .. set, 0, -1, 'WITHSCORES'))) do
@@ -21,10 +22,10 @@ for i, name in ipairs(ARGV) do
         unpack(redis.call('HMGET', job_key(id), 'lane', 'submitted', 'generator_fence'))
       local counts = lanes[lane]
       if counts then
-        elsewhere = elsewhere - 1
+        other_jobs = other_jobs - 1
         if fence and tonumber(score) > now then
           counts[4] = counts[4] + 1
-        else -- nobody works on it, so it is as good as queued
+        else -- no worker has a valid lease on it, so it counts as queued
           counts[2], counts[3] = counts[2] + 1, math.max(counts[3], now - submitted)
         end
       end
@@ -43,8 +44,9 @@ for _, set in ipairs({ 'interactive', 'batch', 'suspects' }) do
   end
 end
 for _, id in ipairs(redis.call('ZRANGE', base .. 'parsers:leases', 0, -1)) do
-  records = records + math.max(redis.call('XLEN', tokens_key(id)) - redis.call('XLEN', events_key(id)), 0)
+  records = records
+    + math.max(redis.call('XLEN', tokens_key(id)) - redis.call('XLEN', events_key(id)), 0)
 end
 
 local dead = redis.call('ZCOUNT', base .. 'dead', now, '+inf')
-return { pools, elsewhere, { waiting, longest_wait, records }, dead }
+return { pools, other_jobs, { waiting, longest_wait, records }, dead }

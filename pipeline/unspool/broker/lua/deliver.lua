@@ -1,11 +1,15 @@
 -- Give a subscriber group its next result. Returns one of:
---   {'result', reference, json}, {'missed', count, ids}, {'wait', last reference}, {'again'}
+--   {'result', reference, json}
+--   {'missed', count, ids}     results expired before the group acknowledged them
+--   {'wait', last reference}   there is nothing new, so wait for an entry after this one
+--   {'again'}                  the script only cleaned up, so call it again
 local group, redeliver_after = unpack(ARGV)
 local CONSUMER = 'any' -- subscribers share one name, so that dead ones leave nothing behind
 
 if drop_expired_references() then return { 'again' } end
 local is_new = not redis.pcall('XGROUP', 'CREATE', feed, group, 0, 'MKSTREAM').err
-if is_new then forget_missed(group) end -- a namesake's, since destroyed
+-- A destroyed group of the same name may have left a record of missed results.
+if is_new then forget_missed(group) end
 local missed = redis.call('HGET', feed .. ':missed', group)
 if missed then return { 'missed', missed, redis.call('LRANGE', missed_ids_key(group), 0, -1) } end
 

@@ -3,5 +3,7 @@ local model = unpack(ARGV)
 
 redis.call('SREM', base .. 'models', model)
 for _, field in ipairs(redis.call('HKEYS', base .. 'counters')) do
-  if field:match('^[^|]*|[^|]*|(.*)$') == model then redis.call('HDEL', base .. 'counters', field) end
+  if field:match('^[^|]*|[^|]*|(.*)$') == model then
+    redis.call('HDEL', base .. 'counters', field)
+  end
 end

@@ -1,4 +1,5 @@
--- End overdue jobs and forget expired ones. Returns 1 if there is more to do at once.
+-- Fail the jobs that are past their timeout, and remove expired dead letters and feed entries. One
+-- call does a limited amount of work, and returns 1 if it should be called again at once.
 
 local overdue = redis.call('ZRANGEBYSCORE', base .. 'timeouts', 0, now, 'LIMIT', 0, 200)
 for _, id in ipairs(overdue) do

@@ -3,4 +3,5 @@ local id, first, count = unpack(ARGV)
 
 local seed, state, model = unpack(redis.call('HMGET', job_key(id), 'seed', 'state', 'model'))
 if not seed then return nil end
-return { seed, state, model, redis.call('XRANGE', events_key(id), '0-' .. first, '+', 'COUNT', count) }
+local entries = redis.call('XRANGE', events_key(id), '0-' .. first, '+', 'COUNT', count)
+return { seed, state, model, entries }

@@ -1,5 +1,6 @@
--- A missing or rewound stream reads as merely quiet, so idle readers ask whether what they have
--- read is still there. Returns the indexes, from 0, of those for whom it is not.
+-- Check that what idle readers have read is still in Redis. To a blocked XREAD, a stream that was
+-- deleted or lost entries looks the same as one with nothing new, so a reader could wait for ever.
+-- Each row is one reader. Returns the indexes, from 0, of the readers whose data is gone.
 
 local lost = {}
 for i = 1, #ARGV, 4 do

@@ -1,5 +1,5 @@
--- Append token records for many jobs. Returns the indexes of those that were refused.
--- `plan` is empty except beside an opening, and `last` except beside a closing.
+-- Append token records for many jobs, one for each row. Returns the indexes of the refused rows.
+-- `plan` is empty except with an opening record, and `last` is empty except with a closing record.
 
 local function note_first_token(id)
   redis.call('HSET', job_key(id), 'first_token', now)

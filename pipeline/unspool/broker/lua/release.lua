@@ -1,11 +1,13 @@
--- Hand jobs back. `crash_reason` is set if they may be to blame; `delay` keeps them from the queue a while.
+-- Hand jobs back, to be queued again. `crash_reason` is set if the worker crashed, which one of the
+-- jobs may have caused. With a `delay`, in ms, they are queued only after that time.
 local role, crash_reason, delay = unpack(ARGV, 1, 3)
 crash_reason, delay = crash_reason ~= '' and crash_reason, tonumber(delay)
 
 return for_each_job(4, 2, function(id, fence)
   if not holds(role, id, fence) then return false end
-  if delay == 0 then return give_up(role, id, crash_reason) end
-  -- A lease without a fence: whoever reaps it queues the job, with no blame.
+  if delay == 0 then return requeue(role, id, crash_reason) end
+  -- To delay the job, leave it a lease that has no fence. When that lease expires, claim.lua queues
+  -- the job again, and does not count it as a crash.
   redis.call('HDEL', job_key(id), role .. '_fence')
   if role == 'generator' then
     redis.call('HSET', job_key(id), 'state', 'queued')

@@ -1,4 +1,5 @@
--- Extend leases, even expired ones that nobody has taken. Returns {now, indexes of the lost}.
+-- Extend a worker's leases, even expired ones if their jobs have not been queued again yet. Returns
+-- {now, indexes of the rows whose claims are lost}.
 local role, pool, lease = unpack(ARGV, 1, 3)
 local leases, deadline = base .. pool .. ':leases', now + lease
 

@@ -1,5 +1,6 @@
--- Make the key into which a large body is then written by a plain command, since a script is slow
--- to take megabytes. `submit` renames the key to the job's. It expires if that never happens.
+-- Create a temporary hash for a large job body. The client then writes the body with a plain HSET,
+-- because a script is slow to receive megabytes. submit.lua renames the hash to the job's key. If
+-- that never happens, the hash expires.
 local staged = unpack(ARGV)
 
 redis.call('HSET', staged, 'state', 'staged')

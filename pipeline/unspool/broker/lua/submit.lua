@@ -1,5 +1,11 @@
--- Accept a job. Returns {outcome, detail...}. An empty `body` means that stage.lua has taken it.
--- The arguments from `jobs` on are those of `refusal`, which is skipped if `is_admitted` is 1.
+-- Store a job and queue it. Returns one of:
+-- - {'accepted'}, also if the same job is already stored
+-- - {'taken'}, if a job with this id has a different digest or choice
+-- - {'unstaged'}, if the staged body is missing
+-- - {cause, limit}, from `refusal` in room.lua
+--
+-- An empty `body` means that the body is in the hash that stage.lua created. The arguments from
+-- `jobs` on are for `refusal`, which is skipped if `is_admitted` is 1.
 local id, body, digest, choice, seed, model, pool, lane, timeout, reserve, is_admitted,
   jobs, bytes, shards, max_queued, max_memory_percent = unpack(ARGV)
 local staged = base .. 'staged:' .. seed .. ':' .. id
@@ -19,10 +25,10 @@ elseif redis.call('HEXISTS', staged, 'body') == 1 then
   redis.call('RENAME', staged, job_key(id))
   redis.call('PERSIST', job_key(id))
 else
-  return { 'unstaged' } -- Redis has lost it
+  return { 'unstaged' } -- Redis has lost the staged body
 end
 
--- Nothing of an earlier job with this id may show through, however that job went.
+-- Remove whatever an earlier job with this id left behind, however that job ended.
 redis.call('DEL', tokens_key(id), events_key(id))
 redis.call('ZREM', base .. 'dead', id)
 redis.call('ZREM', base .. 'expired', id)

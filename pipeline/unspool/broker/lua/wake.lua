@@ -1,3 +1,3 @@
--- Interrupt a reader's blocked XREAD, so that it can name more streams.
+-- Interrupt a reader's blocked XREAD, so that it can send a new one that includes more streams.
 local wakeup_key = unpack(ARGV)
 wake(wakeup_key)

@@ -33,7 +33,10 @@ class Announcement(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Deployment:
-    """Until its layout is stored, a deployment is empty, and is looked at as if of one shard."""
+    """The shards, settings and workers under one key prefix.
+
+    Until its layout is stored, a deployment has no jobs, and is treated as having one shard.
+    """
 
     def __init__(self, link: Link, prefix: str, allows_loss: bool) -> None:
         self.link = link
@@ -53,7 +56,11 @@ class Deployment:
         shards: int | None = 1,
         allows_loss: bool = False,
     ) -> "Deployment":
-        """A new deployment gets this many `shards`. None leaves their number open."""
+        """Connect to Redis, check the server, and load the deployment's layout.
+
+        If there is no layout yet, this stores one with `shards` shards. With `shards=None` it
+        stores none, so that a later caller can choose the number.
+        """
         prefix = prefix or os.environ.get("UNSPOOL_PREFIX") or "unspool"
         if not re.fullmatch(r"[\w.:-]{1,128}", prefix, re.ASCII):
             raise Unavailable(f"The prefix {prefix!r} must be 1 to 128 letters, digits or `_.:-`.")
@@ -73,7 +80,10 @@ class Deployment:
             self._adopt(layout)
 
     async def fix_layout(self, shards: int = 1) -> None:
-        """Store a layout, unless there is one. Settings made before that move to its shards."""
+        """Store a layout with this many shards, unless the deployment already has one.
+
+        Settings that were changed before there was a layout are copied to the new shards.
+        """
         if self.has_layout:
             return
         early_settings = await self._changed_settings() if shards > 1 else {}
@@ -92,7 +102,7 @@ class Deployment:
         return self.shards[crc32(job_id.encode()) % len(self.shards)]
 
     async def announce(self, worker: Announcement, ttl: float) -> None:
-        """A `ttl` of 0 says that the worker has left."""
+        """Mark a worker as alive for `ttl` seconds. A `ttl` of 0 removes it."""
         data = msgspec.json.encode(worker)
         await scripts.announce(self.shards[0], worker.name, data, ttl=ttl, model=worker.model)
         await self.loss_check.note_acceptance()

@@ -1,4 +1,4 @@
-"""What is fixed at a deployment's first use: the version of its data's format, and its shards."""
+"""A deployment's layout: its data format's version and its shards, both fixed at first use."""
 
 from itertools import count
 
@@ -29,13 +29,13 @@ async def read_layout(link: Link, prefix: str) -> Layout | None:
 
 
 async def store_layout(link: Link, prefix: str, layout: Layout) -> Layout:
-    """Returns the layout that holds, which is another if that was stored first."""
+    """Store `layout`, unless another was stored first. Return the one that is now stored."""
     stored = await scripts.layout(link, f"{prefix}:layout", msgspec.json.encode(layout))
     return _decode(stored, prefix)
 
 
 def _decode(stored: bytes, prefix: str) -> Layout:
-    version = msgspec.json.decode(stored)["version"]  # the rest may differ in a newer one
+    version = msgspec.json.decode(stored)["version"]  # a newer format may have other fields
     if version > FORMAT_VERSION:
         raise Unavailable(
             f"The data under the prefix {prefix!r} has format {version}, and this version reads "
@@ -45,7 +45,10 @@ def _decode(stored: bytes, prefix: str) -> Layout:
 
 
 def _spread_tags(shards: int) -> list[str]:
-    """Tags whose cluster slots are evenly spaced. Left to chance, a few tags spread badly."""
+    """Choose one hash tag for each shard, such that their cluster slots are evenly spaced.
+
+    A few arbitrary tags would often be spread unevenly over a cluster's nodes.
+    """
     width = REDIS_CLUSTER_HASH_SLOTS / shards
     tags: dict[int, str] = {}
     for number in count():

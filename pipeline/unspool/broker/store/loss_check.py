@@ -11,7 +11,7 @@ from unspool.broker.store.shard import Shard
 from unspool_schemas import Unavailable
 
 _RECHECK_AFTER = 10.0  # an operator can change a running server's settings
-# Producers may submit for this long after the last worker with the flag has stopped.
+# Producers may submit for this long after the last worker with --allow-lossy-redis has stopped.
 _ACCEPTED_FOR = 7 * 24 * 3600
 
 
@@ -27,7 +27,10 @@ class LossyRedis(Unavailable):
 
 
 class LossCheck:
-    """Workers that allow loss note that in Redis, so that producers need no setting."""
+    """Checks that Redis cannot lose jobs, before a worker starts and before a job is submitted.
+
+    Workers that allow loss record that in Redis, so that producers need no setting of their own.
+    """
 
     def __init__(self, link: Link, prefix: str, allows_loss: bool) -> None:
         variable = os.environ.get("UNSPOOL_ALLOW_LOSSY_REDIS", "")
@@ -38,7 +41,7 @@ class LossCheck:
         self._checks: dict[Shard, asyncio.Task[None]] = {}
 
     async def before_start(self) -> None:
-        """Any primary of a cluster may come to hold a shard, so all are checked."""
+        """Check every primary, because in a cluster a shard can move to any of them."""
         if self.allows_loss:
             await self.note_acceptance()
             return
@@ -46,7 +49,7 @@ class LossCheck:
             try:
                 info = await ServerInfo.ask(self._link, key, retry_for=0)
             except Unavailable:
-                continue  # a node that is down is checked before it gets a job
+                continue  # it is down; `before_submit` checks it before it gets a job
             if info.risk_of_loss():
                 raise LossyRedis(self._link.address, info)
 
@@ -67,6 +70,9 @@ class LossCheck:
             del self._checks[shard]
 
     async def note_acceptance(self) -> None:
-        """Workers repeat this, since a lossy Redis can lose the note as well."""
+        """Record in Redis that loss is accepted, if this process allows it.
+
+        Workers call this repeatedly, because a lossy Redis can lose this record too.
+        """
         if self.allows_loss:
             await scripts.accept_loss(self._link, self._key, ttl=_ACCEPTED_FOR)

@@ -124,7 +124,7 @@ async def census(shard: Shard, models: Sequence[str]) -> Census:
 
 
 class Room(NamedTuple):
-    """What a request needs in one lane of one model's queue."""
+    """The room that a request needs in one lane of one model's queue."""
 
     model: str
     lane: str
@@ -191,7 +191,7 @@ async def submit(
 
 class Cancellation(NamedTuple):
     has_ended_job: bool  # False if the job had already ended
-    choice: str  # as in `Submission`, or empty if the job was stored without it
+    choice: str  # as in `Submission.choice`, or empty if the job's hash lacks that field
 
 
 async def cancel(
@@ -228,7 +228,10 @@ async def open_events(shard: Shard, job_id: str, *, first: int, count: int) -> O
 
 
 async def probe(shard: Shard, readers: Iterable[tuple[str, int, StreamPosition]]) -> list[int]:
-    """Each reader is a job's id, its checksum seed, and how far its events have been read."""
+    """Return the indexes of the readers whose events Redis no longer has.
+
+    Each reader is a job's id, its checksum seed, and how far its events have been read.
+    """
     rows = _flat((job_id, seed, at.position, at.checksum) for job_id, seed, at in readers)
     return list(await _run(PROBE, shard, rows=rows))
 
@@ -262,7 +265,7 @@ class NothingNew(NamedTuple):
 async def deliver(
     shard: Shard, group: str, *, redeliver_after: float
 ) -> Delivered | Missed | NothingNew | None:
-    """None means that the script cleaned something up, and should be called again at once."""
+    """Get the group's next result. None means that the script only cleaned up, so call again."""
     match await _run(DELIVER, shard, group=group, redeliver_after=_ms(redeliver_after)):
         case [b"result", reference, result]:
             return Delivered(reference, result)
@@ -302,12 +305,12 @@ class ClaimedJob(NamedTuple):
 
 
 class Backlog(NamedTuple):
-    """The worker's relation to the shard, and the jobs that still wait there after a claim."""
+    """Whether this is the worker's home shard, and what still waits there after a claim."""
 
     is_home: int
     has_deferred: int  # a job was left for a less loaded worker
     priority: int  # 2 for an interactive job or a suspect, 1 for a batch job, 0 for none
-    waited_ms: int
+    waited_ms: int  # how long the first job of that priority has waited
 
 
 class Claimed(NamedTuple):
@@ -364,7 +367,10 @@ async def claim(
 async def renew(
     shard: Shard, jobs: Iterable[tuple[str, str, int]], *, role: Role, pool: str, lease: float
 ) -> tuple[int, list[int]]:
-    """Each job is its id, its fence, and the entries written. Also returns Redis's time in ms."""
+    """Extend leases. Return Redis's time in ms, and the indexes of the lost claims.
+
+    Each of `jobs` is a job's id, its fence, and how many entries the worker has written.
+    """
     now, lost = await _run(RENEW, shard, role=role, pool=pool, lease=_ms(lease), rows=_flat(jobs))
     return now, lost
 
@@ -372,23 +378,32 @@ async def renew(
 async def release(
     shard: Shard, jobs: Iterable[tuple[str, str]], *, role: Role, crash_reason: str, delay: float
 ) -> None:
-    """Each job is its id and its fence."""
+    """Hand jobs back. Each of `jobs` is a job's id and its fence."""
     await _run(
         RELEASE, shard, role=role, crash_reason=crash_reason, delay=_ms(delay), rows=_flat(jobs)
     )
 
 
-# A job's id, its fence, the entry's position, checksum and data, and two values for the script.
+# One entry to append: the job's id, its fence, the entry's position, checksum and data, and two
+# extra values that `publish` and `emit` describe.
 Write = tuple[str, str, int, int, bytes, bytes, bytes]
 
 
 async def publish(shard: Shard, writes: Iterable[Write]) -> list[int]:
-    """A write ends with the plan, for an opening, and with b"last", for a closing."""
+    """Append token records. Return the indexes of the refused writes.
+
+    A write's first extra value is the plan, for an opening record. Its second is b"last", for a
+    closing record. Otherwise they are empty.
+    """
     return list(await _run(PUBLISH, shard, rows=_flat(writes)))
 
 
 async def emit(shard: Shard, writes: Iterable[Write]) -> list[int]:
-    """The write of a terminal event ends with the job's summary and its result."""
+    """Append entries of events. Return the indexes of the refused writes.
+
+    With a terminal event, a write's extra values are the job's summary and its result. Otherwise
+    they are empty.
+    """
     refused = await _run(
         EMIT,
         shard,

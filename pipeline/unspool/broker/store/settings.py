@@ -1,4 +1,7 @@
-"""What operators can tune for a whole deployment. Scripts read it from their own shard."""
+"""The limits that operators can set for a whole deployment.
+
+Every shard stores a copy, because a script can read only its own shard's keys.
+"""
 
 from typing import Annotated
 
@@ -16,7 +19,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     retention_batch: _Seconds = 24 * 3600
     max_queued_interactive: _Length = 10_000
     max_queued_batch: _Length = 1_000_000
-    # Batch work stops first, so that it cannot get chat refused.
+    # The batch lane's limit is lower, so that batch jobs cannot fill the memory that interactive
+    # jobs need.
     max_memory_percent_interactive: _Percent = 80
     max_memory_percent_batch: _Percent = 50
 

@@ -7,7 +7,8 @@ from unspool.broker.driver.link import Link
 from unspool.broker.driver.node import Argument
 
 PARSERS = "parsers"
-SLOW_SHARD_WAIT = 0.25  # after this, the other shards no longer wait for one that does not answer
+# Seconds to wait for one shard's reply before moving on to the other shards.
+SLOW_SHARD_WAIT = 0.25
 
 
 def pool_for(model: str) -> str:

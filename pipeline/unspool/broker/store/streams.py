@@ -1,4 +1,9 @@
-"""A job's two streams: entries numbered from 1, each with a checksum of the history up to it."""
+"""Reading a job's tokens stream and events stream.
+
+Entries are numbered from 1. Entry n has the id 0-n, except the last, which has 1-n. Each entry
+carries a checksum of all the data up to and including its own, so a reader notices if Redis has
+lost or replaced entries.
+"""
 
 import asyncio
 from collections.abc import Mapping
@@ -10,7 +15,7 @@ from unspool.broker.driver.link import Link
 from unspool_schemas import StreamLost
 
 PAGE = 128  # entries read from one stream at a time
-END = 2**62  # a position after every entry but the last
+END = 2**62  # reading after this position returns only a stream's last entry
 
 # As Redis returns it: [b"0-7", [b"sum", b"123", b"data", b"..."]]
 Entry = tuple[bytes, list[bytes]]
@@ -25,7 +30,10 @@ def is_last(entry: Entry) -> bool:
 
 
 class StreamPosition:
-    """A place in a stream, and the checksum of all before it. Starts from the submission's seed."""
+    """A position in a stream, and the checksum of the entries up to it.
+
+    At position 0, the checksum is the job's checksum seed.
+    """
 
     __slots__ = ("checksum", "position")
 
@@ -38,7 +46,7 @@ class StreamPosition:
         self.checksum = crc32(data, self.checksum)
 
     def follow(self, entry: Entry) -> bytes:
-        """Step over the next entry and return its data, if it continues this very history."""
+        """Advance past `entry` and return its data. Raises `StreamLost` if its checksum differs."""
         fields = entry[1]
         self.extend(fields[3])
         if self.checksum != int(fields[1]):
@@ -51,19 +59,21 @@ async def read_page(link: Link, key: str, after: int) -> list[Entry]:
     return entries
 
 
-async def read_all(link: Link, key: str, chain: StreamPosition) -> list[bytes]:
+async def read_all(link: Link, key: str, read_to: StreamPosition) -> list[bytes]:
+    """Return the data of all entries after `read_to`, and advance `read_to` past them."""
     data: list[bytes] = []
     while True:
-        page = await read_page(link, key, chain.position)
-        data += map(chain.follow, page)
+        page = await read_page(link, key, read_to.position)
+        data += map(read_to.follow, page)
         if len(page) < PAGE or is_last(page[-1]):
             return data
 
 
 class Reader:
-    """Follows many streams of one shard, and a bell, through one blocked XREAD."""
+    """Reads many streams of one shard, and one wake-up stream, with a single blocking XREAD."""
 
-    # XREAD pays for every key that it names, so the more there are, the less often it is sent.
+    # An XREAD costs Redis time for every key in it. So the more streams there are, the longer
+    # `pause` waits between two reads.
     _PAUSE_PER_STREAM = 30e-6
     _MAX_PAUSE = 0.02
 
@@ -78,7 +88,11 @@ class Reader:
         await asyncio.sleep(max(self._next_read_at - monotonic(), 0))
 
     async def read(self, positions: Mapping[str, int], wait: float) -> dict[str, list[Entry]]:
-        """Wait until a stream has entries after its position, or the bell wakeups."""
+        """Return, by key, the entries after each stream's position.
+
+        Waits up to `wait` seconds for some. An entry in the wake-up stream also ends the wait, and
+        sets `was_woken`.
+        """
         pause = min(len(positions) * self._PAUSE_PER_STREAM, self._MAX_PAUSE)
         self._next_read_at = monotonic() + pause
         reply: list[Any] | None = await self._link.call(

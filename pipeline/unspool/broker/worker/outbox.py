@@ -1,7 +1,8 @@
-"""What a worker has yet to write to one shard: entries for any number of jobs, sent in one call.
+"""The entries that a worker has yet to write to one shard. All jobs' entries go in one call.
 
-Each entry names its claim's fence and the position that it must land at. Redis refuses it if the
-fence is stale, and skips it if that position is already written, so sending it twice is safe.
+Each entry carries its claim's fence and the position that it must be written at. Redis refuses it
+if the fence is stale, and skips it if that position is already written, so sending it twice is
+safe.
 """
 
 import asyncio
@@ -20,7 +21,8 @@ _encode_json = msgspec.json.Encoder().encode
 
 
 class _Outbox(ABC):
-    _first_progress: int  # the position of the first entry that clears a suspect
+    # The first position that counts as progress. Once it is written, a job is no longer a suspect.
+    _first_progress: int
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
@@ -55,7 +57,11 @@ class _Outbox(ABC):
         return lost
 
     def _put(self, claim: Claim, data: bytes, first: bytes, second: bytes) -> None:
-        """`first` and `second` are the script's own two values. See `Write`."""
+        """Queue the claim's next entry.
+
+        `first` and `second` are the last two values of the `Write`. Their meaning depends on the
+        script: see `scripts.publish` and `scripts.emit`.
+        """
         at = claim.queued_to
         at.extend(data)
         self._claims.append(claim)
@@ -67,10 +73,11 @@ class _Outbox(ABC):
 class TokenOutbox(_Outbox):
     """A generator's outbox."""
 
-    _first_progress = 2  # a job that kills its engine still gets its opening record written
+    # The opening record does not count, because even a job that crashes its engine gets that far.
+    _first_progress = 2
 
     def put_record(self, claim: Claim, record: TokenRecord, plan: bytes = b"") -> None:
-        """An opening record comes with the job's plan."""
+        """Queue a token record. Pass the job's `plan` with its opening record."""
         self._put(claim, encode_record(record), plan, b"last" if type(record) is Closing else b"")
 
     async def _send(self, writes: list[Write]) -> list[int]:

@@ -1,9 +1,9 @@
 """How a worker takes jobs from one shard, keeps them, and hands them back.
 
-A claim comes with a lease and a fence. The lease is a deadline that the worker keeps moving, and
+A claim comes with a lease and a fence. The lease is a deadline that the worker keeps extending, and
 it only decides when another worker may take the job. The fence is a random value, new for each
-claim, that every write must show. So a worker that was frozen past its lease can write nothing
-once it wakes up.
+claim, that every write must carry. So a worker whose job was taken over while it was frozen can
+write nothing once it wakes up.
 """
 
 import secrets
@@ -19,7 +19,7 @@ from unspool.broker.worker.schedule import AWAY_AFTER, PREEMPT_AFTER, Outages, S
 from unspool_schemas import StreamLost
 from unspool_schemas.job_fields import Lane
 
-_FRESH_SHARE = 7 / 8  # a lease with this share of its time left is fresh
+_FRESH_SHARE = 7 / 8  # a lease with at least this fraction of its time left counts as fresh
 
 
 @dataclass(slots=True, eq=False)
@@ -33,13 +33,13 @@ class Claim:
     # These two are None if they are too large to come with the claim. See `read_body_and_plan`.
     body: bytes | None
     plan: bytes | None  # for a generator, if the job has begun
-    failure: str  # for a parser: why it must fail the job without parsing it, if it must
+    failure: str  # if set, a parser must fail the job with this message, without parsing it
     is_suspect: bool  # its last worker died without progress on it, and this one has made none yet
     is_on_last_try: bool  # one more such death makes it a dead letter
     is_batch_share: bool  # it was started as the batch lane's guaranteed share
     written: int  # how many entries Redis is known to have in the stream that this worker writes
     queued_to: StreamPosition  # the last entry that this worker has put in its outbox
-    lease_ends_at: float  # on the `monotonic` clock, at the earliest
+    lease_ends_at: float  # on the `monotonic` clock; the real end may be a little later
     is_confirmed: bool = False  # Redis has accepted a write under this fence since the last `renew`
 
     @property
@@ -48,12 +48,12 @@ class Claim:
 
     @property
     def name(self) -> str:
-        """Differs between two claims on the same job, which one worker can hold at once."""
+        """A name that is unique to this claim. A worker can hold two claims on one job at once."""
         return f"{self.job_id}/{self.fence}"
 
 
 class ShardQueue:
-    """One worker's view of the jobs that wait for its kind of worker on one shard."""
+    """One worker's access to its pool on one shard: claiming, renewing and releasing jobs."""
 
     def __init__(
         self,
@@ -91,11 +91,12 @@ class ShardQueue:
         With `requeues`, jobs whose leases have expired are queued again first. `load` is how many
         jobs the worker holds on all shards, and how many it could hold.
 
-        The call is not retried. If it fails, the next one sends the same fence, and Redis answers
-        that with the jobs that the failed call took.
+        The call is not retried. If it fails, the next call sends the same fence, and Redis then
+        returns any jobs that the failed call took.
         """
-        # Every lease looks expired after Redis restarts. `Outages` knows that only if this worker
-        # was already running, so a new worker goes by the server's uptime.
+        # After Redis restarts, leases have expired only because nobody could renew them, so their
+        # workers get one lease's time to do that. `Outages` sees the restart only if this worker
+        # was already running. A new worker relies on the server's uptime instead.
         is_redis_new = monotonic() - self.shard.link.server_started_at < self._lease
         requeue_up_to = 0 if is_redis_new or not requeues else self._outages.requeue_up_to()
         self._is_claim_unanswered, sent_at = True, monotonic()
@@ -132,19 +133,23 @@ class ShardQueue:
             await self.release(await self.claim(0, takes_suspect=False))
 
     async def read_body_and_plan(self, claim: Claim) -> tuple[bytes, bytes]:
-        """Large values are fetched here, because a script blocks Redis while it copies them."""
+        """Return the job's body and plan, fetching them if they did not come with the claim.
+
+        claim.lua leaves large values out, because a script blocks Redis while it copies them.
+        """
         if claim.body is not None:
             return claim.body, claim.plan or b""
         key = self.shard.job_key(claim.job_id)
-        if self._role == "parser":  # which has no use for the plan
+        if self._role == "parser":  # a parser does not need the plan
             return await self.shard.call("HGET", key, "body") or b"", b""
         body, plan = await self.shard.call("HMGET", key, "body", "plan")
         return body or b"", plan or b""
 
     async def read_written(self, claim: Claim) -> list[bytes]:
-        """What earlier workers wrote. Call this before writing to a stream that is not empty.
+        """Return the entries that earlier workers wrote, and move `claim.queued_to` past them.
 
-        Raises `StreamLost` if the stream is damaged. The claim can then still end the job.
+        Call this before writing to a stream that is not empty. Raises `StreamLost` if the stream is
+        damaged. Even then, the claim can append an entry that ends the job.
         """
         key_of = self.shard.events_key if self._role == "parser" else self.shard.tokens_key
         try:

@@ -1,7 +1,8 @@
-"""What a worker last heard of its place on one shard, and of the jobs that wait there.
+"""When a worker should next claim from a shard, and which expired leases it may requeue.
 
-claim.lua gives every worker a few home shards, and every shard a home worker. A worker listens
-for new jobs only at home. It looks at the other shards once a tick, and helps those that lag.
+claim.lua gives every worker one or more home shards, and every shard at least one worker. A worker
+listens for new jobs only on its home shards. It checks the other shards once a tick, and takes jobs
+that have waited there too long.
 """
 
 from collections import deque
@@ -10,10 +11,15 @@ from time import monotonic
 
 from unspool.broker.store.scripts import Backlog
 
-AWAY_AFTER = 0.25  # seconds for which a job is left to its shard's own workers
-PREEMPT_AFTER = 0.1  # seconds for which it waits for a free slot elsewhere, before it pushes in
-_AWAY_DISCOUNT = 0.5  # so that backlogs of about the same age keep everyone at home
-_RETRY_DEFERRED = 0.02
+# Seconds for which a job can be taken only by the workers whose home shard it is on.
+AWAY_AFTER = 0.25
+# Seconds that an interactive job waits for a free slot on any generator, before it may pre-empt a
+# batch job.
+PREEMPT_AFTER = 0.1
+# Waiting time on other shards is multiplied by this. So when jobs have waited about as long on all
+# shards, each worker prefers its home shards.
+_AWAY_DISCOUNT = 0.5
+_RETRY_DEFERRED = 0.02  # seconds until the next claim, after leaving a job for another worker
 
 _FOREVER = 2**53
 
@@ -22,22 +28,29 @@ NOTHING = (0, 0.0)
 
 @dataclass(slots=True)
 class ShardSchedule:
+    """What a worker learned about one shard from its last claim there."""
+
     is_home: bool = True
-    due_at: float = 0  # when to claim, even if no bell rings
-    _priority: int = 0  # of the most pressing lane in which a job waits; 0 for none
+    due_at: float = 0  # when to claim, even if nothing wakes the worker
+    _priority: int = 0  # of the most urgent queue in which a job waits; 0 for none
     _waiting_since: float = 0
 
     def update(self, backlog: Backlog) -> None:
         self.is_home, self._priority = bool(backlog.is_home), backlog.priority
         self._waiting_since = monotonic() - backlog.waited_ms / 1000
-        if backlog.has_deferred:  # the worker that it deferred to may be dead, or busy by now
+        # A job was left for a less loaded worker. That worker may be dead or busy by now, so check
+        # again soon.
+        if backlog.has_deferred:
             self.due_at = monotonic() + _RETRY_DEFERRED
 
     def forget_waiting(self) -> None:
         self._priority = 0
 
     def urgency(self, was_woken: bool) -> tuple[int, float]:
-        """Orders a worker's shards. `NOTHING` is a shard that needs no claim from it."""
+        """A sort key for a worker's shards: the waiting jobs' priority, then their waiting time.
+
+        `NOTHING` means that the shard has no job for this worker, as far as it knows.
+        """
         waited = monotonic() - self._waiting_since
         if not self.is_home:
             waited = (waited - AWAY_AFTER) * _AWAY_DISCOUNT
@@ -46,27 +59,34 @@ class ShardSchedule:
 
 
 class Outages:
-    """The gaps between one worker's answers from Redis. Times are Redis's, in milliseconds.
+    """Tracks the gaps in one worker's replies from Redis. Times are Redis's, in milliseconds.
 
-    A lease that ran out during a gap is spared for one lease more, so that its holder can renew
-    it. One that ran out before is not, so even endless trouble only delays a takeover.
+    During such a gap, other workers may have been unable to renew their leases. So a lease that
+    expired during a gap is not requeued until one lease's time after the gap, which lets its worker
+    renew it. A lease that expired before the gap gets no such grace, so even repeated outages only
+    delay a takeover.
     """
 
     def __init__(self, lease: int) -> None:
         self._lease = lease
-        self._longest_silence = lease // 2  # workers call at least four times a lease
-        self._heard_at: int | None = None
+        self._max_normal_gap = lease // 2  # workers call at least four times a lease
+        self._last_reply_at: int | None = None
         self._gaps: deque[tuple[int, int]] = deque()
 
     def update(self, now: int) -> None:
-        if self._heard_at is not None and now - self._heard_at > self._longest_silence:
-            self._gaps.append((self._heard_at, now))
-        self._heard_at = now
+        if self._last_reply_at is not None and now - self._last_reply_at > self._max_normal_gap:
+            self._gaps.append((self._last_reply_at, now))
+        self._last_reply_at = now
         while self._gaps and self._gaps[0][1] + self._lease < now:
             self._gaps.popleft()
 
     def requeue_up_to(self) -> int:
-        """The latest deadline that the next claim may act on, however late Redis runs it."""
+        """The latest lease deadline that the next claim may treat as expired.
+
+        The limit is set here because Redis may stall, and run the claim long after it was sent.
+        """
         if self._gaps:
             return self._gaps[0][0]
-        return _FOREVER if self._heard_at is None else self._heard_at + self._longest_silence
+        return (
+            _FOREVER if self._last_reply_at is None else self._last_reply_at + self._max_normal_gap
+        )

@@ -1,8 +1,17 @@
--- Stands before every script that touches the results feed.
+-- Prepended to every script that reads or trims the feed.
+--
+-- The feed is a shard's stream of ended jobs. emit.lua adds an entry, holding the job's id and
+-- checksum seed, when it stores a result. The id of that entry is called a reference. Each
+-- subscriber group is a Redis consumer group on the feed.
+--
+-- Acknowledging does not remove an entry, because other groups may still need it. An entry is
+-- removed when its job is deleted or expires, and `results:expiry` holds the expiry times. If a
+-- result expires before a group has acknowledged it, it is recorded as missed by that group, and
+-- deliver.lua reports that to one of the group's subscribers.
 
 local feed = base .. 'results'
-local MAX_IDS = 10000 -- of expired jobs, and of those that one group has missed
-local IDS_KEPT_FOR = 30 * 24 * 3600 * 1000
+local MAX_IDS = 10000 -- how many ids are kept of expired jobs, and of each group's missed jobs
+local IDS_KEPT_FOR = 30 * 24 * 3600 * 1000 -- ms
 
 local function groups()
   local found = {}
@@ -12,6 +21,7 @@ local function groups()
   return found
 end
 
+-- Whether the stream entry id `a` comes after `b`.
 local function is_after(a, b)
   local a_time, a_count = a:match('(%d+)-(%d+)')
   local b_time, b_count = b:match('(%d+)-(%d+)')
@@ -32,7 +42,8 @@ local function note_missed(group, id)
   redis.call('PEXPIRE', missed_ids_key(group), IDS_KEPT_FOR)
 end
 
--- The latest ids are kept, so that an expired job can be told from one that never existed.
+-- Keep the ids of the jobs that expired most recently, so that a client can tell an expired job
+-- from one that never existed.
 local function note_expired(id)
   local expired = base .. 'expired'
   redis.call('ZADD', expired, now, id)
@@ -40,7 +51,8 @@ local function note_expired(id)
   redis.call('PEXPIRE', expired, IDS_KEPT_FOR)
 end
 
--- If the result expired, each group that had not acknowledged it is owed word of that.
+-- Remove an entry from the feed. With `has_expired`, also record it as missed by every group that
+-- has not acknowledged it, whether or not it was delivered.
 local function drop_reference(reference, has_expired)
   local all = groups()
   local entry = has_expired and redis.call('XRANGE', feed, reference, reference)[1]
@@ -57,7 +69,7 @@ local function drop_reference(reference, has_expired)
   if #all == 0 and redis.call('XLEN', feed) == 0 then redis.call('DEL', feed) end
 end
 
--- Returns whether more are left.
+-- Remove up to 1000 expired entries. Returns whether there may be more.
 local function drop_expired_references()
   local expired = redis.call('ZRANGEBYSCORE', feed .. ':expiry', 0, now, 'LIMIT', 0, 1000)
   for _, reference in ipairs(expired) do drop_reference(reference, true) end

@@ -1,5 +1,17 @@
--- Stands before every script that moves a job. Generators and parsers hold jobs in the same way:
--- each role has a pool of queues and leases, a fence in the job's hash, and a stream it writes.
+-- The steps that move a job between states. Prepended to every script that needs them.
+--
+-- A job is handled by a generator, which writes its tokens stream, and by a parser, which writes
+-- its events stream. Both hold a job in the same way, so most functions here take a `role`. Each
+-- role has a pool of queues and leases, and its own fields in the job's hash, such as
+-- `generator_fence`. For each role:
+--
+-- 1. `enqueue` puts the job in a queue. It is queued for a generator when it is submitted, and for
+--    a parser when its first token record is written.
+-- 2. claim.lua moves it from the queue to the leases, and stores the worker's fence.
+-- 3. `may_write` checks the fence and the position of each write.
+-- 4. If the worker hands the job back or its lease expires, `requeue` returns it to step 1.
+-- 5. The generator's part ends with the closing record, which the generator or `close` writes. The
+--    parser's part ends when emit.lua stores the result.
 
 local MAX_STRIKES = 3
 
@@ -7,10 +19,12 @@ local function setting(name, default)
   return tonumber(redis.call('HGET', base .. 'settings', name) or default)
 end
 
--- Totals for metrics. The model's name comes last, since it may hold any character. Callers can
--- send any name and totals last for ever, so names that no generator serves are counted together.
+-- Add to a counter for metrics. The model's name comes last in the field, because it may contain
+-- any character. A job can name any model and counters never expire, so models that no generator
+-- serves share one name. Otherwise the hash could grow without limit.
 local function count(id, amount, name, label)
-  local model, lane, attempts = unpack(redis.call('HMGET', job_key(id), 'model', 'lane', 'attempts'))
+  local model, lane, attempts =
+    unpack(redis.call('HMGET', job_key(id), 'model', 'lane', 'attempts'))
   local is_served = attempts ~= '0'
     or redis.call('SISMEMBER', base .. 'models', model) == 1
     or redis.call('HEXISTS', base .. 'counters', 'tokens|' .. lane .. '|' .. model) == 1
@@ -30,12 +44,14 @@ local function holds(role, id, fence)
   return redis.call('HGET', job_key(id), role .. '_fence') == fence
 end
 
--- A stream's last entry is 1-n rather than 0-n, so that a reader can wait for the end alone.
+-- Entry n has the id 0-n, but a stream's last entry has 1-n. So a reader that only wants the end
+-- can block on an id between the two ranges.
 local function append(stream, position, is_last, sum, data)
   redis.call('XADD', stream, (is_last and '1-' or '0-') .. position, 'sum', sum, 'data', data)
 end
 
--- Queues are ordered by submission, so a job that comes back stands ahead of newer work.
+-- Put the job in `queue`, by default its lane's, and wake the pool's workers. Queues are ordered by
+-- submission time, so a job that is queued again goes ahead of newer jobs.
 local function enqueue(role, id, queue)
   local pool = pool_of(role, id)
   local lane, order = unpack(redis.call('HMGET', job_key(id), 'lane', 'order'))
@@ -51,7 +67,7 @@ local function leave_pool(role, id)
   redis.call('HDEL', job_key(id), role .. '_fence')
 end
 
--- What is common to every end, once the closing record is in the tokens stream.
+-- Clean up after a job's closing record has been appended, whoever wrote it.
 local function after_closing(id)
   leave_pool('generator', id)
   redis.call('ZREM', base .. 'timeouts', id)
@@ -60,9 +76,11 @@ local function after_closing(id)
   if redis.call('EXISTS', base .. 'timeouts') == 0 then redis.call('DEL', base .. 'reserved') end
   redis.call('HDEL', job_key(id), 'plan', 'reserve')
   redis.call('HSET', job_key(id), 'ended', now)
+  -- A job is normally queued for a parser with its opening record, but this one never had one.
   if redis.call('XLEN', tokens_key(id)) == 1 then enqueue('parser', id) end
 end
 
+-- Continue the checksum `sum` over `data`, with the same result as zlib's crc32.
 local function crc32(data, sum)
   sum = bit.bnot(sum)
   for i = 1, #data do
@@ -74,7 +92,8 @@ local function crc32(data, sum)
   return bit.bnot(sum) % 2 ^ 32
 end
 
--- End a job from outside its generator. Returns false if it has already ended.
+-- End a job from outside its generator, by appending a closing record. Returns false if the job has
+-- already ended or does not exist.
 local function close(id, status, code, message)
   local seed, ended = unpack(redis.call('HMGET', job_key(id), 'seed', 'ended'))
   if not seed or ended then return false end
@@ -87,12 +106,14 @@ local function close(id, status, code, message)
   return true
 end
 
--- Take a job from its holder, and queue it again. `crash_reason` says how the holder died, if it did.
+-- Take a job from its worker, and queue it again. `crash_reason` says how the worker died, if it
+-- did. The job has made progress if its stream is longer than `mark`, which claim.lua stored.
 --
--- A death without progress makes all the holder's jobs suspects. A worker runs one suspect at a
--- time, and only deaths as that suspect are strikes, so a job that merely shared a batch with a
--- killer is cleared by its next token.
-local function give_up(role, id, crash_reason)
+-- When a worker dies, each of its jobs that made no progress becomes a suspect, since any of them
+-- may be the cause. A worker runs one suspect at a time, and only a death while the job is already
+-- a suspect counts as a strike. So a job that merely ran beside the one that caused the crash is
+-- cleared by its next token. At MAX_STRIKES, the job fails and becomes a dead letter.
+local function requeue(role, id, crash_reason)
   local job = job_key(id)
   local mark, suspect, strikes, owner = unpack(redis.call(
     'HMGET', job, role .. '_mark', role .. '_suspect', role .. '_strikes', role .. '_owner'))
@@ -123,18 +144,23 @@ local function give_up(role, id, crash_reason)
   enqueue(role, id, suspect and 'suspects')
 end
 
--- Whether the fence's holder may write `position` now; nil if it has already done so.
+-- Returns true if the worker with this fence may write the entry at `position` now, nil if that
+-- entry is already written, and false if the worker has lost its claim.
 local function may_write(role, id, fence, position)
   if not holds(role, id, fence) then return false end
   local written = redis.call('XLEN', stream_of(role, id))
   if written >= position then return nil end
   if written == position - 1 then return true end
-  give_up(role, id) -- Redis lost entries that the holder wrote: start again from what is left
+  -- Redis has lost entries that this worker wrote. The next claim continues from those that remain.
+  requeue(role, id)
   return false
 end
 
--- Run `write` on each group of `width` arguments, the first a job's id. Returns the indexes,
--- from 0, of the refused groups. Ids would not do: a worker can hold a stale and a fresh claim.
+-- Call `write` on each row of `width` arguments, from ARGV[first] on. A row starts with a job's id.
+-- It is refused if `write` returns false or raises an error, and the other rows still run.
+--
+-- Returns the indexes, from 0, of the refused rows. Job ids would be ambiguous, because a worker
+-- can hold both a stale and a fresh claim on the same job.
 local function for_each_job(first, width, write)
   local refused = {}
   for i = first, #ARGV, width do

@@ -1,23 +1,26 @@
--- Stands before the scripts that decide whether new jobs have room.
+-- Prepended to the scripts that decide whether there is room for new jobs. Needs lifecycle.lua.
 
--- What no amount of waiting can free is taken to be the server's own memory and this share of the
--- rest: scripts, connections and unspool's lasting keys.
+-- Even with no jobs, Redis uses memory for scripts, connections and unspool's permanent keys. That
+-- is estimated as this fraction of a lane's memory, after subtracting what an empty server uses. A
+-- request that needs more than the remainder can never fit, however long it waits.
 local OVERHEAD = 0.25
 
--- Redis's maxmemory, the memory in use, and the memory of an empty server. Managed services may not
--- report them, and then no limit is known.
+-- Returns Redis's maxmemory, the memory in use, and the memory of an empty server. A managed
+-- service may not report them. Then maxmemory is 0, and no memory limit is applied.
 local function memory_figures()
   local info = redis.pcall('INFO', 'memory')
   if type(info) ~= 'string' then return 0 end
   local function field(name) return tonumber(info:match('\n' .. name .. ':(%d+)')) or 0 end
-  -- Buffers keep their size after a large command, and would close the lane on an empty server.
+  -- Buffers are not counted. They keep their size after a large command, and could make a server
+  -- with no jobs look full.
   local buffers = field('mem_not_counted_for_evict') + field('mem_clients_normal')
   local empty = field('used_memory_startup')
   return field('maxmemory'), math.max(field('used_memory') - buffers, empty), empty
 end
 
--- Why `jobs` more jobs, which need `bytes` at once, cannot join a pool's lane; nil if they can.
--- The two limits are the defaults, for a deployment that has not set its own.
+-- Returns {cause, limit} if a pool's lane has no room for `jobs` more jobs, which need `bytes` in
+-- total. Returns nil if it has. The last two arguments are defaults, which apply if the deployment
+-- has not set its own limits.
 local function refusal(pool, lane, jobs, bytes, shards, max_queued, max_memory_percent)
   max_queued = setting('max_queued_' .. lane, max_queued)
   max_memory_percent = setting('max_memory_percent_' .. lane, max_memory_percent)
@@ -32,7 +35,8 @@ local function refusal(pool, lane, jobs, bytes, shards, max_queued, max_memory_p
   if queued + math.ceil(jobs / shards) > math.ceil(max_queued / shards) then
     return { 'queue', max_queued }
   end
-  -- Stop well short of maxmemory, and count what accepted jobs have yet to write.
+  -- Accepted jobs still need memory for their output. So new jobs are refused well below maxmemory,
+  -- and the bytes reserved for that output count as used.
   local reserved = (redis.call('GET', base .. 'reserved') or 0) * shards
   if maxmemory > 0 and used + reserved + bytes > share then
     return { 'memory', max_memory_percent }
