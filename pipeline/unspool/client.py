@@ -18,7 +18,7 @@ class Client:
 
     Args:
         url: The Redis URL. By default `UNSPOOL_REDIS_URL`, or else the socket of `unspool serve`.
-        prefix: Stands before every key. By default `UNSPOOL_PREFIX`, or else "unspool".
+        prefix: The prefix of every Redis key. By default `UNSPOOL_PREFIX`, or else "unspool".
         reconnect_for: How many seconds a call waits for a Redis that has gone away, before it
             raises `Unavailable`. The first connection is tried only once.
     """
@@ -39,7 +39,7 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        """Let go of the connections. Jobs go on."""
+        """Close the connections. Jobs that were submitted keep running."""
         self._is_closed = True
         while self._subscriptions:
             await self._subscriptions.pop().aclose()
@@ -83,7 +83,10 @@ class Client:
         return await (await self._connect()).jobs.state(job_id)
 
     async def cancel(self, job_id: str) -> bool:
-        """End a job, and the other choices of a request with its id. False if all had ended."""
+        """Cancel a job. If the id is that of a request with several choices, cancel them all.
+
+        Returns False if they had all ended already.
+        """
         return await (await self._connect()).jobs.cancel(job_id)
 
     async def delete(self, job_id: str) -> None:

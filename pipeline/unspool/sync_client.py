@@ -20,7 +20,7 @@ _CLOSED = "This client has been closed."
 
 
 class SyncDelivery:
-    """A result, which comes again unless it is acknowledged."""
+    """A result for a subscriber. It is delivered again unless `ack` is called."""
 
     def __init__(self, delivery: Delivery, client: "SyncClient") -> None:
         self.result = delivery.result
@@ -28,11 +28,16 @@ class SyncDelivery:
         self._client = client
 
     def ack(self) -> None:
+        """Mark the result as done for this subscriber's group."""
         self._client._run(self._delivery.ack())
 
 
 class SyncClient:
-    """`Client`'s arguments and methods, blocking. Threads may share one; processes may not."""
+    """A blocking version of `Client`, with the same arguments, methods and errors.
+
+    It runs a `Client` on an event loop in a background thread. Threads may share one `SyncClient`,
+    but each process needs its own.
+    """
 
     def __init__(
         self, url: str | None = None, *, prefix: str | None = None, reconnect_for: float = 30
@@ -53,7 +58,7 @@ class SyncClient:
         self.close()
 
     def close(self) -> None:
-        """Let go of the connections and the thread. Other threads' calls raise `Unavailable`."""
+        """Close the connections and stop the thread. Calls still under way raise `Unavailable`."""
         if not self._thread.is_alive():
             return
         with self._closing:
@@ -61,34 +66,48 @@ class SyncClient:
                 return
             self._is_closed = True
         try:
-            asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
     def submit(self, job: Job) -> str:
+        """Queue a job and return its id. Submitting the same id and body again does nothing."""
         return self._run(self._client.submit(job))
 
     def events(self, job_id: str, after: str | None = None) -> Generator[tuple[str, Event]]:
+        """Yield each event with its cursor, up to the terminal one. `after` resumes from a cursor.
+
+        Raises `JobNotFound`, or `StreamLost` rather than skip or repeat an event.
+        """
         return self._iterate(self._client.events(job_id, after))
 
     def stream(self, job: Job) -> Generator[Event]:
+        """Submit a job and yield its events. Leaving early does not cancel it."""
         return self._iterate(self._client.stream(job))
 
     def result(self, job_id: str) -> Result:
+        """Wait for the job to end. A failed job returns a result too: see its `status`."""
         return self._run(self._client.result(job_id))
 
     def status(self, job_id: str) -> JobState:
+        """The job's state now: queued, running, finished, failed or cancelled."""
         return self._run(self._client.status(job_id))
 
     def cancel(self, job_id: str) -> bool:
+        """Cancel a job, or all choices of the request with this id. False if all had ended."""
         return self._run(self._client.cancel(job_id))
 
     def delete(self, job_id: str) -> None:
+        """Remove an ended job's data, if there is any. Raises `JobConflict` for a live job."""
         self._run(self._client.delete(job_id))
 
     def subscribe(self, group: str, *, redeliver_after: float = 30) -> Generator[SyncDelivery]:
+        """Yield all jobs' results, shared out among the subscribers of `group`, without end.
+
+        Call `ack` on each, or it is delivered again. See `Client.subscribe`.
+        """
         deliveries = self._client.subscribe(group, redeliver_after=redeliver_after)
         for delivery in self._iterate(deliveries):
             yield SyncDelivery(delivery, self)
@@ -107,7 +126,7 @@ class SyncClient:
         except CancelledError:
             raise Unavailable(_CLOSED) from None
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # stops the work if Ctrl-C interrupted the wait
 
     def _iterate(self, items: AsyncGenerator[_Value]) -> Generator[_Value]:
         async def take() -> _Value | None:
@@ -117,12 +136,13 @@ class SyncClient:
             while (item := self._run(take())) is not None:
                 yield item
         finally:
-            # The collector can run this on any thread, even the loop's own, so it must not wait.
+            # The garbage collector can run this block on any thread, even the loop's own. Waiting
+            # for the loop there would deadlock, so the close is only scheduled.
             if self._thread.is_alive():
                 with suppress(RuntimeError):  # the loop has just closed
-                    self._loop.call_soon_threadsafe(self._leave, items)
+                    self._loop.call_soon_threadsafe(self._close_generator, items)
 
-    # The rest runs on the loop.
+    # The methods below run on the event loop's thread.
 
     async def _call(self, work: Coroutine[Any, Any, _Value]) -> _Value:
         if task := asyncio.current_task():
@@ -130,16 +150,18 @@ class SyncClient:
             task.add_done_callback(self._calls.discard)
         return await work
 
-    def _leave(self, items: AsyncGenerator[Any]) -> None:
+    def _close_generator(self, items: AsyncGenerator[Any]) -> None:
         async def close() -> None:
-            with suppress(RuntimeError):  # it is still running, and ends by being cancelled
+            # `aclose` raises if the generator is still running. Cancelling its call ends it
+            # instead.
+            with suppress(RuntimeError):
                 await items.aclose()
 
         task = self._loop.create_task(close())
         self._closing_tasks.add(task)
         task.add_done_callback(self._closing_tasks.discard)
 
-    async def _wind_down(self) -> None:
+    async def _shut_down(self) -> None:
         for call in self._calls:
             if not call.cancelling():
                 call.cancel()

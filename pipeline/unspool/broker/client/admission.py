@@ -1,8 +1,8 @@
 """Storing a request's jobs: all of them, or none.
 
-One small job is checked for room and stored in a single call. For a large job, or for several, room
-is asked for first. That way a refused request never sends its bodies, and never leaves half of its
-jobs behind.
+For one small job, a single call checks for room and stores it. For a large job, or for several, a
+separate call checks for room first. That way a refused request never sends its bodies, and never
+leaves only some of its jobs stored.
 """
 
 import asyncio
@@ -17,7 +17,8 @@ from unspool_schemas import InvalidJob, JobConflict, QueueFull, UnspoolError
 from unspool_schemas.identity import request_digest
 from unspool_schemas.job import decode_job
 
-# A body that is on its way counts as used memory, so room for a larger one is asked for first.
+# Redis counts a body that it is receiving as used memory. So for a body larger than this, room is
+# checked before it is sent.
 _SMALL_BODY_BYTES = 64 << 10
 _LARGE_BODY_BYTES = 256 << 10  # see stage.lua
 
@@ -25,10 +26,12 @@ _LARGE_BODY_BYTES = 256 << 10  # see stage.lua
 class Admission:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._asking_first = asyncio.Lock()  # so that two requests do not count on the same room
+        # Held from the check for room until the jobs are stored, so that two requests are not both
+        # admitted into the same free space.
+        self._admitting = asyncio.Lock()
 
     async def submit(self, submissions: Sequence[Submission]) -> None:
-        """Those that are stored already, by an earlier try, are left as they are."""
+        """Store the jobs of one request. Any that an earlier try stored are left as they are."""
         deployment, first = self._deployment, submissions[0]
         await deployment.look_for_layout()
         for shard in {deployment.shard_of(each.id) for each in submissions}:
@@ -38,7 +41,7 @@ class Admission:
             await self._store(first, is_admitted=False)
             return
         missing = [each for each in submissions if not await self._is_stored(each)]
-        async with self._asking_first:
+        async with self._admitting:
             # A request that is partly stored has been admitted, and must be able to finish.
             if len(missing) == len(submissions):
                 shard = deployment.shard_of(first.id)
@@ -48,7 +51,7 @@ class Admission:
                 await self._store(each, is_admitted=True)
 
     async def is_closed(self, lane: str) -> bool:
-        """Whether memory is too short for even the smallest job, on any shard."""
+        """Whether any shard has too little memory to accept even the smallest job in this lane."""
         shards = self._deployment.shards
         nothing = Room(model="", lane=lane, jobs=0, size=0, shards=len(shards))
         refusals = [await scripts.admit(shard, nothing) for shard in shards]
@@ -80,7 +83,7 @@ class Admission:
                 return
 
     async def _is_stored(self, submission: Submission) -> bool:
-        """Raises `JobConflict` if another request has the id."""
+        """Whether this job is stored. Raises `JobConflict` if a different job has its id."""
         shard = self._deployment.shard_of(submission.id)
         key = shard.job_key(submission.id)
         digest, choice = await shard.call("HMGET", key, "digest", "choice")
@@ -110,7 +113,11 @@ def _is_same_request(body: bytes, submission: Submission) -> bool:
 
 
 def _bytes_of(submissions: Sequence[Submission]) -> int:
-    """As if they came one by one, each after the others had reserved room for their answers."""
+    """The memory needed to admit all these jobs.
+
+    It is the same as if they were submitted one by one, each after the earlier ones had reserved
+    room for their output.
+    """
     reserved = sum(each.bytes_to_reserve for each in submissions[:-1])
     return reserved + sum(each.bytes_at_start for each in submissions)
 

@@ -17,9 +17,9 @@ _WARNING_INTERVAL = 10.0  # seconds between two checks for one model's workers
 
 
 class Connection:
-    """`Client`, the gateway, batch files and the commands all reach jobs through one of these.
+    """A deployment's jobs and events, for `Client`, the gateway, batch files and the CLI.
 
-    With `warns`, a reader that has to wait is told in the log if no worker can serve its job.
+    With `warns`, a warning is logged when a reader waits for a job that no live worker can serve.
     """
 
     def __init__(self, deployment: Deployment, *, warns: bool = True) -> None:
@@ -43,7 +43,9 @@ class Connection:
         recent = {name: at for name, at in self._checked_at.items() if now - at < _WARNING_INTERVAL}
         self._checked_at = recent | {model: now}
         try:
-            async with asyncio.timeout(1):  # the list is on the first shard, and the job may not be
+            # The list of workers is on the first shard. If that shard is down, it must not hold up
+            # a reader whose job is on another.
+            async with asyncio.timeout(1):
                 workers = await self.deployment.workers()
         except (TimeoutError, Unavailable):
             return
@@ -60,7 +62,10 @@ class Connection:
 
 @asynccontextmanager
 async def connected(url: str | None, prefix: str | None) -> AsyncIterator[Connection]:
-    """A connection with a deployment of its own. It leaves the number of shards open."""
+    """Open a `Connection` and its own `Deployment`, and close both afterwards.
+
+    Connecting does not store a layout, so it does not fix the number of shards.
+    """
     async with (
         aclosing(await Deployment.connect(url, prefix, shards=None)) as deployment,
         aclosing(Connection(deployment)) as connection,

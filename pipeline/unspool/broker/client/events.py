@@ -19,12 +19,16 @@ from unspool.broker.store.streams import (
 from unspool_schemas import Event, JobNotFound, Result, StreamLost
 from unspool_schemas.events import decode_events
 
-# An entry's position, an event's index in it, and the checksum up to and including that entry.
+# A cursor has three parts: an entry's position, the event's index in that entry, and the checksum
+# up to and including that entry.
 _CURSOR = re.compile(r"([1-9]\d{0,11})-(\d{1,9})-(\d{1,10})", re.ASCII)
 
 
 class Events:
-    """`on_wait` is told the model and state of a job that a reader has to wait for."""
+    """Reads jobs' events and waits for their results.
+
+    When a reader has to wait for a job, `on_wait` is called with that job's model and state.
+    """
 
     def __init__(self, jobs: Jobs, on_wait: Callable[[str, str], Awaitable[None]]) -> None:
         self._jobs = jobs
@@ -65,7 +69,9 @@ class Events:
                         yield f"{read_to.position}-{number}-{read_to.checksum}", event
             if entries and is_last(entries[-1]):
                 return
-            if is_behind:  # catch up alone, rather than hold back others on the same job
+            # The shared XREAD starts at the earliest position of a job's readers. So a reader that
+            # is behind catches up with its own reads, and does not delay the others.
+            if is_behind:
                 entries = await read_page(shard.link, shard.events_key(job_id), read_to.position)
             else:
                 entries = await follower.next_entries(job_id, checksum_seed, read_to)
@@ -92,11 +98,14 @@ class Events:
 
     def _follower_of(self, shard: Shard) -> Follower:
         if shard not in self._followers:
-            self._followers[shard] = Follower(shard, self._check_on_one)
+            self._followers[shard] = Follower(shard, self._check_one_idle_job)
         return self._followers[shard]
 
-    async def _check_on_one(self, idle_jobs: list[str]) -> None:
-        """One is enough: over time, chance finds every model that has lost its generators."""
+    async def _check_one_idle_job(self, idle_jobs: list[str]) -> None:
+        """Call `on_wait` for one random idle job, so that it can warn if the job has no worker.
+
+        One job for each probe is enough. Over time, every model with idle jobs gets picked.
+        """
         job_id = random.choice(idle_jobs)
         shard = self._jobs.shard_of(job_id)
         model, state = await shard.call("HMGET", shard.job_key(job_id), "model", "state")

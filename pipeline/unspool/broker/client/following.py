@@ -1,7 +1,16 @@
-"""Many consumers' event streams through one connection for each shard.
+"""Waiting for many jobs' events with one blocking XREAD for each shard.
 
-A consumer is named in the XREAD only while it waits, so a slow one holds one page at most and
-delays nobody.
+A consumer that wants more entries registers a waiter, which holds a future. One background task
+sends an XREAD for the streams of all waiters, and resolves the futures of those that got entries.
+If a waiter is added while that read is blocked, a write to the follower's wake-up stream ends the
+read, so that the next one includes the new stream.
+
+A waiter is removed once it has its entries, and the consumer registers a new one when it is ready
+for more. So a slow consumer buffers at most one page, and delays nobody.
+
+To XREAD, a stream that was deleted or lost entries looks the same as one with nothing new. So every
+few seconds, a probe checks that what the idle waiters have read is still in Redis. Those for which
+it is not get `StreamLost`.
 """
 
 import asyncio
@@ -25,13 +34,17 @@ class _Waiter:
     job_id: str
     checksum_seed: int
     read_to: StreamPosition
-    after: int
+    after: int  # it wants the entries after this position, which is `END` for only the last
     entries: asyncio.Future[list[Entry]]
-    is_idle: bool = False
+    is_idle: bool = False  # it was already waiting at the last probe
 
 
 class Follower:
-    """`on_idle` is told, at each probe, the jobs whose readers have had nothing since the last."""
+    """Waits for new events on one shard, on behalf of any number of consumers.
+
+    At each probe, `on_idle` is called with the ids of the jobs whose readers have received nothing
+    since the previous probe.
+    """
 
     def __init__(self, shard: Shard, on_idle: Callable[[list[str]], Awaitable[None]]) -> None:
         self._on_idle = on_idle
@@ -75,7 +88,7 @@ class Follower:
         return waiter.entries
 
     async def _wake(self) -> None:
-        with suppress(Unavailable):  # then the read fails or returns by itself
+        with suppress(Unavailable):  # the blocked read will fail or time out by itself
             await scripts.wake(self._shard, self._reader.wakeup_key)
 
     async def _follow(self) -> None:
@@ -105,7 +118,8 @@ class Follower:
                 continue
             if waiter.after == read_after:
                 theirs = entries
-            elif waiter.after < read_after:  # it came during the read
+            elif waiter.after < read_after:
+                # It was added during the read, and needs earlier entries than the read returned.
                 theirs = []
             else:
                 theirs = [e for e in entries if position_of(e) > waiter.after or is_last(e)]
@@ -115,7 +129,7 @@ class Follower:
                 self._waiters.setdefault(key, []).append(waiter)
 
     async def _probe(self) -> None:
-        """Check on those who have waited since the last probe, and forget those who left."""
+        """Fail the idle waiters whose events Redis has lost, and remove cancelled waiters."""
         idle = []
         for waiters in self._waiters.values():
             for waiter in waiters:

@@ -37,7 +37,10 @@ class Jobs:
         return self._deployment.shard_of(job_id)
 
     async def submit(self, job: Job) -> str:
-        """`job` must be valid already: from `checked_job` or `Job.from_openai`."""
+        """Store a job and return its id. It must come from `checked_job` or `Job.from_openai`.
+
+        Those validate it, and it is not validated again here.
+        """
         submission = Submission.of(job)
         await self.submit_all([submission])
         return submission.id
@@ -47,7 +50,11 @@ class Jobs:
         await self._admission.submit(choices)
 
     async def cancel(self, job_id: str) -> bool:
-        """The first of a request's choices has the request's id, and so stands for them all."""
+        """Cancel a job. Return whether this call ended any job.
+
+        A request's first choice has the request's id, so cancelling it cancels the other choices
+        too.
+        """
         first = await self._cancel(job_id, only_choice="")
         if first is None:
             raise await self.why_missing(job_id)
@@ -81,7 +88,7 @@ class Jobs:
         return msgspec.convert(state.decode(), JobState)  # type: ignore[no-any-return]
 
     async def result(self, job_id: str) -> tuple[int, Result | None]:
-        """The submission's seed, and the result if there is one yet."""
+        """The job's checksum seed, and its result if there is one yet."""
         checksum_seed, data = await self._fields(job_id, "seed", "result")
         return int(checksum_seed), msgspec.json.decode(data, type=Result) if data else None
 
@@ -95,11 +102,15 @@ class Jobs:
         return decode_job(body), [decode_record(data) for data in records]
 
     async def watch_token(self, job_id: str) -> str:
-        """A secret of this job alone. A later job with the same id gets another."""
+        """The secret that lets its holder read this job's events.
+
+        A later job with the same id gets a different secret.
+        """
         fresh = secrets.token_urlsafe(24)
         token = await scripts.watch_token(self.shard_of(job_id), job_id, fresh=fresh)
         if token is None:
-            raise not_found(job_id)  # whoever guesses at a token learns nothing more
+            # Not `why_missing`, which would tell someone guessing tokens that the job once existed.
+            raise not_found(job_id)
         return token
 
     async def dead_letters(self) -> list[Result]:

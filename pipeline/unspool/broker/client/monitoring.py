@@ -13,7 +13,8 @@ from unspool.broker.store.shard import Shard, pool_for
 from unspool_schemas import Unavailable
 from unspool_schemas.job_fields import LANES
 
-UNSERVED = "(unserved)"  # stands for the names that no generator has announced, as in lifecycle.lua
+# Reported in place of any model name that no generator has announced, as in lifecycle.lua.
+UNSERVED = "(unserved)"
 
 _KEYS_PER_SCAN = 2000
 _MAX_UNANNOUNCED = 20
@@ -32,8 +33,8 @@ class Queue(msgspec.Struct):
 
 
 class ParserLag(msgspec.Struct):
-    waiting_jobs: int = 0  # that no parser has taken
-    oldest_seconds: float = 0  # since the first of those began
+    waiting_jobs: int = 0  # jobs that no parser has claimed
+    oldest_seconds: float = 0  # how long the oldest of those has waited for a parser
     unparsed_records: int = 0  # in the jobs that parsers hold
 
 
@@ -42,8 +43,8 @@ class Status(msgspec.Struct):
     workers: list[Announcement]
     parser_lag: ParserLag
     dead_letters: int
-    closed_lanes: list[str]  # for lack of memory
-    other_queued: int  # for models that were never announced, beyond those in `queues`
+    closed_lanes: list[str]  # lanes that refuse new jobs for lack of memory
+    other_queued: int  # jobs of models that were never announced and are not in `queues`
 
 
 class Monitor:
@@ -53,7 +54,10 @@ class Monitor:
         self._unannounced: set[str] = set()  # models that have jobs, but were never announced
 
     async def ping(self, retry_for: float, timeout: float) -> None:
-        """Raise `Unavailable` unless Redis answers. `retry_for` is for errors, as in `Link`."""
+        """Raise `Unavailable` unless Redis answers within `timeout` seconds.
+
+        Errors are retried for `retry_for` seconds, as in `Link`.
+        """
         link = self._deployment.link
         try:
             async with asyncio.timeout(timeout):
@@ -62,7 +66,11 @@ class Monitor:
             raise Unavailable(f"Redis at {link.address} does not answer.") from None
 
     async def status(self) -> Status:
-        """Just after Redis has stalled, live workers look dead. They get time to report first."""
+        """The deployment's queues and workers now.
+
+        Just after Redis has stalled, live workers look dead. So if an announcement is overdue, this
+        waits for the workers to report, and then counts again.
+        """
         await self._deployment.look_for_layout()
         status = await self._snapshot()
         if await scripts.silence(self._deployment.shards[0]):
@@ -99,7 +107,7 @@ class Monitor:
         return Status(shown, workers, lag, dead_letters, closed, other_queued)
 
     async def totals(self) -> Counter[tuple[str, str, str]]:
-        """What the scripts have counted since first use, by name, label and model."""
+        """The scripts' counters since first use, summed over shards, by name, label and model."""
         known = set(await self._deployment.known_models())
         totals = Counter[tuple[str, str, str]]()
         for shard in self._deployment.shards:

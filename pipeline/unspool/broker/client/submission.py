@@ -29,7 +29,7 @@ class Submission:
 
     @classmethod
     def of(cls, job: Job, index: int = 0, count: int = 1) -> "Submission":
-        """`job` is not validated again."""
+        """Encode `job` as choice `index` of `count`. It is not validated again."""
         body = msgspec.json.encode(job)
         digest = blake2b(body, digest_size=16).hexdigest()
         return cls(job.id or "job_" + secrets.token_hex(16), job, body, digest, f"{index}/{count}")
@@ -40,11 +40,14 @@ class Submission:
 
     @property
     def bytes_at_start(self) -> int:
-        """While the job runs, its prompt is stored a second time, as token ids."""
+        """The memory that the job needs to start.
+
+        The body counts twice, because a running job's prompt is also stored as token ids.
+        """
         return 2 * len(self.body) + _BYTES_PER_JOB
 
     @property
     def bytes_to_reserve(self) -> int:
-        """What the job's streams and result are expected to take, once it has ended."""
+        """The memory that the job's streams and result are expected to take once it has ended."""
         tokens = min(self.job.max_tokens or _USUAL_ANSWER, _LONG_ANSWER)
         return _BYTES_PER_JOB + _BYTES_PER_TOKEN * tokens

@@ -13,7 +13,8 @@ from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
 from unspool_schemas import Result, StreamLost, Unavailable
 from unspool_schemas.limits import MAX_NAME_LENGTH
 
-_LOOK_AGAIN_AFTER = 0.5  # results that come again do not wake a reader
+# A result that becomes due for redelivery does not end a blocked read, so reads time out this soon.
+_LOOK_AGAIN_AFTER = 0.5
 _LOOK_FOR_LAYOUT_AFTER = 0.1
 _IDS_IN_A_MESSAGE = 20
 
@@ -22,7 +23,7 @@ _Reply = Delivered | Missed | NothingNew | None
 
 
 class Delivery:
-    """A result, which comes again unless it is acknowledged."""
+    """A result for a subscriber. It is delivered again unless `ack` is called."""
 
     def __init__(self, result: Result, subscription: "Subscription", receipt: tuple[Shard, bytes]):
         self.result = result
@@ -42,8 +43,10 @@ class Subscription:
         self._is_closed = False
         self._group = group
         self._redeliver_after = redeliver_after
-        self._unacknowledged: dict[tuple[Shard, bytes], float] = {}  # since when; oldest first
-        # Cancelling a command costs its connection, so both kinds outlive the call that began them.
+        # When each unacknowledged result was delivered, oldest first.
+        self._unacknowledged: dict[tuple[Shard, bytes], float] = {}
+        # Cancelling a command closes its connection. So these tasks, which ask a shard for a result
+        # or wait for a new one, keep running after the `next` call that started them has returned.
         self._asking: dict[Shard, asyncio.Task[_Reply]] = {}
         self._waiting: dict[Shard, asyncio.Task[None]] = {}
 
@@ -59,7 +62,7 @@ class Subscription:
                     continue
                 match self._asking.pop(shard).result():
                     case Delivered(reference, data):
-                        self._hold(receipt := (shard, reference))
+                        self._remember_delivery(receipt := (shard, reference))
                         return Delivery(msgspec.json.decode(data, type=Result), self, receipt)
                     case Missed(total, job_ids):
                         await scripts.clear_missed(shard, self._group, total)
@@ -73,14 +76,22 @@ class Subscription:
         raise Unavailable("This client has been closed.")
 
     async def _wait_for_shards(self) -> list[Shard]:
-        """A deployment without a layout has no results yet, and a subscriber does not fix one."""
+        """Wait until the deployment has a layout, and return its shards.
+
+        There can be no results before then. A subscriber does not store a layout itself, because
+        that would fix the number of shards.
+        """
         while not self._deployment.has_layout:
             await asyncio.sleep(_LOOK_FOR_LAYOUT_AFTER)
             await self._deployment.look_for_layout()
         return list(self._deployment.shards)
 
-    def _hold(self, receipt: tuple[Shard, bytes]) -> None:
-        """After `redeliver_after`, a result is the group's again, and need not be returned."""
+    def _remember_delivery(self, receipt: tuple[Shard, bytes]) -> None:
+        """Remember a delivery, so that `aclose` can hand it back if it is not acknowledged.
+
+        Deliveries older than `redeliver_after` are forgotten, because the group can already take
+        those again.
+        """
         held, now = self._unacknowledged, monotonic()
         held.pop(receipt, None)
         while held and now - next(iter(held.values())) > self._redeliver_after:
@@ -95,7 +106,7 @@ class Subscription:
         await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
 
     async def _has_replied(self, shard: Shard) -> bool:
-        """Ask the shard for a result, unless an earlier call is still under way."""
+        """Ask the shard for a result, unless a call is under way. Return whether it has replied."""
         if shard not in self._asking:
             call = scripts.deliver(shard, self._group, redeliver_after=self._redeliver_after)
             self._asking[shard] = asyncio.create_task(call)
@@ -107,13 +118,13 @@ class Subscription:
         self._unacknowledged.pop(receipt, None)
 
     async def aclose(self) -> None:
-        """Let the rest of the group have at once what was not acknowledged."""
+        """Stop, and make the unacknowledged results available to the group's other subscribers."""
         self._is_closed = True
         tasks = [*self._asking.values(), *self._waiting.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        with suppress(Unavailable):  # then they get it after `redeliver_after`
+        with suppress(Unavailable):  # they are still redelivered after `redeliver_after`
             while self._unacknowledged:
                 (shard, reference), _ = self._unacknowledged.popitem()
                 await scripts.redeliver(shard, self._group, reference)
@@ -121,7 +132,7 @@ class Subscription:
 
 async def _wait_for_result(shard: Shard, last: bytes) -> None:
     read = ("XREAD", "COUNT", 1, "BLOCK", int(_LOOK_AGAIN_AFTER * 1000), "STREAMS")
-    with suppress(Unavailable):  # the next delivery reports it
+    with suppress(Unavailable):  # the next `deliver` call raises it, if Redis is still down
         await shard.link.call(
             shard.base, *read, shard.base + "results", last, blocks_for=_LOOK_AGAIN_AFTER
         )

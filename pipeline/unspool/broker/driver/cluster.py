@@ -16,11 +16,12 @@ class Cluster(ChangingPrimaries):
         super().__init__(url.addresses)
         self._url = url
         self._ranges: list[tuple[int, int, Address]] = []
-        self._node(url.addresses[0])  # which checks the options
+        self._node(url.addresses[0])  # creating a node validates the URL's options
 
     async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
-        # ASK is never followed: a script would run on the half of its shard that has arrived.
-        # Link retries instead, until the whole slot has moved.
+        # An ASK redirect is never followed. It means that the slot is being migrated, so a script
+        # would see only those of its shard's keys that have already moved. `Link` retries instead,
+        # until the whole slot has moved.
         try:
             return await super().execute(key, command)
         except MovedError as moved:
@@ -28,7 +29,8 @@ class Cluster(ChangingPrimaries):
             return await self._node(owner).execute(*command)
 
     def key_on_each_primary(self) -> list[str]:
-        # One range is enough for each primary, and its widest is the quickest to hit.
+        # For each primary, try numbers as keys until one hashes into its widest slot range. The
+        # widest range takes the fewest tries.
         by_width = sorted(self._ranges, key=lambda each: each[1] - each[0])
         ranges = {primary: (first, last) for first, last, primary in by_width}.values()
         return [

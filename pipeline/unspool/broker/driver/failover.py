@@ -1,7 +1,8 @@
-"""What Cluster and Sentinel share: primaries that change, and informants that know them.
+"""What Cluster and Sentinel share: finding the current primaries by asking seed nodes.
 
-redis-py's own clients for these retry by themselves, and make every command wait while they look
-for a lost node. Here Link retries, and the search runs beside the commands.
+redis-py's own clients for these do their own retries, and make every command wait while they search
+for a lost node. Here `Link` does the retries, and the primaries are refreshed in a background task.
+Commands wait for that task only until the primaries are first known.
 """
 
 import asyncio
@@ -14,9 +15,10 @@ from redis.exceptions import ConnectionError, NoScriptError, RedisError
 from unspool.broker.driver.node import Argument, Misconfigured, Node
 from unspool.broker.driver.urls import Address
 
-# A primary that hangs, or is replaced while it lives, raises no error. So look again unprompted.
-_LOOK_EVERY = 1.0
-_LOOK_AFTER_A_FAULT = 0.05
+# A primary that hangs, or that is replaced while it is still running, raises no error. So the
+# primaries are refreshed this often, in seconds, even when no command has failed.
+_REFRESH_EVERY = 1.0
+_REFRESH_AFTER_A_FAULT = 0.05
 _SEED_NODE_TIMEOUT = 2.0
 
 
@@ -24,14 +26,14 @@ class ChangingPrimaries(ABC):
     def __init__(self, seed_nodes: list[Address]) -> None:
         self._seed_nodes = list(seed_nodes)  # the first one is asked first
         self._nodes: dict[Address, Node] = {}
-        self._is_oriented = False
+        self._knows_primaries = False
         self._has_seen_a_fault = False
-        self._looked_at = 0.0
-        self._lookout: asyncio.Task[Exception | None] | None = None
+        self._refreshed_at = 0.0
+        self._refresh_task: asyncio.Task[Exception | None] | None = None
 
     @abstractmethod
     async def _ask(self, seed_node: Address) -> set[Address]:
-        """Learn the primaries. Return every address that is worth staying connected to."""
+        """Ask a seed node for the primaries. Return the addresses to stay connected to."""
 
     @abstractmethod
     def _primary_of(self, key: str) -> Address: ...
@@ -40,8 +42,8 @@ class ChangingPrimaries(ABC):
     def _options_for(self, address: Address) -> dict[str, Any]: ...
 
     async def execute(self, key: str, command: tuple[Argument, ...]) -> Any:
-        lookout = self._look_if_due()
-        if not self._is_oriented and (error := await asyncio.shield(lookout)):
+        refresh_task = self._refresh_if_due()
+        if not self._knows_primaries and (error := await asyncio.shield(refresh_task)):
             raise error
         try:
             return await self._node(self._primary_of(key)).execute(*command)
@@ -52,9 +54,9 @@ class ChangingPrimaries(ABC):
             raise
 
     async def aclose(self) -> None:
-        if self._lookout:
-            self._lookout.cancel()
-            await asyncio.wait([self._lookout])
+        if self._refresh_task:
+            self._refresh_task.cancel()
+            await asyncio.wait([self._refresh_task])
         while self._nodes:
             await self._nodes.popitem()[1].aclose()
 
@@ -63,16 +65,20 @@ class ChangingPrimaries(ABC):
             self._nodes[address] = Node(self._options_for(address), address)
         return self._nodes[address]
 
-    def _look_if_due(self) -> asyncio.Task[Exception | None]:
-        interval = _LOOK_AFTER_A_FAULT if self._has_seen_a_fault else _LOOK_EVERY
-        is_due = not self._is_oriented or monotonic() - self._looked_at > interval
-        if self._lookout is None or (is_due and self._lookout.done()):
-            self._lookout = asyncio.create_task(self._look())
-        return self._lookout
+    def _refresh_if_due(self) -> asyncio.Task[Exception | None]:
+        interval = _REFRESH_AFTER_A_FAULT if self._has_seen_a_fault else _REFRESH_EVERY
+        is_due = not self._knows_primaries or monotonic() - self._refreshed_at > interval
+        if self._refresh_task is None or (is_due and self._refresh_task.done()):
+            self._refresh_task = asyncio.create_task(self._refresh())
+        return self._refresh_task
 
-    async def _look(self) -> Exception | None:
-        """Return the most telling error, if no informant could help."""
-        if self._has_seen_a_fault:  # the usual informant may be the one that is out of date
+    async def _refresh(self) -> Exception | None:
+        """Ask the seed nodes in turn, until one answers.
+
+        If none does, return the first `Misconfigured` error, or else the last error.
+        """
+        # The seed node that is usually asked may be out of date, so start with the next one.
+        if self._has_seen_a_fault:
             self._seed_nodes.append(self._seed_nodes.pop(0))
         self._has_seen_a_fault, failure = False, None
         for seed_node in self._seed_nodes.copy():
@@ -84,10 +90,10 @@ class ChangingPrimaries(ABC):
                 if not isinstance(failure, Misconfigured):
                     failure = error if str(error) else ConnectionError("no answer")
             else:
-                self._is_oriented, self._looked_at = True, monotonic()
+                self._knows_primaries, self._refreshed_at = True, monotonic()
                 await self._close_all_but(wanted)
                 return None
-        self._looked_at = monotonic()
+        self._refreshed_at = monotonic()
         return failure
 
     async def _close_all_but(self, wanted: set[Address]) -> None:

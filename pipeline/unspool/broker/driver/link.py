@@ -1,4 +1,14 @@
-"""Sending commands until they get through. Every command here is safe to send twice."""
+"""Sending commands to Redis, and retrying them until they get through.
+
+Every command goes through `Link.call`. After a temporary error, such as a timeout or a failover, it
+sends the command again with a growing delay, and raises `Unavailable` after `retry_for` seconds.
+Any other error is raised at once. A command may have run even though its reply was lost, so every
+command must be safe to send twice.
+
+Only a few commands for each shard are in flight at a time, and the rest wait in a queue. Time in
+that queue does not count against `retry_for` while Redis keeps answering, so a burst of commands is
+not mistaken for an outage. Blocking reads skip the queue.
+"""
 
 import asyncio
 import logging
@@ -24,7 +34,7 @@ log = logging.getLogger("unspool")
 REPLY_TIMEOUT = 5.0
 _MAX_BACKOFF = 0.4
 _COMMANDS_AT_ONCE = 8  # for each shard, not counting blocked reads
-_PASSING_FAULTS = (
+_TEMPORARY_ERRORS = (
     OSError,  # timeouts included
     exceptions.ConnectionError,
     exceptions.TimeoutError,
@@ -34,19 +44,20 @@ _PASSING_FAULTS = (
     exceptions.AskError,  # MOVED included
 )
 # redis-py has no class for these.
-_PASSING_REPLIES = ("BUSY ", "MISCONF", "NOREPLICAS", "UNBLOCKED")
+_TEMPORARY_REPLIES = ("BUSY ", "MISCONF", "NOREPLICAS", "UNBLOCKED")
 
 
 class CommandRefused(Unavailable):
-    """Redis answered with an error that no retry can cure, such as a missing permission."""
+    """Redis answered with an error that no retry can fix, such as a missing permission."""
 
 
 @dataclass(slots=True, eq=False)
-class _Gate:
-    """Where one shard's commands wait their turn, so that waiting is not taken for an outage."""
+class _Limiter:
+    """Limits one shard's commands in flight, and records when one last succeeded or failed."""
 
     slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_COMMANDS_AT_ONCE))
-    # A burst of submissions waits here first, so that it never stands ahead of open streams' reads.
+    # Low-priority commands (submissions) need one of these before they queue for `slots`. So only a
+    # few of a burst are ever ahead of other commands, such as the reads of open streams.
     low_priority_slots: asyncio.Semaphore = field(
         default_factory=lambda: asyncio.Semaphore(_COMMANDS_AT_ONCE)
     )
@@ -55,7 +66,10 @@ class _Gate:
 
 
 class Link:
-    """`retry_for` is how many seconds a command is retried, before it raises `Unavailable`."""
+    """The connection to Redis, whether that is one server, a cluster or Sentinel.
+
+    `retry_for` is how many seconds a command is retried before it raises `Unavailable`.
+    """
 
     def __init__(self, url: str, retry_for: float) -> None:
         self.address = without_password(url)
@@ -63,8 +77,8 @@ class Link:
         self.server_started_at = -float("inf")  # on the `monotonic` clock, once it is known
         self._servers = servers_at(url)
         self.is_one_server = isinstance(self._servers, OneServer)
-        self._gates = defaultdict[str, _Gate](_Gate)
-        self._down: set[_Gate] = set()
+        self._limiters = defaultdict[str, _Limiter](_Limiter)
+        self._down: set[_Limiter] = set()
         self._is_closed = False
 
     async def run(
@@ -95,7 +109,7 @@ class Link:
         low_priority: bool = False,
     ) -> Any:
         """Send a command to the server that holds `key`, and return its raw reply."""
-        gate = self._gates[key.partition("}")[0]]
+        limiter = self._limiters[key.partition("}")[0]]
         give_up_at, backoff = (
             monotonic() + (self.retry_for if retry_for is None else retry_for),
             0.01,
@@ -107,52 +121,54 @@ class Link:
                 else:
                     queued_at = monotonic()
                     async with (
-                        gate.low_priority_slots if low_priority else nullcontext(),
-                        gate.slots,
+                        limiter.low_priority_slots if low_priority else nullcontext(),
+                        limiter.slots,
                     ):
-                        give_up_at += max(gate.answered_at - queued_at, 0)
-                        if gate.failed_at > max(gate.answered_at, queued_at, give_up_at):
-                            raise TimeoutError  # those ahead have waited for all of us
+                        give_up_at += max(limiter.answered_at - queued_at, 0)
+                        # If a command queued ahead failed after this one's deadline, and none has
+                        # succeeded since, fail without sending.
+                        if limiter.failed_at > max(limiter.answered_at, queued_at, give_up_at):
+                            raise TimeoutError
                         reply = await self._send(key, command, 0)
-                        gate.answered_at = monotonic()
+                        limiter.answered_at = monotonic()
             except exceptions.NoScriptError:
                 raise
             except (exceptions.RedisError, OSError) as error:
-                if not _will_pass(error):
+                if not _is_temporary(error):
                     is_reply = isinstance(error, exceptions.ResponseError)
                     kind = CommandRefused if is_reply else Unavailable
                     raise kind(f"Redis at {self.address} refused: {error}") from error
-                gate.failed_at = monotonic()
+                limiter.failed_at = monotonic()
                 why = str(error) or "no answer"
                 if monotonic() >= give_up_at:
                     raise Unavailable(
-                        f"Cannot reach Redis at {self.address} ({why}). {_cure(self.address)}"
+                        f"Cannot reach Redis at {self.address} ({why}). {_advice_for(self.address)}"
                     ) from error
                 if backoff > 0.02:
-                    self._note_down(gate, why)
+                    self._note_down(limiter, why)
                 await asyncio.sleep(backoff * random.uniform(0.5, 1))
                 backoff = min(2 * backoff, _MAX_BACKOFF)
             else:
-                if gate in self._down:
-                    self._note_back(gate)
+                if limiter in self._down:
+                    self._note_back(limiter)
                 return reply
         raise Unavailable("This client has been closed.")
 
     def key_on_each_primary(self) -> list[str]:
-        """Keys with which `call` reaches every primary that is known so far."""
+        """One key for each known primary. Passing it to `call` sends a command to that primary."""
         return self._servers.key_on_each_primary()
 
     async def aclose(self) -> None:
         self._is_closed = True
         await self._servers.aclose()
 
-    def _note_down(self, gate: _Gate, why: str) -> None:
+    def _note_down(self, limiter: _Limiter, why: str) -> None:
         if not self._down:
             log.warning("Cannot reach Redis at %s (%s). Retrying.", self.address, why)
-        self._down.add(gate)
+        self._down.add(limiter)
 
-    def _note_back(self, gate: _Gate) -> None:
-        self._down.remove(gate)
+    def _note_back(self, limiter: _Limiter) -> None:
+        self._down.remove(limiter)
         if not self._down:
             log.warning("Redis at %s is back.", self.address)
 
@@ -163,11 +179,11 @@ class Link:
             return await self._servers.execute(key, command)
 
 
-def _will_pass(error: Exception) -> bool:
-    return isinstance(error, _PASSING_FAULTS) or str(error).startswith(_PASSING_REPLIES)
+def _is_temporary(error: Exception) -> bool:
+    return isinstance(error, _TEMPORARY_ERRORS) or str(error).startswith(_TEMPORARY_REPLIES)
 
 
-def _cure(address: str) -> str:
+def _advice_for(address: str) -> str:
     another = "name another with --redis-url or UNSPOOL_REDIS_URL."
     if address == local_url():
         return f"Run `unspool serve`, which starts that Redis, or {another}"

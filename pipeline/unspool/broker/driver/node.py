@@ -12,18 +12,18 @@ from unspool.broker.driver.urls import Address
 
 Argument = bytes | str | int
 
-# Link sets the timeouts and retries. With a socket timeout, Python 3.11 swallows cancellations.
-# Replies are read raw, in RESP2's shapes.
+# `Link` handles timeouts and retries. A socket timeout must not be set, because Python 3.11 then
+# swallows cancellations. Replies are not decoded, and have the shapes of the RESP2 protocol.
 CLIENT_OPTIONS: dict[str, Any] = {"socket_timeout": None, "protocol": 2, "decode_responses": False}
-_MAX_CONNECTIONS = 100_000  # no limit here: Link lets only a few commands through at a time
+_MAX_CONNECTIONS = 100_000  # in effect no limit, because `Link` limits the commands in flight
 
 
 class Misconfigured(RedisError):
-    """No retry can help. The text names the cure."""
+    """An error that no retry can fix. Its message says what to change."""
 
 
 class Node:
-    """Raises `ValueError` for options that no connection could be made with."""
+    """A connection pool for one Redis process. Raises `ValueError` if the options are invalid."""
 
     def __init__(self, options: dict[str, Any], address: Address | None = None) -> None:
         options = options | CLIENT_OPTIONS
@@ -43,8 +43,8 @@ class Node:
         try:
             return await _send(self._pool, command)
         except ReadOnlyError:
-            # A managed Redis fails over by pointing its name elsewhere, which only new
-            # connections follow.
+            # A managed Redis fails over by pointing its host name at the new primary. Open
+            # connections still lead to the old one, so they must be replaced.
             await self._pool.update_active_connections_for_reconnect()  # type: ignore[no-untyped-call]
             await self._pool.disconnect(inuse_connections=False)
             raise
@@ -68,12 +68,14 @@ class Node:
             self.commands_under_way -= 1
 
     async def aclose(self) -> None:
-        with suppress(RedisError, OSError):  # TLS says goodbye, and a dead server does not answer
+        # Closing a TLS connection waits for the server's reply, which fails if the server is dead.
+        with suppress(RedisError, OSError):
             await self._pool.aclose()
 
 
 async def _send(pool: ConnectionPool, command: tuple[Argument, ...]) -> Any:
-    # redis-py's packer looks at every argument in Python, and a flush has thousands.
+    # redis-py's packer loops over the arguments in Python, which is slow for the thousands that an
+    # outbox flush can have.
     packed = hiredis.pack_command(command)  # type: ignore[arg-type]
     connection = await pool.get_connection()  # type: ignore[no-untyped-call]
     try:

@@ -19,7 +19,7 @@ class Sentinels(ChangingPrimaries):
             name: self._options.pop(f"sentinel_{name}", None) for name in ("username", "password")
         }
         self._sentinel_options = self._options | login | {"db": 0}
-        self._node(url.addresses[0])  # which checks the options
+        self._node(url.addresses[0])  # creating a node validates the URL's options
 
     def key_on_each_primary(self) -> list[str]:
         return ["any"]

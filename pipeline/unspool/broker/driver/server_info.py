@@ -1,4 +1,4 @@
-"""What a Redis server says of itself, and whether jobs are safe on it."""
+"""Reading a Redis server's INFO, and deciding from it whether the server can lose jobs."""
 
 import re
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _NEEDED_FIELDS = ("aof_enabled", "maxmemory_policy", "maxmemory", "used_memory")
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """Managed services leave fields out of INFO, or refuse it, so any field may be missing."""
+    """The fields of INFO. Any may be missing: managed services omit some, or refuse the command."""
 
     fields: dict[str, str]
 
@@ -39,11 +39,11 @@ class ServerInfo:
 
     @property
     def started_at(self) -> float:
-        """On the `monotonic` clock. It can be up to a second early."""
+        """When the server started, on the `monotonic` clock. It can be up to a second early."""
         return monotonic() - float(self.fields.get("uptime_in_seconds", "inf")) - 1
 
     def risk_of_loss(self) -> str | None:
-        """How this server can lose accepted jobs, with the cure."""
+        """How this server can lose jobs, and what to change. None if no risk is known."""
         risks = []
         if self.fields.get("aof_enabled") == "0":
             risks.append("It has no append-only file: set `appendonly yes`.")

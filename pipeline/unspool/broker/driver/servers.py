@@ -1,4 +1,4 @@
-"""From a URL to the Redis server that holds a key."""
+"""Choosing, from a URL, how commands are routed: to one server, a cluster or Sentinel."""
 
 import os
 from pathlib import Path
@@ -47,7 +47,7 @@ def servers_at(url: str) -> Servers:
 
 
 def local_socket() -> Path:
-    """Where `unspool serve` keeps its own Redis."""
+    """The socket of the Redis that `unspool serve` starts."""
     return user_data_path("unspool") / "redis.sock"
 
 

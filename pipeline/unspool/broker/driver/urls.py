@@ -1,4 +1,4 @@
-"""Reading a Redis URL, without ever repeating its password."""
+"""Parsing a Redis URL, without ever putting its password in an error message."""
 
 import os
 import re
@@ -29,13 +29,14 @@ class RedisUrl:
 
 
 def read_url(url: str) -> RedisUrl:
-    """Raises `ValueError`, with a text that is safe to log."""
+    """Parse a URL. If it is invalid, raise `ValueError` with a message that is safe to log."""
     if not _URL.match(url):
         raise ValueError(f"It must start with {_SCHEMES}.")
     parts = _URL.fullmatch(url)
     if parts and parts["scheme"].lower() == "unix":
         return RedisUrl("", [], "", _with_password_from_file(dict(parse_url(url))))
-    # An @ after the host means that the password was cut short, and its start read as a host.
+    # An @ after the host means that an unescaped character ended the password early. The start of
+    # the password would then be taken for a host, and could appear in an error message.
     if parts is None or "@" in parts["path"] or re.search(r"[?&][^=]*@", parts["query"] or ""):
         raise ValueError(_ESCAPES)
     topology, path, name = (parts["topology"] or "").lower(), parts["path"].strip("/"), ""
@@ -61,7 +62,10 @@ def read_url(url: str) -> RedisUrl:
 
 
 def _with_password_from_file(options: dict[str, Any]) -> dict[str, Any]:
-    """A file keeps the password out of the environment and the list of processes."""
+    """Replace the `password_file` option with the password in that file.
+
+    A file keeps the password out of the environment and the list of processes.
+    """
     if path := options.pop("password_file", None):
         try:
             options["password"] = Path(path).read_text("utf-8-sig").strip()
