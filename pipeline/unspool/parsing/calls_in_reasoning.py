@@ -8,7 +8,7 @@ recent reasoning is kept and then scanned a second time.
 from unspool.parsing.families.base import Schemas, ToolFormat
 from unspool.parsing.output import EventWriter, Field
 from unspool.parsing.patterns import Markers, markers_for
-from unspool.parsing.tape import MAX_HEAD, Shortcut, Sink, Tape, settled
+from unspool.parsing.tape import MAX_HEAD, Shortcut, Sink, Tape, run_to_end
 from unspool_schemas import Content, Event, ToolCallEnd, ToolCallStart
 
 
@@ -50,9 +50,9 @@ class CallsInReasoning(Sink):
         """The events from the start of the last block on, if that block was closed."""
         tape, is_closed = Tape(), None
         tape.text, tape.ended = self._text(), True
-        while marker := settled(tape.copy_until(markers_for(*calls.openers), trial.content)):
+        while marker := run_to_end(tape.copy_until(markers_for(*calls.openers), trial.content)):
             trial.events.clear()
-            is_closed = settled(calls.scan_from(marker, tape, trial, schemas))
+            is_closed = run_to_end(calls.scan_from(marker, tape, trial, schemas))
         return trial.events if is_closed else []
 
     def _text(self) -> str:

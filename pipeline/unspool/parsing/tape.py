@@ -33,7 +33,7 @@ def no_shortcut(text: str) -> None:
     return None
 
 
-def settled(scan: Scan[_Answer]) -> _Answer:
+def run_to_end(scan: Scan[_Answer]) -> _Answer:
     """Run a scanner to its end and return its answer. Its tape must already have ended."""
     try:
         next(scan)
@@ -54,7 +54,7 @@ class Sink:
         return no_shortcut
 
 
-class Notes(Sink):
+class TextBuffer(Sink):
     """A sink that only collects text, for when the scanner does not yet know where it belongs."""
 
     def __init__(self) -> None:
@@ -162,7 +162,7 @@ class Tape:
             self.take_rest()
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         """Whether the output has ended and all of it has been read."""
         return self.ended and self.position == len(self.text)
 

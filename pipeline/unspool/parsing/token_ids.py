@@ -116,7 +116,7 @@ class ReasoningWatch:
             self._parser.feed(text)
         return self._check()
 
-    def skim(self, texts: Sequence[str]) -> bool:
+    def step_many(self, texts: Sequence[str]) -> bool:
         """Like `step`, but for many tokens in one parser call. None may be the closer's token."""
         if self._content_starts_at is not None:
             return True

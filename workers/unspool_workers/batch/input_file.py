@@ -93,12 +93,12 @@ class InputFile:
         found = self._db.execute("SELECT key_order FROM requests WHERE key = ?", (key,)).fetchone()
         return found is not None and order in ("", found[0])
 
-    def tick_off(self, row_id: str) -> bool:
+    def mark_done(self, row_id: str) -> bool:
         """Mark a line as having its row. Return False if it already had one, or does not exist."""
         update = "UPDATE requests SET has_row = 1 WHERE key = ? AND NOT has_row"
         return self.has(row_id) and self._db.execute(update, (key_in(row_id),)).rowcount > 0
 
-    def untick_all(self) -> None:
+    def clear_marks(self) -> None:
         self._db.execute("UPDATE requests SET has_row = 0")
 
     def without_rows(self) -> Iterator[InputLine]:

@@ -102,7 +102,7 @@ class OutputFile:
         self._is_under_way = self._is_resumed = True
         dropped = set()
         for number, _, row in self._rows():
-            if not (retry_failed and row.error) and input_file.tick_off(row.id):
+            if not (retry_failed and row.error) and input_file.mark_done(row.id):
                 self._count(row)
             else:
                 dropped.add(number)
@@ -122,8 +122,8 @@ class OutputFile:
     def end(self, input_file: InputFile) -> None:
         """Finish the run. Read the file again, to check that each line has exactly one row."""
         self._check_unchanged()
-        input_file.untick_all()
-        rows = Counter(input_file.tick_off(row.id) for _, _, row in self._rows())
+        input_file.clear_marks()
+        rows = Counter(input_file.mark_done(row.id) for _, _, row in self._rows())
         if rows[False] or rows[True] != input_file.count:
             raise self._changed()
         self._is_under_way = False

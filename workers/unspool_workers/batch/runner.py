@@ -227,7 +227,7 @@ class _Runner:
                 )
             )
             for row, _ in group:
-                self._input_file.tick_off(row.id)
+                self._input_file.mark_done(row.id)
                 self._window.release()
             self._progress.update()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from unspool_workers.grammars.trial import try_apart
+from unspool_workers.grammars.trial import compile_in_subprocess
 from unspool_workers.logits.chain import ProcessorClass, check_params
 from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.logits.constraint_state import ConstraintState
@@ -41,7 +41,7 @@ class ParamsChecker:
     def _check(self, params: SamplingParams) -> None:
         if params.constraint:
             try:
-                try_apart(params.constraint, params.reply_format)
+                compile_in_subprocess(params.constraint, params.reply_format)
             except Unenforceable as error:
                 raise JobFailure("invalid_request", str(error)) from None
         check_params(params, self._custom, self._config)

@@ -63,7 +63,7 @@ class StreamedEngine(Engine):
             except JobFailure as failure:
                 self._emit(Output(request_id, [], failure=failure))
             except Exception as error:
-                self._die(error)
+                self._record_crash(error)
 
         self._tasks[request_id] = asyncio.create_task(follow())
 
@@ -80,6 +80,6 @@ class StreamedEngine(Engine):
         if self.on_room:
             self.on_room()
 
-    def _die(self, error: Exception) -> None:
+    def _record_crash(self, error: Exception) -> None:
         self._crash = self._crash or error
         self._step_can_return.set()

@@ -147,7 +147,7 @@ class OutputDecoder:
         self._ids += token_ids
         self._tokens_left -= len(token_ids)
         self._text += "".join(texts)
-        self._is_watching = self._is_watching and not self._watch.skim(texts)
+        self._is_watching = self._is_watching and not self._watch.step_many(texts)
 
     def _add(self, token_ids: list[int]) -> None:
         """Decode tokens one at a time, and stop at the first that ends the job."""

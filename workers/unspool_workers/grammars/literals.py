@@ -12,7 +12,7 @@ from unspool_workers.grammars.schemas import (
     leaves,
     members,
     raw_strings,
-    standing_alone,
+    self_contained,
 )
 from unspool_workers.runtime.errors import Unenforceable
 
@@ -68,7 +68,7 @@ class _Literals(ABC):
             return f'"{{" {self.pairs(leaf)} "}}"'
         if kind == "array":
             return f'"[" {self._items(leaf)} "]"'
-        return self._grammar.json(standing_alone(leaf, self._root))
+        return self._grammar.json(self_contained(leaf, self._root))
 
     def _items(self, leaf: Schema) -> str:
         comma = quoted(self.comma)
@@ -104,7 +104,7 @@ class PythonLiterals(_Literals):
         return f'{BARE_KEY} "="' if key is None else quoted(key + "=")
 
     def _string(self, leaf: Schema) -> str:
-        return self._grammar.json(standing_alone(leaf, self._root))
+        return self._grammar.json(self_contained(leaf, self._root))
 
     def _key(self, key: str | None) -> str:
         leaf = {"type": "string"} if key is None else {"const": key}

@@ -169,7 +169,7 @@ def _limits_of(leaf: Schema) -> list[str]:
     return limits
 
 
-def standing_alone(part: Schema, root: Schema) -> Schema:
+def self_contained(part: Schema, root: Schema) -> Schema:
     """Return a subschema in a form that compiles without `root`.
 
     If it has references, a copy of `root` is put in its `$defs`, and they are redirected there.

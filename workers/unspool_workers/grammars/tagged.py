@@ -13,7 +13,7 @@ from unspool.parsing.typed_values import allowed_types
 from unspool_workers.grammars.keywords import Schema
 from unspool_workers.grammars.lark import NOTHING, Grammar, one_of
 from unspool_workers.grammars.literals import BARE_KEY
-from unspool_workers.grammars.schemas import leaves, members, raw_strings, standing_alone
+from unspool_workers.grammars.schemas import leaves, members, raw_strings
 from unspool_workers.runtime.errors import Unenforceable
 
 # How values of each type begin. If a parameter can be a string or one of these types, its strings
@@ -53,7 +53,7 @@ class TaggedArguments:
                 raise Unenforceable(f"the parameter {key!r} needs a `type` in this tool format")
         grammar, end = self._grammar, self._frame + self._row.value_end
         choices = [
-            f"{self._head(key, False)} {grammar.json(standing_alone(leaf, self._root))} "
+            f"{self._head(key, False)} {grammar.json(self_contained(leaf, self._root))} "
             + grammar.markup(end)
             for leaf in options
             if leaf["type"] != "string"

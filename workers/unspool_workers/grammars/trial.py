@@ -31,7 +31,7 @@ def encode_constraint(constraint: Constraint) -> bytes:
     return data
 
 
-def try_apart(constraint: Constraint, reply: ReplyFormat) -> None:
+def compile_in_subprocess(constraint: Constraint, reply: ReplyFormat) -> None:
     """Compile the constraint in a subprocess, if it is large.
 
     A crash or a hang there raises `Unenforceable`. Ordinary compile errors do not: the real

@@ -163,7 +163,7 @@ def _start_supervisor(socket_path: Path, lock: int, listener: int) -> None:
             pass_fds=(lock, listener),
             start_new_session=True,
         )
-    threading.Thread(target=supervisor.wait, name="reaper", daemon=True).start()
+    threading.Thread(target=supervisor.wait, name="wait-for-supervisor", daemon=True).start()
 
 
 def _maxmemory() -> str:

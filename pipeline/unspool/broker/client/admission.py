@@ -36,7 +36,7 @@ class Admission:
         await deployment.look_for_layout()
         for shard in {deployment.shard_of(each.id) for each in submissions}:
             await deployment.loss_check.before_submit(shard)
-        await deployment.fix_layout()
+        await deployment.ensure_layout()
         if len(submissions) == 1 and len(first.body) <= _SMALL_BODY_BYTES:
             await self._store(first, is_admitted=False)
             return

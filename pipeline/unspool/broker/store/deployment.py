@@ -69,7 +69,7 @@ class Deployment:
             await _check_server(deployment.link, prefix, first_retry_for)
             await deployment.look_for_layout()
             if shards:
-                await deployment.fix_layout(shards)
+                await deployment.ensure_layout(shards)
         except BaseException:
             await deployment.aclose()
             raise
@@ -79,7 +79,7 @@ class Deployment:
         if not self.has_layout and (layout := await read_layout(self.link, self.prefix)):
             self._adopt(layout)
 
-    async def fix_layout(self, shards: int = 1) -> None:
+    async def ensure_layout(self, shards: int = 1) -> None:
         """Store a layout with this many shards, unless the deployment already has one.
 
         Settings that were changed before there was a layout are copied to the new shards.

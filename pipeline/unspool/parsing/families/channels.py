@@ -61,7 +61,7 @@ def scan_messages(
     reasoning, content = _Body(output.reasoning), _Body(output.content)
     body = reasoning if in_analysis else content
     at_start = in_analysis and (yield from _scan_body(tape, body))
-    while not tape.is_spent:
+    while not tape.is_exhausted:
         if header := (yield from tape.match(_HEADER)):
             called = _recipient(header[0])
             body = reasoning if _is_analysis(header[0]) and not called else content

@@ -8,7 +8,7 @@ from unspool.parsing.families.base import Schemas, ToolFormat
 from unspool.parsing.json_values import Container, copy_string, copy_value
 from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import NAME, SPACE, Shape, label, literal, markers_for, next_is
-from unspool.parsing.tape import Notes, Scan, Tape
+from unspool.parsing.tape import Scan, Tape, TextBuffer
 
 MAX_WAIT_FOR_ID = 256  # how many characters after a call's name are searched for its id
 
@@ -75,7 +75,7 @@ def scan_call_object(
                 tape.unmark()
                 keys, is_whole = (), (yield from copy_value(tape, output))
             else:
-                is_whole = key is not None and (yield from copy_value(tape, Notes()))
+                is_whole = key is not None and (yield from copy_value(tape, TextBuffer()))
                 if not is_whole or tape.too_far_from_mark:
                     _give_back_member(tape, output)
                     return False
@@ -85,11 +85,13 @@ def scan_call_object(
     return False
 
 
-def _scan_to_name(tape: Tape, keys: tuple[str, ...]) -> Scan[tuple[str, str | None, Notes | None]]:
+def _scan_to_name(
+    tape: Tape, keys: tuple[str, ...]
+) -> Scan[tuple[str, str | None, TextBuffer | None]]:
     """Read up to the name. Return it ("" if none), and any id and arguments that preceded it."""
     call_id, early, shape = None, None, _FIRST_KEY
     while (key := (yield from _scan_key(tape, shape))) is not None and not tape.too_far_from_mark:
-        shape, notes = _NEXT_KEY, Notes()
+        shape, notes = _NEXT_KEY, TextBuffer()
         if key == "name":
             name = _text_of((yield from tape.match(_STRING)))
             if name.isprintable() and not tape.too_far_from_mark:
@@ -113,7 +115,7 @@ def _peek_at_id(tape: Tape) -> Scan[str | None]:
     call_id = None
     tape.mark(reach=MAX_WAIT_FOR_ID)
     while call_id is None and (key := (yield from _scan_key(tape, _NEXT_KEY))) is not None:
-        value = Notes()
+        value = TextBuffer()
         if not (yield from copy_value(tape, value)) or tape.too_far_from_mark:
             break
         if key == "id":
@@ -123,7 +125,7 @@ def _peek_at_id(tape: Tape) -> Scan[str | None]:
 
 
 def _scan_key(tape: Tape, start: Shape) -> Scan[str | None]:
-    key = Notes()
+    key = TextBuffer()
     if not (yield from tape.match(start)):
         expected = start
     elif not (yield from copy_string(tape, key)):
@@ -144,7 +146,7 @@ def _give_back_member(tape: Tape, output: EventWriter) -> None:
     its text goes to the unfinished call's arguments, except that a partial `arguments` or
     `parameters` key is dropped.
     """
-    is_cut = tape.is_spent and not tape.too_far_from_mark
+    is_cut = tape.is_exhausted and not tape.too_far_from_mark
     tape.rewind()
     if tape.ends_inside(_ANY_ARGUMENTS_KEY):
         tape.take_rest()

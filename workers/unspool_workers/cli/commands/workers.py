@@ -50,7 +50,7 @@ async def connect(redis_url: str | None, prefix: str | None, allows_loss: bool) 
     )
     try:
         await deployment.loss_check.before_start()
-        await deployment.fix_layout()
+        await deployment.ensure_layout()
     except BaseException:
         await deployment.aclose()
         raise

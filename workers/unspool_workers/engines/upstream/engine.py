@@ -193,7 +193,7 @@ class UpstreamEngine(StreamedEngine):
                     except (UpstreamUnavailable, UpstreamFailed) as error:
                         self._mark_down(error)
         except Exception as error:
-            self._die(error)
+            self._record_crash(error)
 
     async def _wait_until_up(self) -> None:
         """Poll the server until it works again, and then let the requests continue.

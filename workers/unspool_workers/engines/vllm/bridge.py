@@ -96,7 +96,7 @@ class Bridge:
         # refuses constrained jobs, so none gets here.
         with suppress(ValueError):
             vocabulary_for(config)
-        reports.sign_in()
+        reports.register_bridge()
 
     @classmethod
     def connect(cls, device: torch.device) -> "Bridge | None":

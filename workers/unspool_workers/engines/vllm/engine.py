@@ -30,7 +30,7 @@ from unspool_workers.engines.vllm.admission import AdmissionWindow
 from unspool_workers.engines.vllm.reports import FailureReport, ReportFolder, failure_token
 from unspool_workers.engines.vllm.routing import (
     bridged_fields,
-    is_better_bridged,
+    should_bridge,
     support_with,
 )
 from unspool_workers.logits import ProcessorConfig
@@ -74,7 +74,7 @@ class Bridging:
     custom: Sequence[ProcessorClass]
     reports: ReportFolder
     has_slots: bool  # whether vLLM's model runner has the slot interface, and not `BatchUpdate`
-    obstacle: str | None  # why there is no bridge, or None if there is one
+    no_bridge_reason: str | None  # why there is no bridge, or None if there is one
 
 
 class VllmEngine(StreamedEngine):
@@ -83,7 +83,7 @@ class VllmEngine(StreamedEngine):
     ) -> None:
         super().__init__(bridging.config.max_num_seqs)
         self._llm, self._bridging, self._release = llm, bridging, release
-        self.support = support_with(bridging.obstacle)
+        self.support = support_with(bridging.no_bridge_reason)
         self._checker = ParamsChecker(bridging.config, bridging.custom)
         self._admission = AdmissionWindow(llm.vllm_config)
         observer.on_step = self._note_step
@@ -92,14 +92,16 @@ class VllmEngine(StreamedEngine):
         await self._checker.check(params)
 
     async def add(self, request: Request) -> None:
-        obstacle = self._bridging.obstacle
+        no_bridge_reason = self._bridging.no_bridge_reason
         self._admission.note_prompt(len(request.prompt.ids) + len(request.output_ids))
-        is_bridged = not obstacle and (bool(self._bridging.custom) or is_better_bridged(request))
+        is_bridged = not no_bridge_reason and (
+            bool(self._bridging.custom) or should_bridge(request)
+        )
         self._follow(request.id, lambda: self._run(request, is_bridged))
 
     def room(self, free_slots: int) -> int:
         if self._llm.errored:
-            self._die(self._llm.dead_error)
+            self._record_crash(self._llm.dead_error)
         return super().room(free_slots)
 
     def is_full(self) -> bool:

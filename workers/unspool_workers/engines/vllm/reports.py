@@ -74,7 +74,7 @@ class ReportFolder:
         config, custom = pickle.loads((self.folder / "settings").read_bytes())
         return config, custom
 
-    def sign_in(self) -> None:
+    def register_bridge(self) -> None:
         """Record that a bridge has started in this process, for `count_bridges`."""
         (self.folder / f"bridge-{os.getpid()}").touch()
 

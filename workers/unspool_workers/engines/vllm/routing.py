@@ -38,7 +38,7 @@ _NO_PENALTIES = {
 }
 
 
-def obstacle_to_bridge(vllm_config: Any, bridges: int | None = None) -> str | None:
+def why_no_bridge(vllm_config: Any, bridges: int | None = None) -> str | None:
     """The reason why this vLLM cannot run the bridge, or None if it can.
 
     `bridges` is how many of its workers have made a bridge, which is known once vLLM has started.
@@ -54,12 +54,12 @@ def obstacle_to_bridge(vllm_config: Any, bridges: int | None = None) -> str | No
     return None
 
 
-def support_with(obstacle: str | None) -> Support:
+def support_with(no_bridge_reason: str | None) -> Support:
     """What the engine supports, given the reason why it has no bridge, if there is one."""
-    why = f": {obstacle}" if obstacle else ""
+    why = f": {no_bridge_reason}" if no_bridge_reason else ""
     return Support(
         settings=VLLM_SETTINGS | _BRIDGED_SETTINGS,
-        limits=_NEEDS_BRIDGE if obstacle else {},
+        limits=_NEEDS_BRIDGE if no_bridge_reason else {},
         refusal=f"This generator cannot apply {{}}{why}. "
         "Leave that out, or send the job to another generator.",
     )
@@ -69,7 +69,7 @@ def need_for_bridge(params: SamplingParams) -> str | None:
     return next((words for words, applies in _NEEDS_BRIDGE.items() if applies(params)), None)
 
 
-def is_better_bridged(request: Request) -> bool:
+def should_bridge(request: Request) -> bool:
     return bool(need_for_bridge(request.params)) or _has_past_penalties(request)
 
 

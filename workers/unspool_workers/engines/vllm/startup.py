@@ -15,7 +15,7 @@ from unspool_workers.engines.vllm.arguments import vllm_config
 from unspool_workers.engines.vllm.engine import Bridging, StepObserver, VllmEngine
 from unspool_workers.engines.vllm.reaper import Reaper
 from unspool_workers.engines.vllm.reports import FOLDER_VARIABLE, ReportFolder
-from unspool_workers.engines.vllm.routing import obstacle_to_bridge
+from unspool_workers.engines.vllm.routing import why_no_bridge
 from unspool_workers.logits.chain import load_processors, processor_config
 from unspool_workers.models.hf_model import HfModel, sampling_defaults
 from unspool_workers.runtime.errors import SetupError
@@ -30,9 +30,9 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
     model = _model_for(settings.model_config, revision, options)
     config = processor_config(model, options.max_num_seqs)
     has_slots = getattr(settings, "use_v2_model_runner", True)  # the only runner in later vLLMs
-    obstacle = obstacle_to_bridge(settings)
-    _refuse_custom(custom, obstacle)
-    if not obstacle:
+    no_bridge_reason = why_no_bridge(settings)
+    _refuse_custom(custom, no_bridge_reason)
+    if not no_bridge_reason:
         settings.model_config.logits_processors = [_SLOT_ADAPTER if has_slots else _BATCH_ADAPTER]
 
     with ExitStack() as cleanup:
@@ -44,12 +44,16 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
         cleanup.callback(llm.shutdown)
         reaper.seal()
 
-        obstacle = obstacle_to_bridge(settings, reports.count_bridges())
-        _refuse_custom(custom, obstacle)
+        no_bridge_reason = why_no_bridge(settings, reports.count_bridges())
+        _refuse_custom(custom, no_bridge_reason)
         # vLLM may have shortened the context, to fit its cache in memory.
         model = model.with_overrides(context_length=llm.model_config.max_model_len)
         bridging = Bridging(
-            config=config, custom=custom, reports=reports, has_slots=has_slots, obstacle=obstacle
+            config=config,
+            custom=custom,
+            reports=reports,
+            has_slots=has_slots,
+            no_bridge_reason=no_bridge_reason,
         )
         return model, VllmEngine(llm, observer, bridging, cleanup.pop_all().close)
 
@@ -85,6 +89,6 @@ def _launch(settings: Any, reports: ReportFolder, observer: StepObserver) -> Any
         del os.environ[FOLDER_VARIABLE]
 
 
-def _refuse_custom(custom: list[Any], obstacle: str | None) -> None:
-    if custom and obstacle:
-        raise SetupError(f"This generator cannot run {custom[0].__name__}: {obstacle}.")
+def _refuse_custom(custom: list[Any], no_bridge_reason: str | None) -> None:
+    if custom and no_bridge_reason:
+        raise SetupError(f"This generator cannot run {custom[0].__name__}: {no_bridge_reason}.")
