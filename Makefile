@@ -10,8 +10,8 @@ UV_VERSION := 0.13.15
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
 BENCHMARKS := pipeline parsing torch_engine masking durability gateway batch scaling hold_up fsync
 
-.PHONY: demo demo-failover test lint soak fuzz test-vllm test-servers test-compose benchmarks \
-	constraints redis
+.PHONY: demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose \
+	benchmarks constraints redis
 
 demo: .venv/.runtime redis
 	@echo "SmolLM2 is no reasoning model: its reasoning here is prompted, by two example turns."
@@ -20,6 +20,15 @@ demo: .venv/.runtime redis
 
 demo-failover: .venv/.runtime redis
 	@$(BIN)/python examples/failover.py
+
+# A file that is marked as a whole is not even imported, which spares every process loading torch.
+# There are more processes than cores, because many tests wait. Bytecode is cached, because many
+# tests start a process.
+NOT_QUICK = $(shell grep -rlE --include='test_*.py' '^pytestmark.*mark\.(model|slow|vllm|compose)' tests)
+quick: export PYTHONDONTWRITEBYTECODE :=
+quick: lint redis
+	@$(BIN)/pytest -q --numprocesses 4 --dist worksteal $(addprefix --ignore=,$(NOT_QUICK)) \
+		-m 'not (model or slow or vllm or compose)'
 
 test: lint redis
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile

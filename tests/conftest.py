@@ -1,5 +1,6 @@
 import os
 from contextlib import aclosing
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.proxy import Proxy
 from tests.support.servers import Processes, RedisServer
 from unspool import Client
 from unspool.broker.store.deployment import Deployment
+from unspool_schemas import validation
 
 for name in [name for name in os.environ if name.startswith("UNSPOOL_")]:
     del os.environ[name]  # so that no test can reach a developer's own deployment
@@ -46,3 +48,11 @@ def fleet(processes, deployment):
 async def proxy(server):
     async with Proxy(server.port) as proxy:
         yield proxy
+
+
+@pytest.fixture
+def validations(monkeypatch):
+    """Is called once each time that a job is validated."""
+    spy = Mock(wraps=validation.typed_job)
+    monkeypatch.setattr(validation, "typed_job", spy)
+    return spy

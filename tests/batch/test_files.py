@@ -136,3 +136,9 @@ async def test_a_mistyped_model_is_an_error_row(echo, run, source, out):
     assert await run(max_jobs=1) == 1
     errors = {row["custom_id"]: row["error"] for row in rows_in(out)}
     assert errors["b"] is None and errors["a"]["code"] == "model_not_found"
+
+
+async def test_a_line_is_validated_once(echo, run, source, out, validations):
+    source.write_text(request_line("a", "plain", n=2))
+    assert await run() == 0
+    assert (answers_in(out), validations.call_count) == ({"a": "plain"}, 1)

@@ -3,34 +3,33 @@
 import asyncio
 import random
 import signal
-import time
+import threading
 from contextlib import suppress
 
 import pytest
 
-from tests.support.batch_files import answer_in, answers_in, request_line, rows_in, write_requests
+from tests.support.batch_files import (
+    TEXTS,
+    answer_in,
+    answers_in,
+    generated,
+    jobs_in,
+    request_line,
+    rows_in,
+    write_requests,
+)
 from tests.support.servers import echo_generator, echo_pipeline, wait_until
-from unspool.broker.client.monitoring import Monitor
-from unspool_workers.batch.input_file import BatchError
+from unspool_workers.batch.input_file import BatchError, InputFile
 from unspool_workers.batch.output_file import OutputFile
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
-
-TEXTS = {f"q{number}": f"answer {number}" for number in range(30)}
 
 
 class Killed(Exception):
     pass
 
 
-async def generated(deployment):
-    return (await Monitor(deployment).totals())["jobs", "batch:finished", "echo"]
-
-
-def jobs_in(server):
-    return server.redis.keys("*:job:*")
-
-
+@pytest.mark.slow
 async def test_killed_again_and_again_it_generates_each_request_once(
     processes, deployment, server, source, out
 ):
@@ -76,20 +75,35 @@ async def test_a_kill_between_a_row_and_its_deletion_loses_nothing(
 async def test_nothing_is_submitted_while_rows_pile_up_behind_a_slow_disk(
     echo, run, source, out, server, monkeypatch
 ):
-    def append_slowly(output_file, rows):
-        monkeypatch.setattr(OutputFile, "append", append)
-        time.sleep(0.3)
-        meanwhile.extend(jobs_in(server))
+    def append_when_ready(output_file, rows):
+        is_writing.set()
+        is_disk_ready.wait()
         append(output_file, rows)
 
-    append, meanwhile = OutputFile.append, []
-    monkeypatch.setattr(OutputFile, "append", append_slowly)
+    def note_line(input_file, request):
+        taken_up.append(request.custom_id)
+        return job_of(input_file, request)
+
+    append, job_of, taken_up = OutputFile.append, InputFile.job_of, []
+    is_writing, is_disk_ready = threading.Event(), threading.Event()
+    monkeypatch.setattr(OutputFile, "append", append_when_ready)
+    monkeypatch.setattr(InputFile, "job_of", note_line)
     source.write_text("A bad line has its row at once.\n" * 100 + request_line("good", "fine"))
-    assert await run(max_jobs=1024) == 100
-    assert meanwhile == []
+    batch = asyncio.create_task(run(max_jobs=1024))
+    try:
+        await wait_until(is_writing.is_set)
+        for _ in range(1000):  # a bad line needs no I/O, so only the pause can hold one this long
+            await asyncio.sleep(0)
+        assert "good" not in taken_up
+        assert jobs_in(server) == []
+    finally:
+        is_disk_ready.set()
+        error_rows = await batch
+    assert error_rows == 100
     assert answer_in(rows_in(out)[-1]) == "fine"
 
 
+@pytest.mark.slow
 async def test_retry_failed_runs_only_the_error_rows(run, source, out, deployment):
     source.write_text(request_line("slow", "x" * 50, timeout=2) + request_line("quick", "y"))
     async with running(ParserWorker(deployment)):
@@ -132,6 +146,7 @@ async def test_a_line_changed_since_the_kill_gets_a_new_answer(run, source, out,
     assert answers_in(out) == {"a": "after"}
 
 
+@pytest.mark.slow
 async def test_it_waits_out_a_full_queue_and_repeats_what_redis_lost(
     run, source, out, server, deployment, caplog
 ):

@@ -7,8 +7,15 @@ from hashlib import blake2b
 
 import pytest
 
-from tests.batch.test_resuming import TEXTS, generated, jobs_in
-from tests.support.batch_files import answers_in, request_line, rows_in, write_requests
+from tests.support.batch_files import (
+    TEXTS,
+    answers_in,
+    generated,
+    jobs_in,
+    request_line,
+    rows_in,
+    write_requests,
+)
 from tests.support.servers import echo_job, echo_pipeline, wait_until
 from unspool_workers.batch.input_file import BatchError
 from unspool_workers.batch.output_file import OutputFile
@@ -150,6 +157,7 @@ async def test_files_and_jobs_of_format_1_resume(run, source, out, server, clien
     assert (await generated(deployment), jobs_in(server)) == (1, [])
 
 
+@pytest.mark.slow
 async def test_under_maxmemory_every_line_ends(echo, run, source, out, server):
     server.redis.config_set("maxmemory", "16mb")
     lines = [request_line(f"q{n}", "a" * 20_000, n=64, max_tokens=4) for n in range(12)]

@@ -32,6 +32,7 @@ async def sharded(server, processes):
         yield Fleet(processes, deployment)
 
 
+@pytest.mark.slow
 async def test_jobs_on_every_shard_outlive_their_workers(sharded, server, client, processes):
     workers = sharded.parser(SHORT), sharded.faulty("generator", "hold", SHORT, after=4)
     watchers = [await watch(client, echo_job(TEXT, id=f"job-{n}")) for n in range(24)]
@@ -111,6 +112,7 @@ async def test_a_consumer_needs_nothing_but_the_protocol_page(sharded, server, c
     }
 
 
+@pytest.mark.slow
 async def test_no_client_command_fixes_the_number_of_shards(server, processes, client, tmp_path):
     (empty := tmp_path / "in.jsonl").touch()
     subscriber = asyncio.create_task(anext(client.subscribe("early")))

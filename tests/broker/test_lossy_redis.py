@@ -17,6 +17,7 @@ RISKS = [
 
 
 @pytest.mark.parametrize(("setting", "value"), RISKS)
+@pytest.mark.slow
 async def test_nothing_runs_on_it_and_nothing_is_stored(server, processes, client, setting, value):
     server.redis.config_set(setting, value)
     echo = ("echo", "--engine", "echo")
@@ -35,6 +36,7 @@ async def test_nothing_runs_on_it_and_nothing_is_stored(server, processes, clien
     assert server.redis.keys() == []
 
 
+@pytest.mark.slow
 async def test_the_workers_flag_speaks_for_producers_too(server, processes, client):
     server.redis.config_set("appendonly", "no")
     await logged(processes.start("parser", "--allow-lossy-redis"), "is ready")
@@ -52,6 +54,7 @@ async def test_a_redis_that_reports_nothing_works_with_one_warning(server, caplo
             assert [(await client.result(each)).status for each in job_ids] == ["finished"] * 2
 
 
+@pytest.mark.slow
 async def test_a_reader_is_told_when_a_result_has_outlived_its_events(server, client):
     async with echo_pipeline(server.url):
         job_id = (await client.result(await client.submit(echo_job("evicted")))).job_id

@@ -13,6 +13,7 @@ def lasting_keys(server):
     return {key.decode() for key in server.redis.keys("*") if server.redis.ttl(key) == -1}
 
 
+@pytest.mark.slow
 async def test_retention_is_set_for_each_lane(fleet, client, server, processes):
     fleet.parser()
     fleet.generator()
@@ -28,6 +29,7 @@ async def test_retention_is_set_for_each_lane(fleet, client, server, processes):
     assert refused.returncode == 1 and "retention_batch" in refused.stderr
 
 
+@pytest.mark.slow
 async def test_no_key_outlives_its_job(fleet, client, server, deployment):
     await deployment.configure(retention_interactive=1, retention_batch=1)
     fleet.parser()
@@ -68,6 +70,7 @@ async def test_no_key_outlives_its_job(fleet, client, server, deployment):
 
 
 @pytest.mark.parametrize("how", ["expired", "deleted"])
+@pytest.mark.slow
 async def test_an_id_that_is_used_again_splices_nothing(fleet, client, server, deployment, how):
     await deployment.configure(retention_interactive=2 if how == "expired" else 500)
     fleet.parser()

@@ -51,6 +51,7 @@ async def test_results_are_shared_within_a_group_and_repeated_for_each(client, f
     assert sorted(first + second) == other_group == list("abcd")
 
 
+@pytest.mark.slow
 async def test_a_dead_subscribers_result_goes_to_the_rest_of_its_group(client, finish, processes):
     await finish("a", "b")
     subscriber = processes.start("-c", TAKES_ONE_AND_STALLS, program=[sys.executable])
@@ -69,6 +70,7 @@ async def test_a_subscriber_that_leaves_returns_its_result_at_once(client, finis
     assert await take(client, "indexer", 1, redeliver_after=600) == ["a"]
 
 
+@pytest.mark.slow
 async def test_a_group_that_falls_behind_retention_is_told_once(client, finish, deployment, server):
     await finish("read", lane="batch")
     assert await take(client, "slow", 1) == ["read"]

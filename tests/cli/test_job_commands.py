@@ -198,6 +198,7 @@ def test_run_names_the_cure_for_a_missing_extra(shell):
     ],
     ids=["ctrl-c", "closed pipe", "killed"],
 )
+@pytest.mark.slow
 def test_run_leaves_no_redis_server_behind(shell, leave, exit_code):
     arguments = ("run", "a" * 10_000, *ECHO, "--echo-rate", 50)
     with (
@@ -234,6 +235,7 @@ def test_in_a_terminal_reasoning_is_dim_and_calls_form_as_they_stream(shell):
         assert unstyled(so_far + read_until(screen)).endswith('tide({"a": 1})\n')
 
 
+@pytest.mark.slow
 def test_control_characters_never_reach_a_terminal(shell):
     call = '{"name": "tide", "arguments": {"a": "\x9b\u202e"}}'
     text = f"a{CONTROLS}a</think>a{CONTROLS}a<tool_call>{call}</tool_call>"

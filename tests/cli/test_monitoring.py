@@ -7,6 +7,7 @@ import socket
 from contextlib import aclosing
 
 import httpx2
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.gateway import running_gateway
@@ -69,6 +70,7 @@ async def test_status_adds_up_queues_running_jobs_and_lag_over_shards(server):
         assert lag.waiting_jobs == 0 and lag.unparsed_records >= 2
 
 
+@pytest.mark.slow
 async def test_the_status_command_names_what_is_missing(client, processes):
     await client.submit(echo_job("x", model=ODD_MODEL))
     shown = processes.run("status", COLUMNS="200").stdout
@@ -123,6 +125,7 @@ async def test_metrics_count_takeovers_and_dead_letters(server, client, deployme
     assert metrics["dead_letters",] == 1
 
 
+@pytest.mark.slow
 async def test_health_passes_only_while_a_worker_on_this_host_lives(processes, deployment):
     neighbour = Announcement(name=f"{socket.gethostname()}-2-0123abcd", role="parser")
     await deployment.announce(neighbour, 170)
@@ -150,6 +153,7 @@ def test_log_lines_carry_the_job_id_and_stay_text(capsys, monkeypatch):
     assert json.loads(as_json).items() >= {"job_id": "job-1", "message": "odd \x1b[2J"}.items()
 
 
+@pytest.mark.slow
 def test_a_look_leaves_the_number_of_shards_open(processes, server):
     for command in ("status", "health", "dead", "config"):
         processes.run(command)
@@ -170,6 +174,7 @@ async def test_unserved_names_leave_nothing_that_grows(server, client, deploymen
     assert "typo" not in str(metrics) + str(server.redis.hkeys("unspool:{0}:counters"))
 
 
+@pytest.mark.slow
 async def test_a_forgotten_model_gets_a_404(server, processes):
     async with running_gateway(server.url) as gateway, httpx2.AsyncClient(trust_env=False) as http:
 

@@ -26,6 +26,7 @@ main()
 """
 
 
+@pytest.mark.slow
 async def test_serve_keeps_jobs_across_a_restart_and_secrets_out_of_its_log(tmp_path_factory):
     home = tmp_path_factory.mktemp("data")
     command = ["--log-format", "json", "--log-level", "debug", "serve", "echo", "--engine", "echo"]
@@ -59,6 +60,7 @@ async def test_serve_keeps_jobs_across_a_restart_and_secrets_out_of_its_log(tmp_
         assert secret not in log
 
 
+@pytest.mark.slow
 async def test_a_stuck_serve_exits_and_takes_its_redis_along(tmp_path_factory):
     home = tmp_path_factory.mktemp("data")
     command = ["serve", "echo", "--engine", "echo", "--port", 0, "--lease", 0.5]
@@ -91,6 +93,7 @@ async def test_a_port_that_is_taken_while_the_model_loads_is_named(deployment):
             await Gateway(deployment, ours, Access()).run()
 
 
+@pytest.mark.slow
 async def test_it_listens_on_loopback_and_elsewhere_only_with_a_key_or_a_flag(processes):
     plain = processes.start("gateway", "--port", 0, "--allowed-origins", '["http://a.test/"]')
     everywhere = ("--port", 0, "--host", "0.0.0.0")

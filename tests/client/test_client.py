@@ -229,7 +229,7 @@ async def test_a_reader_gives_up_when_redis_stays_away(server):
         reader = asyncio.create_task(read(client, await client.submit(echo_job("Hi"))))
         await wait_until(lambda: is_blocked(server))
         server.kill()
-        with pytest.raises(Unavailable):
+        with pytest.raises(Unavailable, match="Cannot reach Redis"):
             await reader
 
 
@@ -370,6 +370,7 @@ def test_a_sync_client_from_before_a_fork_says_so(processes):
     assert program.log.read_text().endswith("It is queued\n")
 
 
+@pytest.mark.slow
 async def test_a_reader_is_warned_when_the_last_generator_leaves_in_mid_job(
     server, client, caplog, monkeypatch
 ):

@@ -13,6 +13,8 @@ from unspool_workers.engines.vllm.bridge import Bridge, BridgedRow
 from unspool_workers.engines.vllm.reports import BridgeRequest, ReportFolder
 from unspool_workers.params import SamplingParams
 
+pytestmark = pytest.mark.model
+
 END, WIDTH = 2, 400
 
 

@@ -16,7 +16,8 @@ from tests.support.small_model import small_model, torch_engine
 from unspool_workers.engines.loading import default_engine, load_engine
 from unspool_workers.engines.options import EngineOptions
 
-pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(START_TIMEOUT)]
+pytestmark = [pytest.mark.model, pytest.mark.timeout(START_TIMEOUT)]
+pytestmark += [pytest.mark.asyncio(loop_scope="module")]
 
 SLOTS = 4
 CITY = {

@@ -16,6 +16,8 @@ from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.upstream import engine as upstream_engine
 from unspool_workers.runtime.errors import SetupError
 
+pytestmark = pytest.mark.model
+
 
 class Scripted:
     """Each stream follows the next script: an HTTP status, or token ids and perhaps a reason."""

@@ -49,6 +49,7 @@ def test_a_model_after_vllms_options_is_told_where_to_stand():
 @pytest.mark.parametrize(
     ("has_vllm", "gpus", "engine"), [(True, 1, "vllm"), (True, 0, "torch"), (False, 1, "torch")]
 )
+@pytest.mark.model
 def test_vllm_is_the_default_where_it_has_a_gpu(monkeypatch, has_vllm, gpus, engine):
     monkeypatch.setattr(loading, "find_spec", lambda name: has_vllm or name != "vllm")
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
@@ -69,8 +70,13 @@ def test_help_needs_no_torch():
         ("openai", {}, "Add --upstream"),
         ("openai", {"upstream": "x", "logits_processors": ("a:B",)}, "Drop --logits-processors"),
         ("openai", {"upstream": "x", "dtype": "float16"}, "Drop --dtype"),
-        ("openai", {"upstream": "127.0.0.1:1"}, "a URL like"),
-        ("openai", {"upstream": "http://me:secret@127.0.0.1:1"}, "Use --upstream-api-key"),
+        pytest.param("openai", {"upstream": "127.0.0.1:1"}, "a URL like", marks=pytest.mark.model),
+        pytest.param(
+            "openai",
+            {"upstream": "http://me:secret@127.0.0.1:1"},
+            "Use --upstream-api-key",
+            marks=pytest.mark.model,
+        ),
         ("torch", {"upstream": "x"}, "Add --engine openai"),
         ("vllm", {"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
     ],

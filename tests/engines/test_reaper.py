@@ -6,8 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.engine_driver import have_ended
-from tests.support.servers import wait_until
+from tests.support.servers import have_ended, wait_until
 
 _GENERATOR = """
 import pathlib, subprocess, sys, time
@@ -26,6 +25,7 @@ reaper.reap()
 
 
 @pytest.mark.parametrize("is_killed", [True, False])
+@pytest.mark.slow
 async def test_only_what_was_started_for_the_engine_ends_with_the_generator(tmp_path, is_killed):
     (folder := tmp_path / "mailbox").mkdir()
     stubborn = "trap '' TERM; " if is_killed else ""  # which costs the reaper's whole grace

@@ -8,25 +8,27 @@ from unspool_workers.engines.base import Request
 from unspool_workers.engines.sampling_fields import sampling_fields
 from unspool_workers.engines.vllm.routing import (
     bridged_fields,
-    is_better_bridged,
     need_for_bridge,
-    obstacle_to_bridge,
+    should_bridge,
+    why_no_bridge,
 )
 from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
+
+pytestmark = pytest.mark.model  # routing.py imports torch
 
 COUNTING = SamplingParams(presence_penalty=1, frequency_penalty=0.5)
 
 
 def test_ordinary_settings_need_no_bridge_even_after_a_takeover():
     ordinary = SamplingParams(min_tokens=9, min_p=0.1, logit_bias={1: 1}, repetition_penalty=1.2)
-    assert not is_better_bridged(Request("", Prompt([1]), [2], ordinary))
-    assert not is_better_bridged(Request("", Prompt([1]), [], COUNTING))
+    assert not should_bridge(Request("", Prompt([1]), [2], ordinary))
+    assert not should_bridge(Request("", Prompt([1]), [], COUNTING))
 
 
 def test_past_penalties_go_through_the_bridge_or_else_as_a_bias():
     continued = Request("", Prompt([1]), [2, 2, 3], COUNTING)
-    assert is_better_bridged(continued) and need_for_bridge(COUNTING) is None
+    assert should_bridge(continued) and need_for_bridge(COUNTING) is None
     bridged = bridged_fields(continued, "box", penalises_first=True)
     assert (bridged["logit_bias"], bridged["presence_penalty"]) == (None, 0)
     assert sampling_fields(continued)["logit_bias"] == {2: -2, 3: -1.5}
@@ -53,8 +55,8 @@ def vllm_config(speculates=False, is_diffusion=False):
     ],
 )
 def test_a_vllm_that_would_skip_the_bridge_is_known_to_have_none(settings, bridges, words):
-    assert words in obstacle_to_bridge(vllm_config(**settings), bridges)
+    assert words in why_no_bridge(vllm_config(**settings), bridges)
 
 
 def test_a_vllm_whose_every_worker_signed_in_has_a_bridge():
-    assert obstacle_to_bridge(vllm_config()) is obstacle_to_bridge(vllm_config(), 8) is None
+    assert why_no_bridge(vllm_config()) is why_no_bridge(vllm_config(), 8) is None

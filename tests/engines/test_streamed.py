@@ -49,6 +49,6 @@ async def test_a_generator_claims_more_only_as_its_jobs_start(client, deployment
 
 async def test_a_generator_whose_idle_engine_dies_stops_before_it_claims_a_job(deployment):
     engine = Manual()
-    engine._die(RuntimeError("the device is gone"))
+    engine._record_crash(RuntimeError("the device is gone"))
     with pytest.raises(EngineDied, match="the device is gone"):
         await generator_on(engine, deployment).run()

@@ -12,6 +12,8 @@ from unspool_workers.engines.torch import engine as engine_module
 from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
 
+pytestmark = pytest.mark.model
+
 GREEDY = SamplingParams(temperature=0)
 
 

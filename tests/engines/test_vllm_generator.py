@@ -7,13 +7,13 @@ import signal
 import psutil
 import pytest
 
-from tests.support.engine_driver import have_ended
 from tests.support.real_vllm import SHARED_OPTIONS, SMALL_VLLM, START_TIMEOUT
-from tests.support.servers import SMALL_MODEL, wait_until
+from tests.support.servers import SMALL_MODEL, have_ended, wait_until
 from tests.support.small_model import question, small_model
 from unspool import Content
 from unspool_workers.engines.options import EngineOptions
-from unspool_workers.engines.vllm.routing import obstacle_to_bridge
+from unspool_workers.engines.vllm.admission import AdmissionWindow
+from unspool_workers.engines.vllm.routing import why_no_bridge
 from unspool_workers.runtime.errors import SetupError
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3 * START_TIMEOUT)]
@@ -104,4 +104,20 @@ def test_every_stage_of_a_pipeline_must_have_a_bridge():
 
     given = (*SMALL_VLLM, "--pipeline-parallel-size", "2")
     config, _ = vllm_config(EngineOptions(model=SMALL_MODEL, max_num_seqs=4, vllm_arguments=given))
-    assert [bool(obstacle_to_bridge(config, bridges)) for bridges in (1, 2)] == [True, False]
+    assert [bool(why_no_bridge(config, bridges)) for bridges in (1, 2)] == [True, False]
+
+
+def test_admission_and_routing_read_vllms_own_config_and_figures():
+    from vllm.v1.metrics.stats import SchedulerStats
+
+    from unspool_workers.engines.vllm.arguments import vllm_config
+
+    options = EngineOptions(model=SMALL_MODEL, max_num_seqs=4, vllm_arguments=SMALL_VLLM)
+    config, _ = vllm_config(options)
+    assert why_no_bridge(config) is why_no_bridge(config, 1) is None
+
+    admission = AdmissionWindow(config)
+    admission.note_step(0, SchedulerStats(num_waiting_reqs=0, kv_cache_usage=0.5))
+    assert (admission.is_full(), admission.window()) == (False, 1)  # two steps of 128 tokens
+    admission.note_step(0, SchedulerStats(num_waiting_reqs=1, kv_cache_usage=0.95))
+    assert (admission.is_full(), admission.window()) == (True, 0)

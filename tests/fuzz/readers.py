@@ -169,7 +169,7 @@ def batch_lines(source):
         for request in requests.without_rows():
             with suppress(InvalidJob):
                 encode_job(requests.job_of(request)[0])
-            assert requests.tick_off(request.row_id)
+            assert requests.mark_done(request.row_id)
 
 
 if __name__ == "__main__":

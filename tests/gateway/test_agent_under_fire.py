@@ -16,10 +16,12 @@ from agents import (
 from agents.agent import ToolsToFinalOutputResult
 from openai import AsyncOpenAI, BadRequestError
 
-from tests.grammars.test_respelling import chain, in_array
 from tests.support.gateway import ask, url_of
+from tests.support.json_schemas import chain, in_array
 from tests.support.servers import SMALL_MODEL, Processes, wait_until
 from unspool import Client
+
+pytestmark = pytest.mark.model
 
 pytest.importorskip("torch")
 

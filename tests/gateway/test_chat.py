@@ -63,6 +63,7 @@ async def read_with_helper(openai, request):
             return error.completion
 
 
+@pytest.mark.slow
 async def test_the_corpus_reads_the_same_in_all_three_ways(echo, openai):
     async def check(case):
         request, expected = request_for(case), case["expected"]

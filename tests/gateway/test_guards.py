@@ -90,6 +90,7 @@ async def test_a_gateway_that_was_itself_too_busy_does_not_blame_redis(http, mon
     assert (await http.get("/health")).status_code == 200
 
 
+@pytest.mark.slow
 async def test_without_redis_new_requests_get_503_and_open_streams_wait(tmp_path):
     text = "0123456789" * 30
     with RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always") as server:

@@ -73,6 +73,7 @@ async def test_a_job_for_an_unserved_model_waits_and_its_key_is_honoured(http):
     assert (await submit("b")).status_code == 409
 
 
+@pytest.mark.slow
 async def test_a_job_lost_in_mid_stream_ends_it_with_an_error(http, server):
     url = (await http.post("/v1/jobs", json=ask("hi"))).json()["events_url"]
     async with http.stream("GET", url) as stream:

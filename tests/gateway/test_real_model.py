@@ -13,6 +13,8 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from tests.support.gateway import ask, url_of
 from tests.support.servers import SMALL_MODEL, Processes, RedisServer
 
+pytestmark = pytest.mark.model
+
 pytest.importorskip("torch")
 
 

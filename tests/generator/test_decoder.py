@@ -43,7 +43,7 @@ def smol():
     return model
 
 
-@pytest.fixture(scope="module", params=["bytes", "smol"])
+@pytest.fixture(scope="module", params=["bytes", pytest.param("smol", marks=pytest.mark.model)])
 def model(request):
     return ByteModel() if request.param == "bytes" else request.getfixturevalue("smol")
 
@@ -121,6 +121,7 @@ def test_tokens_that_make_no_valid_text_decode_as_they_would_whole(model, data, 
     assert result.content == model.tokenizer.decode(ids, skip_special_tokens=False)
 
 
+@pytest.mark.model
 def test_a_stop_string_behind_an_unfinished_character_is_still_cut(smol):
     first = ids_of(smol, " 🌊")[0]
     assert smol.tokenizer.decode([first]) == " \ufffd"
@@ -145,6 +146,7 @@ def test_stop_strings_count_only_after_min_tokens(schedule):
     assert parsed(records).content == "a.b.c"
 
 
+@pytest.mark.model
 def test_a_stop_token_is_counted_but_not_shown_and_frees_what_was_held(smol):
     plan = plan_for(smol, ["ab"], stop_token_ids=smol.stop_token_ids)
     ids = [*ids_of(smol, "a"), smol.stop_token_ids[0], *ids_of(smol, "b")]
@@ -192,6 +194,7 @@ words = st.lists(st.sampled_from([("a",), ("🌊",), ("<",), SPELLED]), max_size
     stop=st.lists(st.sampled_from(["a</think>!", "</think>a!", "think>!", ">!", "<!"]), max_size=2),
     schedule=schedules,
 )
+@pytest.mark.model
 def test_only_the_closers_own_token_ends_reasoning(smol, thought, answer, stop, schedule):
     answer = [*answer, CLOSER]  # a second one is only text
     ids = ids_of(smol, *thought, CLOSER, *answer)
@@ -211,6 +214,7 @@ def test_without_such_a_token_the_letters_end_reasoning(schedule):
 
 
 @pytest.mark.parametrize("stop", [CLOSER, "think>", ">b"])
+@pytest.mark.model
 def test_the_closer_is_no_part_of_the_answer_so_no_stop_string_matches_in_it(smol, stop):
     plan = reasoning_plan(smol, "deepseek_r1", [stop])
     result = parsed(generate(smol, plan, ids_of(smol, "a", CLOSER, "b"), EVERY_TOKEN))
@@ -282,6 +286,7 @@ def test_a_stop_string_counts_in_an_answer_that_at_first_looked_like_reasoning(m
 @pytest.mark.parametrize(
     ("shown", "text"), [([], "ab"), ([1], "a<|im_start|>b"), (None, "a<|im_start|>b")]
 )
+@pytest.mark.model
 def test_control_tokens_have_text_only_if_the_plan_says_so(smol, shown, text, schedule):
     plan = msgspec.structs.replace(plan_for(smol), shown_control_ids=shown)
     result = parsed(generate(smol, plan, ids_of(smol, "a", "<|im_start|>", "b"), schedule))

@@ -1,5 +1,7 @@
 """Interactive work goes first, and batch work never starves."""
 
+import pytest
+
 from tests.support.fleet import ENDLESS, field, results, watch
 from tests.support.servers import echo_job, wait_until
 from unspool_workers.engines.echo import EchoEngine
@@ -39,6 +41,7 @@ async def test_a_generator_full_of_batch_jobs_makes_room_and_loses_nothing(fleet
     ]
 
 
+@pytest.mark.slow
 async def test_a_batch_job_that_is_pre_empted_again_and_again_gets_its_turn(fleet, client, server):
     fleet.parser()
     generator = fleet.faulty("generator", "hold", only="more", slots=1)

@@ -3,6 +3,8 @@
 import asyncio
 import signal
 
+import pytest
+
 from tests.support.fleet import (
     BASE,
     ENDLESS,
@@ -24,6 +26,8 @@ from unspool.broker.store import scripts
 from unspool.broker.worker.outbox import TokenOutbox
 from unspool.broker.worker.queue import generator_queues
 from unspool_schemas.tokens import Delta, Opening
+
+pytestmark = pytest.mark.slow
 
 
 async def published(deployment, job_id):

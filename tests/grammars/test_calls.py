@@ -13,6 +13,7 @@ import pytest
 from tests.support.call_writers import WRITERS
 from tests.support.corpus import parse
 from tests.support.small_model import config_for, tokenizer_with
+from tests.support.strict_tools import SCHEMAS, TOOLS
 from unspool.parsing import Parser
 from unspool.parsing.formats import TOOL_FORMATS
 from unspool_workers.logits.constraint_processor import vocabulary_for
@@ -20,43 +21,8 @@ from unspool_workers.logits.constraint_state import ConstraintState, allows
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 from unspool_workers.runtime.errors import Unenforceable
 
-SHORT = {"type": "string", "maxLength": 12}
-SCHEMAS = {
-    "plant": {
-        "type": "object",
-        "properties": {
-            "crop": {"enum": ["kale", "韭菜", 'say "hi"']},
-            "note": SHORT,
-            "rows": {"type": "integer", "minimum": 1, "maximum": 40},
-            "depth": {"anyOf": [{"type": "number", "minimum": 0, "maximum": 9}, {"type": "null"}]},
-            "label": {"type": ["string", "integer", "boolean"], "maxLength": 6},
-            "code": {"type": "string", "pattern": "^[A-Z]{2}-\\d{2}$"},
-            "day": {"type": "string", "format": "date"},
-        },
-        "required": ["crop", "rows", "label"],
-    },
-    "plant.bed": {
-        "type": "object",
-        "properties": {
-            "bed": {"$ref": "#/$defs/bed"},
-            "tags": {"type": "array", "items": SHORT, "minItems": 1, "maxItems": 3},
-            "covered": {"type": "boolean"},
-        },
-        "required": ["bed"],
-        "$defs": {
-            "bed": {
-                "type": "object",
-                "properties": {"name": SHORT, "next to": {"$ref": "#/$defs/bed"}},
-                "required": ["name"],
-            }
-        },
-    },
-    "lock-up": {"type": "object", "properties": {}},
-}
-TOOLS = [
-    {"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}
-    for name, schema in SCHEMAS.items()
-]
+pytestmark = pytest.mark.model
+
 MARKERS = [
     *sorted(set(re.findall(r"<[|｜][^ <>\"]+[|｜]>", repr(TOOL_FORMATS)))),
     *("<tool_call>", "</tool_call>", "<minimax:tool_call>", "</minimax:tool_call>", "｜DSML｜"),

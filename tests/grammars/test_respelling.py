@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
+from tests.support.json_schemas import chain, holding, in_array
 from unspool_workers.grammars import trial
 from unspool_workers.grammars.compiling import Compiler
 from unspool_workers.grammars.keywords import MAX_DEPTH
@@ -26,10 +27,6 @@ from unspool_workers.runtime.errors import Unenforceable
 
 BYTES = LLTokenizer("byte")
 SET = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
-
-
-def holding(schema, **more):
-    return {"type": "object", "properties": {"v": schema, **more}, "required": ["v"]}
 
 
 def tool(name, schema, **fields):
@@ -189,19 +186,6 @@ def test_a_refusal_names_the_strict_tool_and_the_place(odd, place):
         compiled(Constraint(answer={"json": schema}))
 
 
-def chain(length, wrap, reference="#/$defs/d{}"):
-    links = {
-        f"d{i}": {"$anchor": f"d{i}"} | wrap({"$ref": reference.format(i + 1)})
-        for i in range(length)
-    }
-    last = {f"d{length}": {"$anchor": f"d{length}", "type": "null"}}
-    return holding({"$ref": reference.format(0)}) | {"$defs": links | last}
-
-
-def in_array(schema):
-    return {"type": "array", "items": schema}
-
-
 @pytest.mark.parametrize("calls", [None, "hermes", "qwen3_coder", "pythonic"])
 @pytest.mark.parametrize("wrap", [in_array, holding, dict, lambda each: {"allOf": [each]}])
 def test_depth_is_counted_through_references(wrap, calls):
@@ -214,15 +198,19 @@ def test_depth_is_counted_through_references(wrap, calls):
         compiled(constraint(chain(2000, wrap)), calls)
 
 
+@pytest.mark.slow
 def test_a_crash_that_no_count_foresees_ends_only_the_trial():
     by_anchors = Constraint(answer={"json": chain(10_000, in_array, "#d{}")})
     with pytest.raises(Unenforceable, match="too large or too deep"):
-        trial.try_apart(by_anchors, ReplyFormat())
-    trial.try_apart(Constraint(answer={"choice": [f"c{i}" for i in range(3000)]}), ReplyFormat())
+        trial.compile_in_subprocess(by_anchors, ReplyFormat())
+    trial.compile_in_subprocess(
+        Constraint(answer={"choice": [f"c{i}" for i in range(3000)]}), ReplyFormat()
+    )
 
 
+@pytest.mark.slow
 def test_a_compilation_that_does_not_end_is_killed(monkeypatch):
     monkeypatch.setattr(trial, "TIMEOUT", 2)
     wide = {"type": "object", "patternProperties": {f"^a{i}$": {} for i in range(40_000)}}
     with pytest.raises(Unenforceable, match="over 2 s"):
-        trial.try_apart(Constraint(answer={"json": wide}), ReplyFormat())
+        trial.compile_in_subprocess(Constraint(answer={"json": wide}), ReplyFormat())

@@ -118,6 +118,7 @@ def test_a_bad_memory_limit_is_named(folder, monkeypatch):
         pass
 
 
+@pytest.mark.slow
 async def test_a_full_disk_is_reported_and_loses_no_accepted_job(folder, small_disk, shell):
     rng, accepted = random.Random(0), {}
 
@@ -164,6 +165,7 @@ async def test_a_deleted_job_leaves_the_disk_at_the_stop(folder):
     assert not is_on_disk(folder, SECRET)
 
 
+@pytest.mark.slow
 async def test_an_expired_job_leaves_the_disk_under_any_prefixs_retention(folder, monkeypatch):
     monkeypatch.setenv("UNSPOOL_PREFIX", "brief")
     with durable_redis() as url:
@@ -174,6 +176,7 @@ async def test_an_expired_job_leaves_the_disk_under_any_prefixs_retention(folder
             await wait_until(lambda: not is_on_disk(folder, SECRET))
 
 
+@pytest.mark.slow
 async def test_an_open_folder_starts_whole_private_and_without_what_has_gone(folder):
     url = f"unix://{folder}/redis.sock"
     with await plain_server(folder) as server:
@@ -245,6 +248,7 @@ def test_those_that_start_together_share_one_server(folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["stopped", "killed"])
+@pytest.mark.slow
 async def test_it_stays_until_the_last_one_leaves(folder, shell, number):
     first, last = await holder(shell), await holder(shell)
     server = server_process(folder)
@@ -257,6 +261,7 @@ async def test_it_stays_until_the_last_one_leaves(folder, shell, number):
     await wait_until(lambda: not server.is_running())
 
 
+@pytest.mark.slow
 async def test_one_that_starts_while_it_stops_gets_a_working_server(folder, shell):
     leaving = await holder(shell)
     ask_redis(folder, "SET", "kept", "yes")
@@ -271,6 +276,7 @@ async def test_one_that_starts_while_it_stops_gets_a_working_server(folder, shel
 
 
 @pytest.mark.parametrize("victim", ["Redis exited", "supervisor of Redis was killed"])
+@pytest.mark.slow
 async def test_it_comes_back_after_a_kill(folder, caplog, victim):
     with durable_redis():
         ask_redis(folder, "SET", "kept", "yes")

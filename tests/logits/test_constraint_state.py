@@ -1,7 +1,5 @@
 """When the grammar starts, and how the thinking budget closes reasoning."""
 
-import asyncio
-import time
 from dataclasses import replace
 from functools import cache
 from unittest.mock import Mock
@@ -11,15 +9,16 @@ import pytest
 import torch
 from llguidance import LLParserLimits
 
-from tests.grammars.test_calls import TOOLS
 from tests.support.small_model import config_for, tokenizer_with
-from unspool_workers.engines import checks
+from tests.support.strict_tools import TOOLS
 from unspool_workers.grammars import matcher
 from unspool_workers.logits import BatchUpdate
 from unspool_workers.logits.constraint_processor import ConstraintProcessor, vocabulary_for
 from unspool_workers.logits.constraint_state import ConstraintState, allows
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
-from unspool_workers.runtime.errors import JobFailure, Unenforceable
+from unspool_workers.runtime.errors import Unenforceable
+
+pytestmark = pytest.mark.model
 
 OBJECT = {"json": {"type": "object"}}
 
@@ -143,21 +142,6 @@ def test_tables_and_grammars_are_built_once():
     for _ in range(3):
         ConstraintState(words, params_for({"regex": "once+"}), [])
     assert words._compiled.cache_info().misses == before + 1
-
-
-async def test_a_slow_compile_has_a_limit_and_holds_up_no_other_job(monkeypatch):
-    def check_params(params, *rest):
-        time.sleep(2 if "regex" in params.constraint.answer else 0)
-
-    monkeypatch.setattr(checks, "check_params", check_params)
-    monkeypatch.setattr(checks, "COMPILE_TIMEOUT", 1)
-    checker = checks.ParamsChecker(config_for(), [])
-    slow = [asyncio.create_task(checker.check(params_for({"regex": "a"}))) for _ in range(20)]
-    await asyncio.sleep(0)
-    await checker.check(params_for())
-    assert not any(task.done() for task in slow)
-    for failure in await asyncio.gather(*slow, return_exceptions=True):
-        assert isinstance(failure, JobFailure) and "to compile" in str(failure)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -19,6 +19,8 @@ from unspool_workers.logits import (
 from unspool_workers.logits.chain import ProcessorChain, load_processors
 from unspool_workers.runtime.errors import SetupError
 
+pytestmark = pytest.mark.model
+
 WIDTH, END = 12, 0
 CONFIG = ProcessorConfig(tokenizer=None, vocab_size=WIDTH, stop_token_ids=(END,), max_num_seqs=8)
 

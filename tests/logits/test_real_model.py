@@ -21,6 +21,8 @@ from tests.support.small_model import (
 from unspool import Enforcement, Job
 from unspool_workers.logits import build_prefix_allowed_tokens_fn, generate_enforced
 
+pytestmark = pytest.mark.model
+
 DEMO = json.loads((ROOT / "examples/demo.json").read_text()) | {"model": "small"}
 COLOURS = {"choice": ["mauve", "teal"]}
 

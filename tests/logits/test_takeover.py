@@ -12,6 +12,8 @@ from tests.support.small_model import short_question, torch_pipeline
 from unspool import Content, Reasoning
 from unspool.broker.client.jobs import Jobs
 
+pytestmark = pytest.mark.model
+
 BUDGET = 8
 THINKING = {
     "reasoning_parser": "deepseek_r1",

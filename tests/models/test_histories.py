@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.models.test_prompts import model_with
-from tests.support.small_model import question
+from tests.support.small_model import model_with, question
 from unspool_workers.generator.plan import make_plan
 from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.runtime.errors import JobFailure
+
+pytestmark = pytest.mark.model
 
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 CALLS = "{% for c in m.tool_calls or [] %}({{ c.function | tojson }}){% endfor %}"

@@ -2,29 +2,28 @@
 
 import copy
 import json
-import shutil
 
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from tests.support.servers import SMALL_MODEL
-from tests.support.small_model import question, short_question, small_model, torch_pipeline
+from tests.support.small_model import (
+    model_with,
+    question,
+    short_question,
+    small_model,
+    torch_pipeline,
+)
 from unspool import Job
 from unspool_workers.generator.plan import make_plan
-from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.models.hf_model import HfModel
 from unspool_workers.runtime.errors import JobFailure, SetupError
+
+pytestmark = pytest.mark.model
 
 TOOLS = [{"type": "function", "function": {"name": "tide_table"}}]
 PREFILLED = {"messages": [{"role": "assistant", "content": "{"}], "continue_final_message": True}
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-
-
-def model_with(template):
-    model = copy.copy(small_model())
-    model.template = ChatTemplate(model.tokenizer, template)
-    return model
 
 
 @pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
@@ -142,14 +141,6 @@ def test_the_prompts_end_decides_the_start_state(generation_prompt, prefill, exp
     )
     job.messages += [{"role": "assistant", "content": prefill}] if prefill else []
     assert make_plan(job, model_with(template)).params.reply_format.in_reasoning is expected
-
-
-@pytest.fixture
-def folder(tmp_path):
-    cached = snapshot_download(SMALL_MODEL, allow_patterns=["config.json", "tokenizer*.json"])
-    return shutil.copytree(
-        cached, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
-    )
 
 
 def test_unset_fields_come_from_the_models_own_settings(folder):

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from unspool_workers.models.template_file import MAX_TEMPLATE_FILE_BYTES, read_template
 from unspool_workers.runtime.errors import SetupError
@@ -33,7 +32,10 @@ def test_every_form_of_the_file_gives_the_same_template(tmp_path, data):
 
 
 @pytest.mark.parametrize(("tools", "expected"), [(None, "\nplain Hi\n "), ([{}], " tools Hi")])
+@pytest.mark.model
 def test_of_named_templates_the_one_for_tools_serves_jobs_with_tools(tmp_path, tools, expected):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
     named = [
         {"name": "default", "template": "\nplain {{ messages[0].content }}\n "},
         {"name": "tool_use", "template": " tools {{ messages[0].content }}\n"},

@@ -20,6 +20,8 @@ from tests.support.fleet import (
 )
 from tests.support.servers import echo_job, wait_until
 
+pytestmark = pytest.mark.slow
+
 TOOLS = [{"type": "function", "function": {"name": "note"}}]
 ARGUMENTS = {"text": "é日🌊 " * 12}
 CALL = json.dumps({"name": "note", "arguments": ARGUMENTS}, ensure_ascii=False)

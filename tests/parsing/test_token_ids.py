@@ -43,6 +43,7 @@ def added(plain):
         ),
     ],
 )
+@pytest.mark.model
 def test_ids_divide_where_the_text_does(request, name, format, calls, reasoning, content):
     tokenizer = request.getfixturevalue(name)
     tokens = ReasoningTokens(format, tokenizer, tool_call_parser=calls)
@@ -58,17 +59,20 @@ def test_ids_divide_where_the_text_does(request, name, format, calls, reasoning,
     assert (watch.has_ended, watch.reasoning_tokens) == (True, len(before))
 
 
+@pytest.mark.model
 def test_reasoning_that_has_not_ended_counts_every_token(plain):
     watch, ids = ReasoningTokens("qwen3", plain).watch(), plain.encode("On and on")
     assert not watch.extend(ids)
     assert (watch.is_reasoning, watch.reasoning_tokens) == (True, len(ids))
 
 
+@pytest.mark.model
 def test_a_closed_prompt_has_no_reasoning(plain):
     ids = plain.encode("Yes.")
     assert ReasoningTokens("qwen3", plain, in_reasoning=False).extract_content_ids(ids) == ids
 
 
+@pytest.mark.model
 def test_where_the_closer_is_a_token_its_letters_close_nothing(plain, added):
     tokens, spelled = ReasoningTokens("deepseek_r1", added), plain.encode("A</think>B")
     assert not tokens.is_reasoning_end(spelled)

@@ -223,3 +223,12 @@ def test_any_value_in_any_field_gives_a_job_or_a_printable_refusal():
 def test_a_request_must_be_an_object(body):
     with pytest.raises(InvalidJob, match="JSON object"):
         Job.from_openai(body)
+
+
+def test_no_field_of_a_job_is_also_ignored_or_unsupported():
+    assert set(Job.__struct_fields__) & {*_HARMLESS_VALUES, *_IGNORED} == set()
+
+
+def test_a_request_with_allowed_tools_is_validated_once(validations):
+    job = Job.from_openai(BASE | {"tools": [TIDE, MOON], "tool_choice": allowed("auto", MOON)})
+    assert (job.tools, validations.call_count) == ([MOON], 1)

@@ -10,6 +10,8 @@ from tests.soak.rig import UNFENCED, local_rig, under_faults
 from tests.support.fleet import takeovers
 from tests.support.servers import UNSPOOL, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 async def test_every_promise_holds_under_every_kind_of_fault(tmp_path):
     async with local_rig(tmp_path, shards=2) as rig:

@@ -2,6 +2,10 @@
 
 import json
 
+from unspool.broker.client.monitoring import Monitor
+
+TEXTS = {f"q{number}": f"answer {number}" for number in range(30)}
+
 
 def request_line(custom_id, text, **fields):
     body = {"model": "echo", "messages": [{"role": "user", "content": text}], **fields}
@@ -27,3 +31,11 @@ def answers_in(path):
     rows = rows_in(path)
     assert len({row["custom_id"] for row in rows}) == len(rows)
     return {row["custom_id"]: answer_in(row) for row in rows if row["error"] is None}
+
+
+async def generated(deployment):
+    return (await Monitor(deployment).totals())["jobs", "batch:finished", "echo"]
+
+
+def jobs_in(server):
+    return server.redis.keys("*:job:*")

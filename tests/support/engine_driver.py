@@ -1,10 +1,7 @@
 """Running jobs on a bare engine, as the generator would."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-
-import psutil
 
 from tests.support.small_model import short_question
 from unspool_workers.engines.base import Engine, Request
@@ -74,11 +71,3 @@ def _record(reply, output, params):
             return True
     reply.reason, reply.failure = output.finish_reason, output.failure
     return bool(reply.reason or reply.failure)
-
-
-def have_ended(family):
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                return False
-    return True

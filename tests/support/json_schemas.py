@@ -1,4 +1,4 @@
-"""Varied schemas whose values are short, so that a weak model can finish them."""
+"""Schemas for tests. The values of `SCHEMAS` are short, so that a weak model can finish them."""
 
 
 def record(**properties):
@@ -49,3 +49,20 @@ SCHEMAS = [
     {**array({"$ref": "#/definitions/tag"}), "definitions": {"tag": {"enum": ["a", "b"]}}},
     record(first=record(n=SMALL), again={"$ref": "#/properties/first"}),
 ]
+
+
+def holding(schema, **more):
+    return {"type": "object", "properties": {"v": schema, **more}, "required": ["v"]}
+
+
+def in_array(schema):
+    return {"type": "array", "items": schema}
+
+
+def chain(length, wrap, reference="#/$defs/d{}"):
+    links = {
+        f"d{i}": {"$anchor": f"d{i}"} | wrap({"$ref": reference.format(i + 1)})
+        for i in range(length)
+    }
+    last = {f"d{length}": {"$anchor": f"d{length}", "type": "null"}}
+    return holding({"$ref": reference.format(0)}) | {"$defs": links | last}

@@ -7,10 +7,11 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import psutil
 import redis
 
 from unspool import Job
@@ -152,3 +153,11 @@ async def wait_until(condition, timeout=30):
             if value := await value if inspect.isawaitable(value) else value:
                 return value
             await asyncio.sleep(0.01)
+
+
+def have_ended(family):
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True

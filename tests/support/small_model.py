@@ -12,6 +12,7 @@ from unspool.broker.store.deployment import Deployment
 from unspool_workers.engines.torch.engine import TorchEngine
 from unspool_workers.generator.worker import Generator
 from unspool_workers.logits import ProcessorConfig
+from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.models.hf_model import HfModel
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
@@ -25,6 +26,12 @@ def small_model():
 @cache
 def weights():
     return AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype="float32").eval()
+
+
+def model_with(template):
+    model = copy.copy(small_model())
+    model.template = ChatTemplate(model.tokenizer, template)
+    return model
 
 
 def tokenizer_with(*markers):

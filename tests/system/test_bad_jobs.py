@@ -22,6 +22,7 @@ async def results_under_supervision(client, job_ids, start):
     return waiting.result(), worker
 
 
+@pytest.mark.slow
 async def test_a_job_that_kills_generators_is_a_dead_letter_and_can_be_retried(
     fleet, client, processes, deployment
 ):
@@ -50,6 +51,7 @@ async def test_a_job_that_kills_generators_is_a_dead_letter_and_can_be_retried(
         await Jobs(deployment).retry(before.job_id)
 
 
+@pytest.mark.slow
 async def test_a_stream_of_killers_does_not_condemn_the_job_beside_them(fleet, client):
     fleet.parser()
     innocent = await client.submit(echo_job("innocent"))
@@ -66,6 +68,7 @@ async def test_a_stream_of_killers_does_not_condemn_the_job_beside_them(fleet, c
     assert (result.status, result.content) == ("finished", "innocent")
 
 
+@pytest.mark.slow
 async def test_a_dead_letter_names_what_the_engine_raised(fleet, client):
     fleet.parser()
     job_id = await client.submit(echo_job("poison"))
@@ -78,6 +81,7 @@ async def test_a_dead_letter_names_what_the_engine_raised(fleet, client):
     assert "the device fell off the bus" in result.error.message
 
 
+@pytest.mark.slow
 async def test_a_job_that_kills_parsers_is_a_dead_letter(fleet, client, server, deployment):
     fleet.generator()
     job_ids = [await client.submit(echo_job(text)) for text in ("before", "☠", "after")]

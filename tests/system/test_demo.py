@@ -3,7 +3,11 @@ import runpy
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.servers import ROOT
+
+pytestmark = pytest.mark.slow
 
 DEMO = ROOT / "examples" / "failover.py"
 

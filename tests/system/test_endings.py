@@ -23,6 +23,7 @@ async def test_a_queued_job_is_cancelled_or_times_out_with_no_generator(fleet, c
         await client.cancel("never-submitted")
 
 
+@pytest.mark.slow
 async def test_a_running_job_that_is_ended_frees_its_slot_and_keeps_its_text(fleet, client):
     generator = fleet.faulty("generator", "hold", after=4, only="more", slots=1)
     await fleet.up(generator, fleet.parser())

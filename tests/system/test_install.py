@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.servers import ROOT
 
+pytestmark = pytest.mark.slow
+
 UV = shutil.which("uv") or Path(sys.executable).with_name("uv")
 
 

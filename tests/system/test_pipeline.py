@@ -3,6 +3,8 @@
 import asyncio
 import random
 
+import pytest
+
 from tests.support.corpus import CASES, fold, summary, typed
 from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
 from unspool.parsing.formats import REASONING_FORMATS
@@ -36,6 +38,7 @@ async def test_the_corpus_reads_the_same_through_redis(server, client):
         await asyncio.gather(*map(check, CASES))
 
 
+@pytest.mark.slow
 async def test_two_generators_and_two_parsers_get_a_thousand_jobs_exact(
     client, processes, deployment
 ):
@@ -85,6 +88,7 @@ async def test_a_job_that_is_slow_to_prepare_holds_up_no_other(deployment, clien
         assert (await client.result(slow)).attempts == 1
 
 
+@pytest.mark.slow
 async def test_a_parser_leaves_a_format_that_it_lacks_to_one_that_has_it(
     deployment, client, processes, monkeypatch
 ):

@@ -20,7 +20,7 @@ from tests.support.fleet import (
 )
 from tests.support.proxy import arguments_of, runs
 from tests.support.servers import RedisServer, echo_job, wait_until
-from unspool import Client, JobNotFound, StreamLost, Unavailable
+from unspool import Client, StreamLost, Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.driver import link
 from unspool.broker.store import scripts
@@ -38,6 +38,7 @@ def server(tmp_path, request):
 
 @pytest.mark.parametrize("server", [DURABLE], ids=["aof"], indirect=True)
 @pytest.mark.parametrize("outage", ["restart", "stall"])
+@pytest.mark.slow
 async def test_an_outage_longer_than_the_lease_moves_no_jobs(fleet, client, server, outage):
     workers = [fleet.generator(rate=100, lease=LEASE) for _ in "12"]
     await fleet.up(*workers, fleet.parser(LEASE), fleet.parser(LEASE))
@@ -58,6 +59,7 @@ async def test_an_outage_longer_than_the_lease_moves_no_jobs(fleet, client, serv
     assert (takeovers(server, "generator"), takeovers(server, "parser")) == (0, 0)
 
 
+@pytest.mark.slow
 async def test_a_restart_that_keeps_nothing_is_reported_and_survived(
     fleet, client, server, tmp_path
 ):
@@ -75,14 +77,7 @@ async def test_a_restart_that_keeps_nothing_is_reported_and_survived(
     assert result.content == "anew"
 
 
-async def test_a_client_gives_up_on_a_redis_that_stays_away(server):
-    async with Client(server.url, reconnect_for=0.2) as client:
-        watcher = await watch(client, echo_job("unheard"))
-        server.kill()
-        with pytest.raises(Unavailable, match="Cannot reach Redis"):
-            await watcher.end()
-
-
+@pytest.mark.slow
 async def test_waiting_for_a_connection_is_no_outage(deployment, monkeypatch):
     monkeypatch.setattr(link, "REPLY_TIMEOUT", 2)
     slow = [deployment.link.call("key", "BLPOP", "key", "0.1", retry_for=0) for _ in range(200)]
@@ -100,6 +95,7 @@ async def test_all_who_wait_for_a_stalled_redis_give_up_together(deployment, ser
     assert {type(error) for error in errors} == {Unavailable}
 
 
+@pytest.mark.slow
 async def test_connections_that_keep_dropping_do_not_put_a_takeover_off(fleet, client, proxy):
     fleet.parser()
     first = fleet.faulty("generator", "hold", SHORT, after=3)
@@ -194,6 +190,7 @@ def fail_over(proxy, server, replica):
     proxy.port = replica.port
 
 
+@pytest.mark.slow
 async def test_a_failover_that_lost_writes_never_splices_two_histories(
     fleet, proxy, server, replica
 ):
@@ -207,15 +204,17 @@ async def test_a_failover_that_lost_writes_never_splices_two_histories(
         await wait_until(lambda: len(live.events) > kept + 3)
         first.kill()
         forgotten = await client.submit(echo_job("accepted too late"))
+        commands, key = [], f"{BASE}events:{forgotten}".encode()
+        proxy.loses_reply = commands.append  # which only listens
         waiting = asyncio.create_task(client.result(forgotten))
-        await asyncio.sleep(0.1)
+        await wait_until(lambda: any(each[0] == b"XREAD" and key in each for each in commands))
 
         fail_over(proxy, server, replica)
         fleet.generator(rate=3000, lease=SHORT, url=proxy.url)  # it cuts the text differently
 
         with pytest.raises(StreamLost):
             await live.end()
-        with pytest.raises((StreamLost, JobNotFound)):
+        with pytest.raises(StreamLost):
             await asyncio.wait_for(waiting, 30)
         anew = Watcher(client, live.job_id)
         assert ((await anew.end()).type, anew.text) == ("finished", text)
@@ -259,6 +258,7 @@ async def test_a_name_that_now_leads_to_another_primary_is_followed(server, prox
         assert field(promoted, job_id, "state") == b"queued"
 
 
+@pytest.mark.slow
 async def test_a_job_that_is_being_written_to_is_renewed_before_its_lease_ends(fleet, client):
     await fleet.up(*(fleet.generator(rate=100, lease=2 * LEASE) for _ in "12"), fleet.parser())
     watcher = await watch(client, echo_job(ENDLESS))
@@ -269,6 +269,7 @@ async def test_a_job_that_is_being_written_to_is_renewed_before_its_lease_ends(f
     assert (await client.result(watcher.job_id)).attempts == 1
 
 
+@pytest.mark.slow
 async def test_status_just_after_a_stall_shows_the_fleet_at_work(fleet, client, deployment, server):
     generator = fleet.generator(rate=100, lease=LEASE)
     await fleet.up(generator, fleet.parser(LEASE))

@@ -22,6 +22,8 @@ from tests.support.topologies import (
 from unspool import Client, Unavailable
 from unspool.broker.store.deployment import Deployment
 
+pytestmark = pytest.mark.slow
+
 
 async def test_every_promise_holds_through_an_automatic_failover(tmp_path):
     async with (

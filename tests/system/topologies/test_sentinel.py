@@ -17,6 +17,8 @@ from tests.support.topologies import (
 )
 from unspool import Client, StreamLost
 
+pytestmark = pytest.mark.slow
+
 
 async def test_every_promise_holds_through_an_automatic_failover_over_tls(tmp_path):
     async with (

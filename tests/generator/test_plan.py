@@ -1,0 +1,49 @@
+"""A job's settings reach its engine, whichever generator continues the job."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.servers import ROOT, echo_job
+from unspool_schemas.job_fields import SETTINGS
+from unspool_workers.generator.plan import Plan, decode_plan, encode_plan, make_plan
+from unspool_workers.models.base import Prompt
+from unspool_workers.models.byte_model import ByteModel
+from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
+
+UNUSUAL = {
+    "max_tokens": 40, "min_tokens": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 3, "min_p": 0.1,
+    "seed": 7, "presence_penalty": 0.25, "frequency_penalty": 0.75, "repetition_penalty": 1.1,
+    "logit_bias": {5: -1.5}, "thinking_token_budget": 9, "cache_salt": "salt", "explain": True,
+    "extra_args": {"a": 1},
+}  # fmt: skip
+# As an earlier version stored them, for the echo engine and for the small model. Never edit them.
+OLDER_ECHO, OLDER_SMALL = (ROOT / "tests/data/older_plans.jsonl").read_bytes().splitlines()
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_reaches_the_params_and_survives_being_stored(name):
+    assert name in UNUSUAL, "Give the new setting a value in UNUSUAL."
+    job, model = echo_job("Hi", reasoning_parser="qwen3", **{name: UNUSUAL[name]}), ByteModel()
+    plan = make_plan(job, model)
+    assert getattr(plan.params, name) == UNUSUAL[name] != getattr(SamplingParams(), name)
+    assert decode_plan(encode_plan(plan), job, model, 0) == plan
+
+
+def test_an_older_plan_without_its_prompt_is_read():
+    job, model = echo_job("Hi", seed=7), ByteModel()
+    assert decode_plan(OLDER_ECHO, job, model, 1) == make_plan(job, model)
+
+
+def test_an_older_plan_is_read_with_every_setting_that_it_had():
+    model = SimpleNamespace(fingerprint="0be992f55f331281095502db390fefac", context_length=8192)
+    params = SamplingParams(
+        max_tokens=40, min_tokens=2, temperature=0.5, top_p=0.9, top_k=3, min_p=0.1, seed=7,
+        presence_penalty=0.25, frequency_penalty=0.75, repetition_penalty=1.1, logit_bias={5: -1.5},
+        thinking_token_budget=9, cache_salt="salt", explain=True, extra_args={"a": 1},
+        stop_token_ids=[2], constraint=Constraint(answer={"choice": ["a", "b"]}),
+        reply_format=ReplyFormat(reasoning_parser="deepseek_r1"),
+    )  # fmt: skip
+    prompt = Prompt([1, 9690, 198, 2, 198, 1, 4093, 198, 26843, 2, 198, 1, 520, 9531, 198])
+    plan = decode_plan(OLDER_SMALL, echo_job("Hi"), model, 1)
+    assert plan == Plan(model.fingerprint, prompt, ["END"], params, [])

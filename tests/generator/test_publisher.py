@@ -1,0 +1,84 @@
+"""What a publisher writes to Redis, and when."""
+
+import pytest
+
+from tests.support.fleet import BASE, LONG, field
+from tests.support.servers import echo_job, wait_until
+from unspool.broker.worker.queue import generator_queues
+from unspool_schemas.tokens import Closing, Delta, Opening, decode_record
+from unspool_workers.engines.base import Output
+from unspool_workers.generator.decoder import OutputDecoder
+from unspool_workers.generator.plan import make_plan
+from unspool_workers.generator.publisher import Publisher
+from unspool_workers.models.byte_model import ByteModel
+from unspool_workers.runtime.errors import JobFailure
+
+JOB = echo_job("abc", id="job")
+
+
+@pytest.fixture
+def queue(deployment):
+    return generator_queues(deployment.shards, "worker", LONG, "echo")[0]
+
+
+@pytest.fixture
+async def claim(client, queue):
+    await client.submit(JOB)
+    (claim,) = await queue.claim(1, takes_suspect=False)
+    return claim
+
+
+@pytest.fixture
+def decoder():
+    return OutputDecoder(make_plan(JOB, ByteModel()), ByteModel())
+
+
+@pytest.fixture
+async def publisher(queue, claim, decoder):
+    """It has opened the job, whose decoder now holds one unpublished token."""
+    publisher = Publisher(queue)
+    publisher.open(claim, decoder, b"plan")
+    assert await publisher.flush() == []
+    decoder.accept(Output(claim.name, list(b"a")))
+    return publisher
+
+
+def records(server):
+    entries = server.redis.xrange(f"{BASE}tokens:job")
+    return [decode_record([*fields.values()][-1]) for _, fields in entries]
+
+
+async def test_the_opening_comes_with_the_plan(publisher, server):
+    assert (records(server), field(server, "job", "plan")) == ([Opening(3)], b"plan")
+
+
+async def test_tokens_wait_for_their_lane_and_share_a_record(publisher, claim, decoder, server):
+    publisher.publish_soon(claim, decoder)
+    decoder.accept(Output(claim.name, list(b"b")))
+    publisher.publish_soon(claim, decoder)
+    assert not publisher.has_work.is_set()
+
+    await wait_until(publisher.has_work.is_set)
+    await publisher.flush()
+    assert records(server)[1:] == [Delta(list(b"ab"), "ab")]
+
+
+async def test_a_job_is_handed_back_with_all_its_tokens(publisher, claim, decoder, server):
+    publisher.hand_back(claim, decoder)
+    assert await publisher.flush() == []
+    assert records(server)[1:] == [Delta(list(b"a"), "a")]
+    assert field(server, "job", "state") == b"queued"
+
+
+async def test_a_failure_leaves_out_what_was_not_published(publisher, claim, decoder, server):
+    publisher.publish_now(claim, decoder)
+    publisher.fail(claim, JobFailure("engine_error", "Broken."))
+    await publisher.flush()
+    assert records(server)[1:] == [Closing("failed", "engine_error", "Broken.")]
+
+
+async def test_a_flush_reports_a_claim_that_was_lost(publisher, claim, decoder, server, client):
+    await client.cancel("job")
+    publisher.publish_now(claim, decoder)
+    assert await publisher.flush() == [claim]
+    assert [record.status for record in records(server)[1:]] == ["cancelled"]
