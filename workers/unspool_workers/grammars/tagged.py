@@ -13,7 +13,7 @@ from unspool.parsing.typed_values import allowed_types
 from unspool_workers.grammars.keywords import Schema
 from unspool_workers.grammars.lark import NOTHING, Grammar, one_of
 from unspool_workers.grammars.literals import BARE_KEY
-from unspool_workers.grammars.schemas import leaves, members, raw_strings
+from unspool_workers.grammars.schemas import leaves, members, raw_strings, self_contained
 from unspool_workers.runtime.errors import Unenforceable
 
 # How values of each type begin. If a parameter can be a string or one of these types, its strings
