@@ -44,6 +44,7 @@ class Setting:
 
     default: Any
     from_model: bool = False
+    gives_details: bool = False  # a job that sets it gets `TokenDetail` events
 
 
 class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -81,7 +82,7 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
     id: str | None = None
     lane: Lane = "interactive"
     timeout: Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT)] | None = None
-    explain: Annotated[bool, Setting(False)] = False
+    explain: Annotated[bool, Setting(False, gives_details=True)] = False
     extra_args: Annotated[dict[str, Any] | None, Setting({})] = None
     reasoning_parser: Name | None = None
     tool_call_parser: Name | None = None
@@ -89,7 +90,11 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
     @property
     def asks_for_details(self) -> bool:
         """Whether the job's events can include a `TokenDetail`, which its result does not hold."""
-        return self.explain
+        return any(
+            getattr(self, name) not in (None, setting.default)
+            for name, setting in SETTINGS.items()
+            if setting.gives_details
+        )
 
     @property
     def stop_strings(self) -> list[str]:

@@ -25,6 +25,7 @@ acme = acme_formats:THOUGHTS
 [unspool.tool_formats]
 broken = acme_broken:ROW
 acme = acme_formats:CALLS
+no_row = acme_formats
 """
 HERMES = '<tool_call>{"name": {{ name }}, "arguments": {{ arguments }}}'
 

@@ -2,13 +2,14 @@
 
 A row holds a format's markers, its aliases, and the signatures by which its models are recognised.
 The first row with a matching signature wins, so a row must come before any with a looser signature.
+A signature that `is_weak` is tried only after all the others.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.metadata import entry_points
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from unspool.parsing.families.base import ToolFormat
 from unspool.parsing.families.channels import Channels
@@ -300,5 +301,6 @@ def _with_plugins(table: Mapping[str, _Format], kind: str) -> dict[str, _Format]
     rows: dict[str, _Format] = {}
     for plugin in entry_points(group=f"unspool.{kind}_formats"):
         with suppress(Exception):  # a broken plugin must fail only the jobs that name it
-            rows[plugin.name] = plugin.load()
+            if isinstance(row := plugin.load(), FormatRow):
+                rows[plugin.name] = cast(_Format, row)
     return {name: row for name, row in rows.items() if name not in table} | dict(table)

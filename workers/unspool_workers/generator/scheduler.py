@@ -161,7 +161,7 @@ class Scheduler:
         return self._worker.is_stopping or self._has_last_try() or is_stalled
 
     def _has_last_try(self) -> bool:
-        """Then no other job starts, so that another job's crash is not blamed on the suspect."""
+        """On a suspect's last try no other job starts, so that its crash is not blamed on that."""
         suspect = self._running.suspect
         return suspect is not None and suspect.is_on_last_try
 

@@ -1,4 +1,4 @@
-"""The processors that apply `logit_bias`, the penalties, `min_tokens` and `min_p`."""
+"""The processors that apply a job's plain sampling settings, such as the penalties."""
 
 import math
 from abc import abstractmethod
