@@ -8,9 +8,10 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 UV_VERSION := 0.13.15
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
-BENCHMARKS := pipeline parsing torch_engine masking durability gateway batch scaling hold_up fsync
+BENCHMARKS := pipeline parsing torch_engine masking durability gateway batch scaling hold_up fsync \
+	affinity fairness listing
 
-.PHONY: demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose \
+.PHONY: demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose test-upgrade \
 	benchmarks constraints redis
 
 demo: .venv/.runtime redis
@@ -28,7 +29,7 @@ NOT_QUICK = $(shell grep -rlE --include='test_*.py' '^pytestmark.*mark\.(model|s
 quick: export PYTHONDONTWRITEBYTECODE :=
 quick: lint redis
 	@$(BIN)/pytest -q --numprocesses 4 --dist worksteal $(addprefix --ignore=,$(NOT_QUICK)) \
-		-m 'not (model or slow or vllm or compose)'
+		-m 'not (model or slow or vllm or compose or upgrade)'
 
 test: lint redis
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
@@ -49,7 +50,7 @@ fuzz: .venv/.dev redis
 		$(BIN)/python -m tests.fuzz.readers $$reader -max_total_time=$(FUZZ_SECONDS) || exit 1; done
 	$(BIN)/python -m tests.fuzz.gateway
 
-test-vllm test-servers test-compose: .venv/.dev redis
+test-vllm test-servers test-compose test-upgrade: .venv/.dev redis
 	bash scripts/$@.sh
 
 benchmarks: .venv/.dev redis

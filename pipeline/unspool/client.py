@@ -6,10 +6,12 @@ from contextlib import aclosing
 from typing import Self
 
 from unspool.broker.client.connection import Connection
+from unspool.broker.client.listing import JobFilter, list_all
 from unspool.broker.client.subscription import Delivery, Subscription
 from unspool.broker.store.deployment import Deployment
-from unspool_schemas import Event, Job, Result, Unavailable
+from unspool_schemas import Event, Job, JobSummary, Result, Unavailable
 from unspool_schemas.job import checked_job
+from unspool_schemas.job_fields import Lane
 from unspool_schemas.results import JobState
 
 
@@ -92,6 +94,20 @@ class Client:
     async def delete(self, job_id: str) -> None:
         """Remove an ended job's data, if there is any. Raises `JobConflict` for a live job."""
         await (await self._connect()).jobs.delete(job_id)
+
+    async def jobs(
+        self,
+        *,
+        state: JobState | None = None,
+        model: str | None = None,
+        lane: Lane | None = None,
+        tenant: str | None = None,
+    ) -> AsyncGenerator[JobSummary]:
+        """Yield a summary of each job that is kept and matches the filters, newest first."""
+        tenants = None if tenant is None else [tenant]
+        wanted = JobFilter(state=state, model=model, lane=lane, tenants=tenants)
+        async for summary in list_all((await self._connect()).deployment, wanted):
+            yield summary
 
     async def subscribe(
         self, group: str, *, redeliver_after: float = 30

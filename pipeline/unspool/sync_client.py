@@ -11,7 +11,8 @@ import uvloop
 
 from unspool.broker.client.subscription import Delivery
 from unspool.client import Client
-from unspool_schemas import Event, Job, Result, Unavailable
+from unspool_schemas import Event, Job, JobSummary, Result, Unavailable
+from unspool_schemas.job_fields import Lane
 from unspool_schemas.results import JobState
 
 _Value = TypeVar("_Value")
@@ -102,6 +103,17 @@ class SyncClient:
     def delete(self, job_id: str) -> None:
         """Remove an ended job's data, if there is any. Raises `JobConflict` for a live job."""
         self._run(self._client.delete(job_id))
+
+    def jobs(
+        self,
+        *,
+        state: JobState | None = None,
+        model: str | None = None,
+        lane: Lane | None = None,
+        tenant: str | None = None,
+    ) -> Generator[JobSummary]:
+        """Yield a summary of each job that is kept and matches the filters, newest first."""
+        return self._iterate(self._client.jobs(state=state, model=model, lane=lane, tenant=tenant))
 
     def subscribe(self, group: str, *, redeliver_after: float = 30) -> Generator[SyncDelivery]:
         """Yield all jobs' results, shared out among the subscribers of `group`, without end.

@@ -25,7 +25,7 @@ from unspool_schemas.events import (
     Usage,
 )
 from unspool_schemas.job import Job
-from unspool_schemas.results import Result, Timings, ToolCall
+from unspool_schemas.results import JobSummary, Result, Timings, ToolCall
 
 __all__ = [
     "Cancelled",
@@ -38,6 +38,7 @@ __all__ = [
     "Job",
     "JobConflict",
     "JobNotFound",
+    "JobSummary",
     "QueueFull",
     "Reasoning",
     "Result",

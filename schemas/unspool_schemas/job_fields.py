@@ -82,6 +82,10 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
     id: str | None = None
     lane: Lane = "interactive"
     timeout: Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT)] | None = None
+    queue_timeout: Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT)] | None = None
+    tenant: str | None = None
+    priority: Annotated[int, Meta(ge=-limits.MAX_PRIORITY, le=limits.MAX_PRIORITY)] = 0
+    allow_model_change: bool = False
     explain: Annotated[bool, Setting(False, gives_details=True)] = False
     extra_args: Annotated[dict[str, Any] | None, Setting({})] = None
     reasoning_parser: Name | None = None

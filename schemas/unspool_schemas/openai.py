@@ -25,7 +25,7 @@ _IGNORED = {
 _HARMLESS_VALUES: dict[str, Any] = {
     "n": 1, "best_of": 1, "logprobs": False, "top_logprobs": 0, "modalities": ["text"],
     "verbosity": "medium", "echo": False, "ignore_eos": False, "use_beam_search": False,
-    "include_stop_str_in_output": False, "stop_token_ids": [], "bad_words": [], "priority": 0,
+    "include_stop_str_in_output": False, "stop_token_ids": [], "bad_words": [],
     "functions": [], "function_call": "none", "audio": None, "web_search_options": None,
     "prompt_logprobs": None, "guided_grammar": None, "moderation": None,
     "skip_special_tokens": True, "spaces_between_special_tokens": True, "length_penalty": 1.0,
@@ -38,7 +38,7 @@ _HARMLESS_VALUES: dict[str, Any] = {
 }  # fmt: skip
 
 # Data frames and some languages send 5 as 5.0, so these integer fields accept whole floats.
-_WHOLE_NUMBERS = [name for name, kind in FIELD_TYPES.items() if kind == int | None]
+_WHOLE_NUMBERS = [name for name, kind in FIELD_TYPES.items() if kind in (int, int | None)]
 _UNSET_AT_MINUS_ONE = ("max_tokens", "seed")
 
 # Other names for a job's fields. If a request has both names, one from `_NEWER_NAMES` wins, while

@@ -55,6 +55,9 @@ class Result(msgspec.Struct, kw_only=True):
     metadata: dict[str, Any]  # the job's own, or {} if it had none
     attempts: int = 0  # how many times a generator took the job up, takeovers included
     timings: Timings | None = None  # added by Redis, so None only before the result is stored
+    tenant: str | None = None
+    generator: str | None = None  # the name of the last one that held the job
+    model_versions: list[str] = []  # all that wrote to the job, in order
 
     def to_message(self) -> Message:
         """The assistant turn to append to the history, without incomplete calls."""
@@ -73,8 +76,21 @@ class Result(msgspec.Struct, kw_only=True):
         return message
 
 
+class JobSummary(msgspec.Struct, kw_only=True):
+    """One line of a list of jobs. Times are Unix seconds, or None if the job is not that far."""
+
+    job_id: str
+    state: JobState
+    model: str
+    lane: str
+    tenant: str | None
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+
+
 class _UnstoredResult(Result, kw_only=True, omit_defaults=True):
-    """A result whose JSON omits `attempts` and `timings`. Redis adds them when it stores it."""
+    """A result whose JSON omits the fields from `attempts` on, which Redis adds."""
 
 
 def build_result(

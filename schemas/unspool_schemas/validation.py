@@ -15,6 +15,8 @@ from unspool_schemas.json_schema import stray_key
 JobT = TypeVar("JobT", bound=JobFields)
 
 _JOB_ID = re.compile(rf"\w[\w.:-]{{0,{limits.MAX_ID_LENGTH - 1}}}", re.ASCII)
+_TENANT = re.compile(rf"[\w.@-]{{1,{limits.MAX_TENANT_LENGTH}}}", re.ASCII)
+TENANT_RULE = f"1 to {limits.MAX_TENANT_LENGTH} ASCII letters, digits or `_.@-`"
 _TOOL_NAME = re.compile(r"[\w.-]+")
 
 
@@ -34,6 +36,10 @@ def job_from_fields(kind: type[JobT], fields: dict[str, Any]) -> JobT:
     _check_names_in(job)
     _check_schemas(job)
     return job
+
+
+def is_tenant_name(text: str) -> bool:
+    return _TENANT.fullmatch(text) is not None
 
 
 def is_job_id(text: str) -> bool:
@@ -76,6 +82,8 @@ def _check_names_in(job: JobFields) -> None:
             f"`id` must be 1 to {limits.MAX_ID_LENGTH} ASCII letters, digits or `_.:-`, "
             "and start with a letter, a digit or `_`."
         )
+    if job.tenant is not None and not is_tenant_name(job.tenant):
+        raise InvalidJob(f"`tenant` must be {TENANT_RULE}.")
     if not job.model.isprintable():  # the name is shown in metrics, logs and terminals
         raise InvalidJob(f"`model` must not hold control characters, as `{shown(job.model)}` does.")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 import zlib
 from contextlib import aclosing
 
@@ -15,14 +16,14 @@ from unspool.broker.store.deployment import Deployment
 
 
 async def test_a_newer_format_is_refused(server, processes):
-    server.redis.set("unspool:layout", '{"version": 2, "tags": {"now": "a map"}}')
+    server.redis.set("unspool:layout", '{"version": 3, "tags": {"now": "a map"}}')
 
     async with Client(server.url) as client:
         with pytest.raises(Unavailable, match="Upgrade unspool"):
             await client.submit(echo_job("hello"))
 
     parser = processes.run("parser")
-    assert parser.returncode == 1 and "has format 2" in parser.stderr
+    assert parser.returncode == 1 and "has format 3" in parser.stderr
     assert server.redis.keys() == [b"unspool:layout"]
 
 
@@ -55,7 +56,7 @@ async def test_jobs_on_every_shard_outlive_their_workers(sharded, server, client
 
 def bases(redis):
     layout = json.loads(redis.get("unspool:layout"))
-    assert layout["version"] == 1
+    assert layout["version"] == 2
     return [f"unspool:{{{tag}}}:" for tag in layout["tags"]]
 
 
@@ -133,3 +134,24 @@ async def test_no_client_command_fixes_the_number_of_shards(server, processes, c
         job_ids = [await client.submit(echo_job("Hi")) for _ in range(8)]
         assert {(await client.result(each)).content for each in job_ids} == {"Hi"}
         assert (await subscriber).result.job_id in job_ids
+
+
+async def test_a_job_of_format_1_runs_once_its_workers_have_stopped(server):
+    """`make test-upgrade` does this and much more with the real release."""
+    base, now = "unspool:{0}:", int(time.time() * 1000)
+    server.redis.set("unspool:layout", '{"version":1,"tags":["0"]}')
+    job = {"body": msgspec.json.encode(echo_job("old")), "digest": "d", "seed": 7, "model": "echo"}
+    job |= {"pool": "model:echo", "lane": "interactive", "state": "queued", "attempts": 0}
+    server.redis.hset(base + "job:a", mapping=job | {"order": now * 1000, "submitted": now})
+    server.redis.zadd(base + "model:echo:interactive", {"a": now * 1000})
+    server.redis.zadd(base + "workers", {"old": now + 600_000})
+    server.redis.set(base + "worker:old", "{}")
+
+    async with Client(server.url, reconnect_for=0) as client:
+        with pytest.raises(Unavailable, match="earlier release are still running"):
+            await client.status("a")
+    server.redis.delete(base + "workers")
+
+    async with echo_pipeline(server.url), Client(server.url) as client:
+        assert (await client.result("a")).content == "old"
+        assert [job.state async for job in client.jobs()] == ["finished"]

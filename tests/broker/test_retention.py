@@ -34,7 +34,7 @@ async def test_no_key_outlives_its_job(fleet, client, server, deployment):
     await deployment.configure(retention_interactive=1, retention_batch=1)
     fleet.parser()
     await client.submit(echo_job("poison"))
-    for _ in range(4):
+    for _ in range(5):
         await exited(fleet.faulty("generator", "raise"))
     fleet.generator(rate=100)
     running = await (await watch(client, echo_job(ENDLESS, lane="batch"))).sees()
@@ -44,7 +44,7 @@ async def test_no_key_outlives_its_job(fleet, client, server, deployment):
     await client.submit(echo_job("refused", logit_bias={1: 1}))
     await client.submit(echo_job("overdue", model="nobody's", lane="batch", timeout=0.1))
 
-    expected = {"unspool:layout", *(BASE + name for name in ("settings", "counters", "models"))}
+    expected = {"unspool:layout", *(BASE + name for name in ("config", "counters", "models"))}
     await wait_until(lambda: lasting_keys(server) == expected)
     await wait_until(
         lambda: (

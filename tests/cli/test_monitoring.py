@@ -10,12 +10,12 @@ import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.claims import generator_queue, parser_queue, take
 from tests.support.gateway import running_gateway
 from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
 from unspool import Client
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Announcement, Deployment
-from unspool.broker.worker.queue import generator_queues, parser_queues
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.logs import job_log, set_up_logging
 from unspool_workers.runtime.worker import running
@@ -65,7 +65,7 @@ async def test_status_adds_up_queues_running_jobs_and_lag_over_shards(server):
         assert [(w.role, w.jobs) for w in status.workers] == [("generator", {"interactive": 2})]
 
         for shard in deployment.shards:  # a parser that takes jobs, and then stalls
-            await parser_queues([shard], "stalled", 60)[0].claim(2, takes_suspect=False)
+            await take(parser_queue(shard, "stalled"), 2)
         lag = (await monitor.status()).parser_lag
         assert lag.waiting_jobs == 0 and lag.unparsed_records >= 2
 
@@ -114,8 +114,8 @@ async def test_metrics_count_jobs_first_tokens_and_broken_calls(server, client):
 async def test_metrics_count_takeovers_and_dead_letters(server, client, deployment):
     job_id = await client.submit(echo_job("x"))
     await deployment.announce(Announcement(name="doomed", role="generator", model="echo"), 0.001)
-    queue, deaths = generator_queues(deployment.shards, "doomed", 60, "echo")[0], 0
-    while claims := await queue.claim(1, takes_suspect=True):
+    queue, deaths = generator_queue(deployment.shards[0], "doomed", 60), 0
+    while claims := await take(queue, takes_suspect=True):
         await queue.release(claims, crash_reason="crashed")
         deaths += 1
     async with running(ParserWorker(deployment)):

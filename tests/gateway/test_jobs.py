@@ -93,9 +93,8 @@ async def test_an_events_url_reads_one_job_on_any_replica_and_nothing_else(echo,
         assert (await locked.get("/v1/jobs/" + path)).status_code == 404
     for method, path in [
         ("GET", "/v1/jobs/a/events"),
-        ("GET", "/v1/jobs/a" + query),
+        ("GET", "/v1/jobs" + query),
         ("DELETE", "/v1/jobs/a" + query),
-        ("POST", "/v1/jobs/a/cancel" + query),
         ("POST", "/v1/jobs" + query),
         ("POST", "/v1/chat/completions" + query),
         ("GET", "/v1/models" + query),

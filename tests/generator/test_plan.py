@@ -47,3 +47,17 @@ def test_an_older_plan_is_read_with_every_setting_that_it_had():
     prompt = Prompt([1, 9690, 198, 2, 198, 1, 4093, 198, 26843, 2, 198, 1, 520, 9531, 198])
     plan = decode_plan(OLDER_SMALL, echo_job("Hi"), model, 1)
     assert plan == Plan(model.fingerprint, prompt, ["END"], params, [])
+
+
+def test_each_tenant_has_its_own_part_of_the_prefix_cache():
+    def salt(**fields):
+        return make_plan(echo_job("x", **fields), ByteModel()).params.cache_salt
+
+    of_a = salt(tenant="a")
+    others = [
+        salt(),
+        salt(tenant="b"),
+        salt(tenant="a", cache_salt="s"),
+        salt(tenant="b", cache_salt=of_a),
+    ]
+    assert of_a == salt(tenant="a") and len({of_a, *others}) == 5

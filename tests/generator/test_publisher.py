@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.support.claims import generator_queue, take
 from tests.support.fleet import BASE, LONG, field
 from tests.support.servers import echo_job, wait_until
-from unspool.broker.worker.queue import generator_queues
 from unspool_schemas.tokens import Closing, Delta, Opening, decode_record
 from unspool_workers.engines.base import Output
 from unspool_workers.generator.decoder import OutputDecoder
@@ -18,13 +18,13 @@ JOB = echo_job("abc", id="job")
 
 @pytest.fixture
 def queue(deployment):
-    return generator_queues(deployment.shards, "worker", LONG, "echo")[0]
+    return generator_queue(deployment.shards[0], "worker", LONG)
 
 
 @pytest.fixture
 async def claim(client, queue):
     await client.submit(JOB)
-    (claim,) = await queue.claim(1, takes_suspect=False)
+    (claim,) = await take(queue)
     return claim
 
 

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support.claims import generator_queue, take
 from tests.support.fleet import (
     BASE,
     ENDLESS,
@@ -24,7 +25,6 @@ from tests.support.servers import echo_job, wait_until
 from unspool.broker.client.jobs import Jobs
 from unspool.broker.store import scripts
 from unspool.broker.worker.outbox import TokenOutbox
-from unspool.broker.worker.queue import generator_queues
 from unspool_schemas.tokens import Delta, Opening
 
 pytestmark = pytest.mark.slow
@@ -240,11 +240,11 @@ async def test_a_generator_can_claim_a_job_that_it_still_holds(fleet, client, se
 
 async def test_a_stale_claim_is_refused_without_the_fresh_one_beside_it(client, deployment):
     await client.submit(echo_job(TEXT))
-    queue = generator_queues(deployment.shards, "worker", LONG, "echo")[0]
+    queue = generator_queue(deployment.shards[0], "worker", LONG)
     outbox = TokenOutbox(queue.shard)
-    (stale,) = await queue.claim(1, takes_suspect=False)
+    (stale,) = await take(queue)
     await queue.release([stale])
-    (fresh,) = await queue.claim(1, takes_suspect=False)
+    (fresh,) = await take(queue)
 
     for claim in (stale, fresh):
         outbox.put_record(claim, Opening(1))
@@ -274,9 +274,9 @@ async def test_only_a_lease_with_most_of_its_time_left_waits_for_its_renewal(
     client, deployment, server
 ):
     job_id = await client.submit(echo_job(TEXT))
-    queue = generator_queues(deployment.shards, "worker", LONG, "echo")[0]
+    queue = generator_queue(deployment.shards[0], "worker", LONG)
     outbox = TokenOutbox(queue.shard)
-    (claim,) = await queue.claim(1, takes_suspect=False)
+    (claim,) = await take(queue)
 
     async def write_and_renew(record):
         outbox.put_record(claim, record)

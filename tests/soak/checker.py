@@ -21,6 +21,7 @@ class Sightings:
     cancel_ended_it: bool = False
     other_body_was_refused: bool = False
     expiries: list[int] = field(default_factory=list)  # each key's TTL
+    strangers_got: list[int] = field(default_factory=list)  # HTTP statuses for another tenant
     error: str | None = None  # what a call raised, or that it never returned
 
 
@@ -51,6 +52,19 @@ def broken_promises(seen):
     yield from _check_ending(seen, ends[0])
     if len(seen.expiries) != 3 or min(seen.expiries) <= 0:
         yield 8, f"its keys' TTLs are {seen.expiries}"
+    if seen.result.tenant != seen.case.job.tenant or set(seen.strangers_got) - {404}:
+        yield 9, f"its tenant is {seen.result.tenant}, and another got {seen.strangers_got}"
+    yield from _check_versions(seen.case.job, events, seen.result)
+
+
+def _check_versions(job, events, result):
+    """The version `v2` writes B for b, so the text itself shows which versions wrote it."""
+    text = "".join(getattr(event, "text", "") for event in events)
+    wrote = {"v2"} if "B" in text else set()
+    wrote |= {"another"} if "b" in text else set()
+    named = {"v2" if version == "v2" else "another" for version in result.model_versions}
+    if not wrote <= named or (len(result.model_versions) > 1 and not job.allow_model_change):
+        yield 10, f"it names the versions {result.model_versions}, and its text is {text!r}"
 
 
 def _check_text(case, events, result):
@@ -60,6 +74,7 @@ def _check_text(case, events, result):
     reasoning, content = joined("reasoning"), joined("content")
     if (reasoning, content) != (result.reasoning, result.content):
         yield 2, "its result has other text than its events"
+    reasoning, content = reasoning.replace("B", "b"), content.replace("B", "b")
     if result.status == "finished":
         if (reasoning, content) != (case.reasoning, case.content):
             yield 4, f"its text is {reasoning!r}, {content!r}"
@@ -88,12 +103,15 @@ def _check_ending(seen, end):
         timings, timeout = seen.result.timings, seen.case.job.timeout
         was_overdue = timeout and timings.ended_at - timings.submitted_at > timeout - 0.002
         is_invalid = seen.case.finish_reason is None
-        if not {"timeout": was_overdue, "invalid_request": is_invalid}.get(end.code):
+        lost_its_version = timings.ended_at - (timings.started_at or timings.ended_at) >= 30
+        excuses = {"timeout": was_overdue, "invalid_request": is_invalid}
+        excuses["model_changed"] = lost_its_version and not seen.case.job.allow_model_change
+        if not excuses.get(end.code):
             yield 8, f"it failed through no fault of its own: {end.code}: {end.message}"
 
 
 def _decoded(text):
     try:
-        return json.loads(text)
+        return json.loads(text.replace("B", "b"))
     except ValueError:
         return None

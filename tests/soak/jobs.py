@@ -8,6 +8,8 @@ from unspool import Job
 
 _TOOLS = [{"type": "function", "function": {"name": "note"}}]
 STOP = "<end>"
+TENANTS = 3
+_CONVERSATIONS = 150  # a job continues the one that is this many before it, in every other round
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Case:
     tokens: int
     finish_reason: str | None  # None: the engine must refuse the job
     cancel_after: float | None
+
+
+def tenant_name(run, index):
+    return f"soak-{run}-{index}"
 
 
 def make_case(seed, number, *, run, model, size):
@@ -45,10 +51,17 @@ def make_case(seed, number, *, run, model, size):
             text, reason, fields = text + words(), "length", {"max_tokens": tokens}
         case "invalid":
             reason, fields = None, {"logit_bias": {1: 1}}
+    history = []
+    if number // _CONVERSATIONS % 2:
+        earlier = make_case(seed, number - _CONVERSATIONS, run=run, model=model, size=size)
+        history = [*earlier.job.messages, {"role": "assistant", "content": earlier.content}]
     job = Job(
         id=f"soak-{run}-{number}",
         model=model,
-        messages=[{"role": "user", "content": text}],
+        messages=[*history, {"role": "user", "content": text}],
+        tenant=tenant_name(run, number % TENANTS),
+        priority=rng.choice([0, 0, -1, 1]),
+        allow_model_change=rng.random() < 0.2,
         reasoning_parser="deepseek_r1",
         lane="batch" if rng.random() < 0.25 else "interactive",
         timeout=rng.uniform(0.05, 2) if rng.random() < 0.06 else None,

@@ -4,15 +4,19 @@ import asyncio
 import random
 import secrets
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 
+import httpx2
 import msgspec
 
 from tests.soak.checker import Sightings, broken_promises
-from tests.soak.jobs import make_case
+from tests.soak.jobs import TENANTS, make_case, tenant_name
+from tests.support.gateway import running_gateway
 from unspool import Client, JobConflict, UnspoolError
+from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.settings import TenantPolicy
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Report:
     violations: list[str]
     endings: Counter
     continued: int  # jobs that more than one generator took up
+    versions: Counter  # jobs, by the versions that wrote them
+    turns_kept: int
 
 
 class Load:
@@ -27,6 +33,7 @@ class Load:
 
     def __init__(self, url, *, seed, jobs, model="echo", size=40, at_once=150, job_timeout=120):
         run = secrets.token_hex(4)
+        self._tenants = [tenant_name(run, index) for index in range(TENANTS)]
         cases = (make_case(seed, n, run=run, model=model, size=size) for n in range(jobs))
         self._sightings = {case.job.id: Sightings(case) for case in cases}
         self._url, self._seed, self._group, self._job_timeout = (
@@ -46,19 +53,45 @@ class Load:
             Client(self._url) as self._client,
             Client(self._url) as self._other_client,
             aclosing(await Deployment.connect(self._url, None, first_retry_for=30)) as deployment,
+            self._as_a_stranger() as self._stranger,
         ):
             self._deployment = deployment
+            await deployment.set_policy(self._tenants[0], TenantPolicy(weight=2))
+            await deployment.set_policy(self._tenants[1], TenantPolicy(max_running=24))
             for client in (self._client, self._other_client):
                 await client.delete("none")  # connect now: a first connection is tried only once
             subscribers = [asyncio.create_task(self._subscribe(n)) for n in range(2)]
             try:
                 await self._for_each_job(self._follow)
                 await self._for_each_job(self._look_back)
+                status = await Monitor(deployment).status()
+                await deployment.set_policy(self._tenants[0], TenantPolicy())
+                await deployment.set_policy(self._tenants[1], TenantPolicy())
             finally:
                 for task in subscribers:
                     task.cancel()
                 outcomes = await asyncio.gather(*subscribers, return_exceptions=True)
-        return self._report([error for error in outcomes if isinstance(error, Exception)])
+        return self._report([error for error in outcomes if isinstance(error, Exception)], status)
+
+    @asynccontextmanager
+    async def _as_a_stranger(self):
+        """An HTTP client with the key of a tenant that has none of the jobs."""
+        async with (
+            running_gateway(self._url, api_keys=["stranger"]) as gateway,
+            httpx2.AsyncClient(
+                base_url=gateway.url,
+                headers={"authorization": "Bearer stranger"},
+                timeout=self._job_timeout,
+                trust_env=False,
+            ) as http,
+        ):
+            yield http
+
+    async def _try_as_a_stranger(self, seen):
+        path = f"/v1/jobs/{seen.case.job.id}"
+        for method, end in (("GET", ""), ("GET", "/events"), ("POST", "/cancel"), ("DELETE", "")):
+            status = (await self._stranger.request(method, path + end)).status_code
+            seen.strangers_got += [status] * (status != 503)  # which says that Redis is away
 
     async def _for_each_job(self, action):
         async def attempt(seen):
@@ -77,6 +110,8 @@ class Load:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_resuming(seen))
             tasks.create_task(self._submit_again(seen))
+            if job.metadata["number"] % 20 == 0:
+                tasks.create_task(self._try_as_a_stranger(seen))
             if seen.case.cancel_after is not None:
                 tasks.create_task(self._cancel(seen))
             result = tasks.create_task(self._other_client.result(job.id))
@@ -128,7 +163,7 @@ class Load:
         while not seen.delivered:
             await asyncio.sleep(0.05)
 
-    def _report(self, subscriber_errors):
+    def _report(self, subscriber_errors, status):
         violations = [f"A subscriber raised {error!r}." for error in subscriber_errors]
         violations += [
             f"Promise {number}, {job_id}: {how}."
@@ -136,5 +171,20 @@ class Load:
             for number, how in broken_promises(seen)
         ]
         results = [seen.result for seen in self._sightings.values() if seen.result]
+        # A tenant's totals are exact, and none of its jobs is still counted against its quotas.
+        for tenant in (each for each in status.tenants if each.name in self._tenants):
+            own = [result for result in results if result.tenant == tenant.name]
+            expected = len(own), sum(result.usage.completion_tokens for result in own), 0, 0
+            counted = (
+                sum(tenant.jobs.values()),
+                tenant.completion_tokens,
+                tenant.queued,
+                tenant.running,
+            )
+            if counted != expected:
+                violations.append(f"Promise 9, {tenant.name}: counted {counted}, not {expected}.")
         endings = Counter(each.error.code if each.error else each.status for each in results)
-        return Report(violations, endings, sum(result.attempts > 1 for result in results))
+        versions = Counter("+".join(dict.fromkeys(each.model_versions)) for each in results)
+        kept = sum(cache.turns_kept for cache in status.caches)
+        continued = sum(result.attempts > 1 for result in results)
+        return Report(violations, endings, continued, versions, kept)

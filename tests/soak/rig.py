@@ -2,16 +2,19 @@
 
 import asyncio
 import random
+import re
 import signal
 import sys
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager
 
 from tests.support.proxy import Proxy
-from tests.support.servers import UNSPOOL, Processes, RedisServer, wait_until
+from tests.support.servers import Processes, RedisServer, wait_until
 from unspool.broker.store.deployment import Deployment
 
 LEASE = 1.0
+WORKER = [sys.executable, "-m", "tests.soak.worker"]
+UNPINNED = [sys.executable, "-m", "tests.soak.unpinned"]
 UNFENCED = [sys.executable, "-m", "tests.soak.unfenced"]
 _COMMANDS = {
     "generator": (
@@ -29,7 +32,7 @@ _COMMANDS = {
 
 
 @asynccontextmanager
-async def local_rig(folder, *, shards=1, program=UNSPOOL):
+async def local_rig(folder, *, shards=1, program=WORKER):
     # With `everysec`, Redis may put a write off while the disk is busy, and lose it to SIGKILL.
     with RedisServer(folder, "--appendonly", "yes", "--appendfsync", "no") as server:
         async with (
@@ -37,7 +40,7 @@ async def local_rig(folder, *, shards=1, program=UNSPOOL):
             aclosing(await Deployment.connect(server.url, None, shards=shards)) as deployment,
         ):
             with Processes(proxy.url, folder) as processes:
-                rig = Rig(server, proxy, processes, program)
+                rig = Rig(server, proxy, processes, program, deployment)
                 while len(await deployment.workers()) < 4:
                     rig.check_workers()
                     await asyncio.sleep(0.05)
@@ -47,16 +50,22 @@ async def local_rig(folder, *, shards=1, program=UNSPOOL):
 class Rig:
     """Two generators and two parsers, which reach Redis through a proxy, as clients should."""
 
-    def __init__(self, server, proxy, processes, program):
+    def __init__(self, server, proxy, processes, program, deployment):
         self.server, self.url = server, proxy.url
         self.faults = Counter()
         self._proxy, self._processes, self._program = proxy, processes, program
-        self.workers = {role: [self._start(role) for _ in range(2)] for role in _COMMANDS}
+        self._deployment = deployment
+        # The first generator keeps its version, and each rollout changes the second one's.
+        self._versions, self._drained = ["v1", "v1"], []
+        self.workers = {role: [self._start(role, n) for n in range(2)] for role in _COMMANDS}
 
     def check_workers(self):
         for worker in (*self.workers["generator"], *self.workers["parser"]):
             if worker.poll() is not None:
                 raise RuntimeError(f"A worker died by itself:\n{worker.log.read_text()[-3000:]}")
+        for worker in self._drained:
+            if worker.poll():
+                raise RuntimeError(f"A drained worker failed:\n{worker.log.read_text()[-3000:]}")
 
     async def keep_doing_harm(self, seed):
         """Do every kind of fault once in each round, in a random order."""
@@ -65,6 +74,7 @@ class Rig:
             (harm, role) for harm in (self.kill, self.freeze, self.stop) for role in _COMMANDS
         ]
         faults += [(self.drop_connections,), (self.lose_replies,), (self.restart_redis,)]
+        faults.append((self.roll_out,))
         while True:
             for harm, *role in rng.sample(faults, len(faults)):
                 await asyncio.sleep(rng.uniform(0.1, 0.9))
@@ -84,6 +94,18 @@ class Rig:
         worker.send_signal(signal.SIGSTOP)
         thaw_in = rng.uniform(0.5, 3) * LEASE
         asyncio.get_running_loop().call_later(thaw_in, worker.send_signal, signal.SIGCONT)
+
+    async def roll_out(self, rng, how="drain"):
+        """Replace the second generator by one of the other version."""
+        old = self.workers["generator"][1]
+        name = await wait_until(lambda: re.search(r"Generator (\S+)", old.log.read_text()), 120)
+        if how == "drain":
+            await self._deployment.drain(name[1])
+            self._drained.append(old)
+        else:
+            old.terminate()
+        self._versions[1] = "v2" if self._versions[1] == "v1" else "v1"
+        self.workers["generator"][1] = self._start("generator", 1)
 
     async def drop_connections(self, rng):
         self._proxy.drop_connections()
@@ -107,10 +129,12 @@ class Rig:
         # On a slow machine, workers would otherwise be killed faster than they can start.
         await wait_until(lambda: all(each.log.stat().st_size for each in self.workers[role]), 120)
         self.workers[role][index].send_signal(signal_number)
-        self.workers[role][index] = self._start(role)
+        self.workers[role][index] = self._start(role, index)
 
-    def _start(self, role):
-        return self._processes.start(*_COMMANDS[role], "--lease", LEASE, program=self._program)
+    def _start(self, role, index):
+        options = ("--model-version", self._versions[index]) if role == "generator" else ()
+        command = (*_COMMANDS[role], *options, "--lease", LEASE)
+        return self._processes.start(*command, program=self._program)
 
 
 async def under_faults(load, faults):

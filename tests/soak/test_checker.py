@@ -1,5 +1,7 @@
 """Each of the checker's promises can fail."""
 
+from dataclasses import replace as replace_in
+
 import pytest
 from msgspec.structs import replace
 
@@ -19,11 +21,11 @@ START, THOUGHT, ANSWER, END = (
 RIGHT = [START, THOUGHT, ANSWER, END]
 
 
-def sightings(events, tokens=12, **changes):
+def sightings(events, tokens=12, versions=(), **changes):
     folded = [event for event in events if not isinstance(event, ToolCallEnd)]
     usage = Usage(completion_tokens=tokens)
     result = build_result(folded, job_id="a", model="echo", usage=usage, metadata={})
-    result = replace(result, timings=Timings(0, 1))
+    result = replace(result, timings=Timings(0, 1), model_versions=list(versions))
     read = list(enumerate(events))
     seen = Sightings(CASE, read, read, read, result, result, [result], False, True, [9, 9, 9])
     vars(seen).update(changes)
@@ -48,6 +50,11 @@ def sightings(events, tokens=12, **changes):
         (sightings(RIGHT, cancel_ended_it=True), [7]),
         (sightings([START, Failed("", "too_many_attempts")]), [8]),
         (sightings(RIGHT, expiries=[9, -1, 9]), [8]),
+        (sightings([START, Failed("", "model_changed")]), [8]),
+        (sightings(RIGHT, strangers_got=[404, 200]), [9]),
+        (sightings(RIGHT, case=replace_in(CASE, job=echo_job("", tenant="a"))), [9]),
+        (sightings(RIGHT, versions=["v1", "v2"]), [10]),
+        (sightings([START, Content("B"), Failed("", "timeout")], versions=["v1"]), [3, 8, 10]),
     ],
 )
 def test_the_checker_names_the_broken_promise(seen, promises):

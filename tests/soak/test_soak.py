@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from tests.soak.load import Load
-from tests.soak.rig import UNFENCED, local_rig, under_faults
-from tests.support.fleet import takeovers
+from tests.soak.rig import UNFENCED, UNPINNED, WORKER, local_rig, under_faults
+from tests.support.fleet import logged, takeovers
 from tests.support.servers import UNSPOOL, wait_until
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ async def test_every_promise_holds_under_every_kind_of_fault(tmp_path):
         report = await under_faults(Load(rig.url, seed=1, jobs=1000), rig.keep_doing_harm(1))
 
     assert report.violations == []
-    assert len(rig.faults) == 9 and report.continued > 0
+    assert len(rig.faults) == 10 and report.continued > 0 and report.turns_kept > 0
     assert set(report.endings) == {"finished", "cancelled", "timeout", "invalid_request"}
 
 
@@ -44,3 +44,24 @@ async def test_the_checker_goes_red_without_the_fence(tmp_path, program):
         report = await under_faults(load, let_a_replaced_generator_overtake(rig))
 
     assert bool(report.violations) == (program is UNFENCED), report
+
+
+async def take_a_generator_from_its_jobs(rig):
+    """Both generators of `v1` stop in mid-answer beside one of `v2`, and then one comes back."""
+    await wait_until(lambda: len(rig.server.redis.keys("*:events:*")) >= 16)
+    await asyncio.sleep(0.5)
+    rig.workers["generator"][0].send_signal(signal.SIGSTOP)
+    await rig.roll_out(None, how="stop")
+    await logged(rig.workers["generator"][1], "serves")
+    await asyncio.sleep(3)
+    rig.workers["generator"][0].send_signal(signal.SIGCONT)
+
+
+@pytest.mark.parametrize("program", [WORKER, UNPINNED], ids=["pinned", "unpinned"])
+async def test_the_checker_goes_red_if_any_version_may_continue_a_job(tmp_path, program):
+    async with local_rig(tmp_path, program=program) as rig:
+        load = Load(rig.url, seed=2, jobs=24, size=150)
+        report = await under_faults(load, take_a_generator_from_its_jobs(rig))
+
+    broken = {violation.partition(",")[0] for violation in report.violations}
+    assert broken == ({"Promise 10"} if program is UNPINNED else set()), report

@@ -19,8 +19,9 @@ class Fleet:
         self._processes = processes
         self._deployment = deployment
 
-    def generator(self, rate=0, lease=LONG, slots=256, url=None):
+    def generator(self, rate=0, lease=LONG, slots=256, url=None, version=None):
         options = ("--echo-rate", rate, "--lease", lease, "--max-num-seqs", slots)
+        options += ("--model-version", version) if version else ()
         return self._processes.start("generator", "echo", "--engine", "echo", *options, **_at(url))
 
     def parser(self, lease=LONG, url=None):

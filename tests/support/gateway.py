@@ -9,13 +9,15 @@ from tests.support.servers import wait_until
 from unspool.broker.store.deployment import Deployment
 from unspool_workers.gateway.app import Access
 from unspool_workers.gateway.server import Gateway, bound_socket
+from unspool_workers.gateway.tenants import Keys
 
 
 @asynccontextmanager
-async def running_gateway(redis_url, **access):
+async def running_gateway(redis_url, api_keys=(), tenants=None, **access):
+    keys = Keys(api_keys, tenants)
     with bound_socket("127.0.0.1", 0) as listener:
         async with aclosing(await Deployment.connect(redis_url, None)) as deployment:
-            gateway = Gateway(deployment, listener, Access(**access))
+            gateway = Gateway(deployment, listener, Access(keys, **access))
             task = asyncio.create_task(gateway.run())
             await asyncio.sleep(0)  # by which time it listens
             try:

@@ -129,9 +129,10 @@ def echo_job(text, **fields):
     return Job(**{"model": "echo", "messages": [{"role": "user", "content": text}], **fields})
 
 
-def echo_generator(deployment, rate=0, slots=256, **options):
+def echo_generator(deployment, rate=0, slots=256, version=None, served_name="echo", **options):
+    model = ByteModel().with_overrides(version=version)
     return Generator(
-        deployment, ByteModel(), EchoEngine(rate), served_name="echo", slots=slots, **options
+        deployment, model, EchoEngine(rate), served_name=served_name, slots=slots, **options
     )
 
 

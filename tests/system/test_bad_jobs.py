@@ -35,9 +35,9 @@ async def test_a_job_that_kills_generators_is_a_dead_letter_and_can_be_retried(
     )
 
     assert (before.content, after.content) == ("before", "after")
-    assert (poison.error.code, poison.attempts) == ("too_many_attempts", 4)
+    assert (poison.error.code, poison.attempts) == ("too_many_attempts", 5)
     (line,) = processes.run("dead").stdout.splitlines()
-    assert poison.job_id in line and "4 generators in a row" in line
+    assert poison.job_id in line and "5 generators in a row" in line
 
     survivor.kill()
     fleet.generator()

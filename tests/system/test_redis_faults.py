@@ -24,7 +24,7 @@ from unspool import Client, StreamLost, Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.driver import link
 from unspool.broker.store import scripts
-from unspool.broker.worker.schedule import Outages
+from unspool.broker.worker.outages import Outages
 
 LEASE = 2.0
 DURABLE = ("--appendonly", "yes", "--appendfsync", "no")

@@ -1,6 +1,7 @@
 """Redis Cluster: three primaries, through failovers and a resharding."""
 
 import asyncio
+import json
 import signal
 from contextlib import aclosing
 
@@ -10,7 +11,7 @@ from redis.crc import key_slot
 
 from tests.soak.load import Load
 from tests.support.gateway import ask, running_gateway
-from tests.support.servers import echo_job, echo_pipeline, wait_until
+from tests.support.servers import Processes, echo_job, echo_pipeline, wait_until
 from tests.support.topologies import (
     echo_workers,
     job_ids_on,
@@ -146,3 +147,30 @@ async def test_one_primary_that_can_lose_jobs_is_named(tmp_path):
         lossy.redis.config_set("maxmemory-policy", "allkeys-lru")
         with pytest.raises(Unavailable, match=f"primary on port {lossy.port}"):
             await deployment.loss_check.before_start()
+
+
+@pytest.mark.parametrize("lost", [0, 1, 2])
+async def test_requests_status_and_metrics_go_on_while_any_one_shard_is_away(tmp_path, lost):
+    async with (
+        running_cluster(tmp_path) as cluster,
+        echo_workers(cluster.url, tmp_path, shards=3),
+        running_gateway(cluster.url) as gateway,
+        httpx2.AsyncClient(base_url=gateway.url, timeout=20, trust_env=False) as http,
+    ):
+
+        async def chat(**fields):
+            reply = await http.post("/v1/chat/completions", json=ask("hi", **fields))
+            return reply.json()["choices"][0]["message"]["content"]
+
+        assert [await chat() for _ in range(12)] == ["hi"] * 12
+        await http.get("/metrics")
+        cluster.primaries[lost].kill()
+        await asyncio.sleep(0.2)  # a shard that has just answered is trusted
+
+        assert [await chat() for _ in range(12)] == ["hi"] * 12
+        metrics = (await http.get("/metrics")).text
+        assert "unspool_shards_away 1.0" in metrics and 'status="finished"} 24.0' in metrics
+        with Processes(cluster.url, tmp_path) as processes:
+            status = await asyncio.to_thread(processes.run, "status", "--json")
+        assert json.loads(status.stdout)["shards_away"] == 1
+        assert len(json.loads(status.stdout)["workers"]) == 3

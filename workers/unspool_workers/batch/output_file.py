@@ -42,6 +42,7 @@ class Row(msgspec.Struct):
     custom_id: str | None
     response: RowResponse | None
     error: RowError | None
+    model_version: str | None = None  # the last that wrote to an answer; None in an error row
 
 
 class OutputFile:
@@ -50,6 +51,7 @@ class OutputFile:
             raise BatchError(f"{path} must be a plain file, since a resumed run reads it.")
         self.done = self.failed = 0
         self.first_error: RowError | None = None
+        self.versions: dict[str, str] = {}  # by model: the version of its latest answer
         self._path = path.resolve()
         self.run_file = RunFile(self._path)
         self._is_under_way = not self.run_file.is_new
@@ -165,6 +167,10 @@ class OutputFile:
         self._file, self._size = file, file.tell()
 
     def _count(self, row: Row) -> None:
+        if row.model_version and row.response:
+            body = row.response.body  # a dict if the row was read from the file
+            model = body.get("model", "") if isinstance(body, dict) else getattr(body, "model", "")
+            self.versions[model] = row.model_version
         self.done += row.error is None
         self.failed += row.error is not None
         self.first_error = self.first_error or row.error

@@ -26,6 +26,7 @@ from unspool_schemas import InvalidJob, JobConflict, JobNotFound, QueueFull, Res
 from unspool_workers.batch.input_file import BatchError, InputFile, InputLine
 from unspool_workers.batch.output_file import MAX_GROUP, OutputFile, Row, RowError, RowResponse
 from unspool_workers.batch.progress import ProgressBar
+from unspool_workers.batch.versions import VersionCheck
 from unspool_workers.dialects.choices import outcome_of, submissions_for
 from unspool_workers.dialects.errors import ApiError, error_of
 from unspool_workers.dialects.known_models import KnownModels
@@ -45,7 +46,12 @@ _MAX_WAITING_ROWS = 16
 
 
 async def run_batch(
-    deployment: Deployment, file: BufferedReader, output: Path, retry_failed: bool, max_jobs: int
+    deployment: Deployment,
+    file: BufferedReader,
+    output: Path,
+    retry_failed: bool,
+    max_jobs: int,
+    allow_model_change: bool = False,
 ) -> int:
     """Answer every line of `file` that has no row in `output`. Return the number of error rows."""
     connection = Connection(deployment)
@@ -61,7 +67,12 @@ async def run_batch(
                     id for id in output_file.unwanted_jobs(input_file) if await _cancel(jobs, id)
                 ]
                 output_file.begin(input_file, retry_failed)
-                await _Runner(connection, input_file, output_file, max_jobs).run(unwanted)
+                versions = (
+                    None if allow_model_change else VersionCheck(deployment, output_file.versions)
+                )
+                if versions and output_file.done + output_file.failed < input_file.count:
+                    await versions.check_fleet()
+                await _Runner(connection, input_file, output_file, max_jobs, versions).run(unwanted)
                 output_file.end(input_file)
                 if error := output_file.first_error:  # not logged, since it may quote the request
                     click.echo(one_line(f"The first error: {error.message}"), err=True)
@@ -79,12 +90,17 @@ async def run_batch(
 
 class _Runner:
     def __init__(
-        self, connection: Connection, input_file: InputFile, output_file: OutputFile, max_jobs: int
+        self,
+        connection: Connection,
+        input_file: InputFile,
+        output_file: OutputFile,
+        max_jobs: int,
+        versions: VersionCheck | None,
     ) -> None:
         self._jobs, self._events = connection.jobs, connection.events
         self._models = KnownModels(connection.deployment)
         self._input_file, self._output_file = input_file, output_file
-        self._max_jobs = max_jobs
+        self._max_jobs, self._versions = max_jobs, versions
         self._window = asyncio.Semaphore(max_jobs)
         self._submissions = asyncio.Semaphore(_SUBMISSIONS_AT_ONCE)
         self._unwritten = asyncio.Queue[tuple[Row, int]]()  # (row, its number of jobs)
@@ -98,7 +114,7 @@ class _Runner:
             with self._progress.shown():
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._remove(cancelled_jobs))
-                    # A further pass is needed only if Redis lost jobs during the one before.
+                    # A further pass is for jobs that Redis lost, or another version answered.
                     while (
                         self._output_file.done + self._output_file.failed < self._input_file.count
                     ):
@@ -171,9 +187,14 @@ class _Runner:
             if any(result.status != "finished" for result in results):
                 # If one choice failed, the others were cancelled, so the failure is the cause.
                 raise error_of(next((result.error for result in results if result.error), None))
+            if self._versions and not await self._versions.accepts(results):
+                await _delete(self._jobs, first_id, count)  # so that the next pass runs it again
+                self._window.release()
+                return
             outcomes = [await outcome_of(each, self._events, has_details) for each in results]
             response = RowResponse(200, first_id, completion_of(outcomes))
-            row = Row(input_line.row_id, input_line.custom_id, response, None)
+            version = next(reversed(results[0].model_versions), None)
+            row = Row(input_line.row_id, input_line.custom_id, response, None, version)
         except ApiError as error:
             row = _error_row(input_line, error, first_id)
         except (JobNotFound, StreamLost):

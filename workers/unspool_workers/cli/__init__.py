@@ -39,6 +39,7 @@ for command in (
     jobs.tail,
     jobs.result,
     jobs.cancel,
+    jobs.jobs,
     batch.batch,
     parse.parse,
     schema.schema,
@@ -47,5 +48,6 @@ for command in (
     admin.dead,
     admin.config,
     admin.forget,
+    admin.drain,
 ):
     main.add_command(command)

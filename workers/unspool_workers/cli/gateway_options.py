@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -92,6 +93,12 @@ gateway_options = options(
         help=f"Callers must send it as a bearer token. May be repeated. Or {_KEY_VARIABLES[0]}.",
     ),
     click.option(
+        "--tenants",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="A TOML file of tenants, with their keys, weights and quotas. SIGHUP reads it again.",
+    ),
+    click.option(
         "--allow-anonymous",
         is_flag=True,
         help="Listen beyond this machine with no key. Whoever reaches it can run and read jobs.",
@@ -119,12 +126,14 @@ def access_for(listener: socket.socket, given: dict[str, Any]) -> "Access":
     An address that other machines can reach needs a key or --allow-anonymous.
     """
     from unspool_workers.gateway.access import Access, host_name, is_loopback
+    from unspool_workers.gateway.tenants import Keys
 
+    keys = Keys(given["api_key"], given["tenants"])
     address = listener.getsockname()[0]
-    if not (given["api_key"] or given["allow_anonymous"] or is_loopback(address)):
+    if not (keys.are_required or given["allow_anonymous"] or is_loopback(address)):
         raise SetupError(
             f"Anyone who can reach {address} could run and read jobs. Set --api-key, or pass "
             "--allow-anonymous if something else keeps strangers out."
         )
     hosts = [host_name(host) for host in (given["host"], *given["allowed_hosts"])]
-    return Access(given["api_key"], given["allowed_origins"], hosts)
+    return Access(keys, given["allowed_origins"], hosts)

@@ -71,7 +71,7 @@ generator_options = options(
 def read_generator_options(model: str, given: dict[str, Any]) -> GeneratorOptions:
     """Build a generator's options from the command's options, `given`.
 
-    `run` has no --served-model-name and no --lease, so those two may be missing.
+    `run` has no fleet, so it lacks --lease and the options that concern other generators.
     """
     try:
         find_formats(given["reasoning_parser"], given["tool_call_parser"])
@@ -84,6 +84,8 @@ def read_generator_options(model: str, given: dict[str, Any]) -> GeneratorOption
         engine=EngineOptions(**{field.name: given[field.name] for field in fields(EngineOptions)}),
         served_name=given.get("served_model_name") or model,
         lease=given.get("lease", DEFAULT_LEASE),
+        affinity_wait=given.get("affinity_wait", 0),
+        model_version=given.get("model_version"),
         reasoning_parser=given["reasoning_parser"],
         tool_call_parser=given["tool_call_parser"],
     )

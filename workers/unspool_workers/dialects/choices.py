@@ -40,7 +40,7 @@ def submissions_for(job: Job, first_id: str, count: int) -> list[Submission]:
         replace(job, id=choice_id(first_id, i), seed=_seed_for(job.seed, i), metadata=metadata)
         for i in range(count)
     )
-    return [Submission.of(choice, index, count) for index, choice in enumerate(choices)]
+    return [Submission.of(job, choice_id(first_id, i), i, count) for i, job in enumerate(choices)]
 
 
 def _seed_for(seed: int | None, index: int) -> int | None:

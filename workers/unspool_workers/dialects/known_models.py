@@ -1,5 +1,6 @@
 """Refusing a request for an unknown model. With a mistyped name, it would wait for a generator."""
 
+from collections.abc import Callable
 from time import monotonic
 
 from unspool.broker.store.deployment import Deployment
@@ -16,14 +17,22 @@ class KnownModels:
         self._names: list[str] = []
         self._expires_at = 0.0
 
-    async def check(self, model: str, *, unless_none_is_known: bool = False) -> None:
+    async def check(
+        self,
+        model: str,
+        *,
+        unless_none_is_known: bool = False,
+        is_shown: Callable[[str], bool] = lambda name: True,
+    ) -> None:
+        """Raise `ApiError` for an unknown model. One that fails `is_shown` counts as unknown."""
         if model not in self._names or monotonic() > self._expires_at:
             self._expires_at = monotonic() + _CACHE_SECONDS
             await self._deployment.look_for_layout()
             self._names = await self._deployment.known_models()
-        if model in self._names or (unless_none_is_known and not self._names):
+        shown = list(filter(is_shown, self._names))
+        if model in shown or (unless_none_is_known and not self._names):
             return
-        names = ", ".join(map(repr, self._names)) or "none; start `unspool generator`"
+        names = ", ".join(map(repr, shown)) or "none; start `unspool generator`"
         raise ApiError(
             404, "model_not_found", f"No generator has served {model!r}. Known models: {names}."
         )

@@ -1,39 +1,43 @@
-"""Who may use a gateway."""
+"""Who may use a gateway, and which jobs they reach."""
 
 import hmac
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import ip_address
 
 from starlette.requests import Request
 
+from unspool.broker.client.jobs import Jobs, not_found
+from unspool_schemas import JobNotFound
 from unspool_workers.dialects.errors import ApiError
+from unspool_workers.gateway.tenants import ANONYMOUS, Caller, Keys
+
+
+class NoSuchJob(JobNotFound):
+    """Nobody has a job of this id."""
 
 
 @dataclass(frozen=True)
 class Access:
-    api_keys: Sequence[str] = ()
+    keys: Keys = field(default_factory=Keys)
     allowed_origins: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()
 
-    def check(self, request: Request) -> None:
-        if self.api_keys:
-            self._check_key(request)
-        else:
+    def identify(self, request: Request) -> Caller:
+        """Raises `ApiError` for a request that may not use this gateway."""
+        if not self.keys.are_required:
             # Without a key, any web page that the user has open could use this gateway through the
             # browser.
             self._check_host(request)
             self._check_origin(request)
-
-    def _check_key(self, request: Request) -> None:
+            return ANONYMOUS
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        offered = given.strip().encode("latin-1")
-        if scheme.lower() != "bearer" or not any(
-            hmac.compare_digest(offered, key.encode()) for key in self.api_keys
-        ):
+        caller = self.keys.caller_for(given.strip().encode("latin-1"))
+        if scheme.lower() != "bearer" or caller is None:
             raise ApiError(
                 401, "invalid_api_key", "Send the gateway's key: `Authorization: Bearer KEY`."
             )
+        return caller
 
     def _check_host(self, request: Request) -> None:
         """Refuse a `Host` that is not known to name this gateway, to prevent DNS rebinding.
@@ -60,6 +64,30 @@ class Access:
             raise ApiError(
                 403, "origin_not_allowed", f"Add {origin!r} to the gateway's --allowed-origins."
             )
+
+
+def caller_of(request: Request) -> Caller:
+    """For handlers whose routes need a key. A request that came with a job's token has none."""
+    caller: Caller = request.state.caller
+    return caller
+
+
+async def check_job_access(jobs: Jobs, request: Request) -> None:
+    """Raise `JobNotFound` unless the request's key or token reaches the job in its path.
+
+    Another tenant's job gets the same answer as one that does not exist.
+    """
+    job_id = request.path_params["id"]
+    if request.state.caller is None:
+        token = request.query_params["token"]
+        if not hmac.compare_digest(token.encode(), (await jobs.watch_token(job_id)).encode()):
+            raise not_found(job_id)
+    elif (reached := caller_of(request).job_tenants) is not None:
+        # A missing job is refused here too. Another tenant could submit it before the handler runs.
+        if (tenant := await jobs.tenant_of(job_id)) is None:
+            raise NoSuchJob(str(await jobs.why_missing(job_id)))
+        if tenant not in reached:
+            raise not_found(job_id)
 
 
 def host_name(host: str) -> str:

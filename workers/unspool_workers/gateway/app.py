@@ -13,8 +13,9 @@ from starlette.types import ASGIApp
 
 from unspool_schemas import Unavailable, UnspoolError
 from unspool_workers.dialects.errors import ApiError
-from unspool_workers.gateway.access import Access
+from unspool_workers.gateway.access import Access, NoSuchJob, check_job_access
 from unspool_workers.gateway.backend import Backend
+from unspool_workers.gateway.jobs import unavailable_as_event
 from unspool_workers.gateway.openapi import openapi_document
 from unspool_workers.gateway.routes import DIALECTS, OPERATIONS, Operation
 from unspool_workers.gateway.wire import error_response, json_response
@@ -25,12 +26,23 @@ log = logging.getLogger("unspool")
 def build_app(backend: Backend, access: Access) -> ASGIApp:
     async def handle(by_method: dict[str, Operation], request: Request) -> ASGIApp:
         op = by_method["GET" if request.method == "HEAD" else request.method]
-        takes_token = op.needs == "key or token"  # then the handler checks the token, and Redis
-        if op.needs == "key" or (takes_token and "token" not in request.query_params):
-            access.check(request)
+        has_token = op.needs == "key or token" and "token" in request.query_params
+        needs_key = op.needs != "nothing" and not has_token
+        request.state.caller = access.identify(request) if needs_key else None
         async with backend.pending.until_shutdown():
-            if not takes_token:
+            try:
                 await backend.check_redis()
+                # Checked here, for all routes, so that no handler can forget to.
+                if "id" in request.path_params:
+                    await check_job_access(backend.jobs, request)
+            except NoSuchJob:
+                if op.method == "DELETE":  # deleting twice is no error
+                    return Response(status_code=204)
+                raise
+            except Unavailable as error:
+                if has_token and request.headers.get("accept") == "text/event-stream":
+                    return unavailable_as_event(error)
+                raise
             return await op.handler(backend, request)
 
     async def describe(request: Request) -> Response:

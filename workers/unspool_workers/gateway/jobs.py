@@ -1,6 +1,6 @@
 """The /v1/jobs routes, with which a caller can submit a job, disconnect, and read it later."""
 
-import hmac
+import re
 from contextlib import aclosing
 
 import msgspec
@@ -8,26 +8,44 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from unspool.broker.client.jobs import not_found
+from unspool.broker.client.listing import JobFilter, list_page, position_of
 from unspool.broker.client.submission import Submission
-from unspool_schemas import Job, Result, Unavailable
+from unspool_schemas import InvalidJob, Job, JobSummary, Result, Unavailable
+from unspool_schemas.json_checks import shown
 from unspool_schemas.results import JobState
 from unspool_workers.dialects.base import sse_data
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.gateway import wire
+from unspool_workers.gateway.access import caller_of, check_job_access
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.pending import PendingResponse
+from unspool_workers.gateway.submitting import identify
 from unspool_workers.runtime import large_json
 from unspool_workers.runtime.logs import job_log
 
+LIST_PARAMETERS = ("state", "model", "lane", "tenant", "limit", "after")
+DEFAULT_PAGE, MAX_PAGE = 20, 1000
+
 
 class JobReport(msgspec.Struct):
-    """`events_url` is relative to any gateway, needs no API key, and reads only this job."""
+    """`events_url` is relative to any gateway, needs no API key, and reaches only this job."""
 
     id: str
     status: JobState
     events_url: str
     result: Result | None
+
+
+class ListedJob(JobSummary, kw_only=True):
+    id: str
+
+
+class JobList(msgspec.Struct, tag_field="object", tag="list"):
+    """For the next page, pass the last job's `id` as `after`."""
+
+    data: list[ListedJob]
+    has_more: bool
 
 
 class CancelReport(msgspec.Struct):
@@ -41,13 +59,41 @@ async def submit_job(backend: Backend, request: Request) -> Response:
     """Queue a job. It goes on whether or not anyone reads it."""
     body, size = await wire.read_body(request)
     job = await large_json.step(size, lambda: Job.from_openai(body))
-    job.id = job.id or wire.id_from_key(request, "job_")
-    submission = await large_json.step(size, lambda: Submission.of(job))
-    await backend.jobs.submit_all([submission])
-    job_id = submission.id
+    job_id, is_repeatable, submitter = await identify(backend, request, job, "job_")
+    job.id = job_id if is_repeatable else None
+    submission = await large_json.step(size, lambda: Submission.of(job, job_id))
+    await backend.jobs.submit_all([submission], submitter)
     job_log(job_id).info("Accepted for %r.", job.model)
     headers = {"location": f"/v1/jobs/{job_id}", "x-request-id": job_id}
     return wire.json_response(await _report(backend, job_id), 202, headers)
+
+
+async def list_jobs(backend: Backend, request: Request) -> Response:
+    """List the jobs that the key reaches, newest first."""
+    asked, reached = request.query_params, caller_of(request).job_tenants
+    if unknown := asked.keys() - set(LIST_PARAMETERS):
+        known = ", ".join(LIST_PARAMETERS)
+        raise InvalidJob(f"`{shown(min(unknown))}` is not a parameter. They are: {known}.")
+    tenants = reached
+    if tenant := asked.get("tenant"):
+        tenants = [tenant] if reached is None or tenant in reached else []
+    limit = asked.get("limit") or str(DEFAULT_PAGE)
+    if not (re.fullmatch("[0-9]{1,9}", limit) and 1 <= int(limit) <= MAX_PAGE):
+        raise InvalidJob(f"`limit` must be a whole number from 1 to {MAX_PAGE}.")
+    try:
+        filters = {name: asked.get(name) or None for name in ("state", "model", "lane")}
+        wanted = JobFilter(**filters, tenants=tenants)
+    except ValueError as error:
+        raise InvalidJob(str(error)) from None
+    after = None
+    if last_id := asked.get("after"):
+        is_reached = reached is None or await backend.jobs.tenant_of(last_id) in reached
+        after = await position_of(backend.deployment, last_id) if is_reached else None
+        if after is None:
+            raise not_found(last_id[:200])
+    page = await list_page(backend.deployment, wanted, int(limit) + 1, after)
+    jobs = [ListedJob(id=job.job_id, **msgspec.structs.asdict(job)) for _, job in page]
+    return wire.json_response(JobList(jobs[: int(limit)], has_more=len(jobs) > int(limit)))
 
 
 async def get_job(backend: Backend, request: Request) -> Response:
@@ -69,25 +115,22 @@ async def delete_job(backend: Backend, request: Request) -> Response:
 
 async def read_events(backend: Backend, request: Request) -> Response | PendingResponse:
     """Stream a job's events, from the start or after a cursor. After the last one comes 204."""
-    job_id, token = request.path_params["id"], request.query_params.get("token")
+    job_id = request.path_params["id"]
     # A browser reconnects to the same URL, so its Last-Event-ID header is newer than the `after` in
     # that URL.
     after = request.headers.get("last-event-id") or request.query_params.get("after") or None
     # This raises for a malformed id, before the id can be copied into a response header.
     backend.jobs.shard_of(job_id)
-    stream = _EventStream(backend, job_id, after, token)
-    try:
-        await backend.check_redis()
-        await stream.check_token()
-    except Unavailable as error:
-        if token is None or request.headers.get("accept") != "text/event-stream":
-            raise
-        # A browser's EventSource stops reconnecting after any status but 200, so the error is sent
-        # as an event.
-        return Response(
-            stream.error_event(wire.as_api_error(error)), media_type="text/event-stream"
-        )
-    return stream
+    return _EventStream(backend, request, after)
+
+
+def unavailable_as_event(error: Unavailable) -> Response:
+    """A browser's EventSource stops reconnecting after any status but 200, so it gets this."""
+    return Response(_error_event(wire.as_api_error(error)), media_type="text/event-stream")
+
+
+def _error_event(error: ApiError) -> bytes:
+    return b"event: error\n" + sse_data(error_body(error))
 
 
 async def _report(backend: Backend, job_id: str) -> JobReport:
@@ -103,30 +146,24 @@ class _EventStream(PendingResponse):
     opens_after = 1.0  # long enough to give an error status if the job or the cursor is gone
     shutdown_grace = 0  # the caller can resume from its cursor at another gateway
 
-    def __init__(self, backend: Backend, job_id: str, after: str | None, token: str | None) -> None:
-        super().__init__(backend.pending, job_id)
-        self._backend, self._after, self._token = backend, after, token
-
-    async def check_token(self) -> None:
-        if self._token is not None:
-            expected = await self._backend.jobs.watch_token(self.job_id)
-            if not hmac.compare_digest(self._token.encode(), expected.encode()):
-                raise not_found(self.job_id)  # so that a guesser does not learn which ids exist
+    def __init__(self, backend: Backend, request: Request, after: str | None) -> None:
+        super().__init__(backend.pending, request.path_params["id"])
+        self._backend, self._request, self._after = backend, request, after
 
     async def answer(self) -> Response:
         is_first = True
         async with aclosing(self._backend.events.read(self.job_id, self._after)) as events:
             async for cursor, event in events:
-                # Check the token again. Before the read began, the job could have been deleted and
+                # Check access again. Before the read began, the job could have been deleted and
                 # another submitted under the same id.
                 if is_first:
-                    await self.check_token()
+                    await check_job_access(self._backend.jobs, self._request)
                     is_first = False
                 await self.write(b"id: %b\n%b" % (cursor.encode(), sse_data(event)))
         return Response(status_code=204)  # which tells an EventSource to stop
 
     def error_event(self, error: ApiError) -> bytes:
-        return b"event: error\n" + sse_data(error_body(error))
+        return _error_event(error)
 
     async def hung_up(self) -> None:
         """Do nothing: a job keeps running when a reader of its events disconnects."""

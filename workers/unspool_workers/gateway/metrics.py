@@ -14,8 +14,9 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
-from unspool.broker.client.monitoring import UNSERVED, Queue, Status
+from unspool.broker.client.monitoring import UNSERVED, Queue, Status, TenantStatus
 from unspool_schemas.job_fields import LANES
+from unspool_workers.gateway.access import caller_of
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.wire import json_response
 
@@ -34,6 +35,9 @@ _LAG_GAUGES = {
 _COUNTERS = {
     "jobs": (["lane", "status"], "Jobs that have ended."),
     "tokens": (["lane"], "Completion tokens of jobs that have ended."),
+    "prompt_tokens": (["lane"], "Prompt tokens of jobs that have ended."),
+    "cached_tokens": (["lane"], "Those that came from a prefix cache."),
+    "turns": (["outcome"], "Later turns that their generator kept, or that moved to another."),
     "takeovers": (["role"], "Jobs taken from a worker that died or stalled."),
     "tool_calls": (["format"], "Tool calls that models began."),
     "broken_tool_calls": (["format"], "Those that were malformed, rather than cut off."),
@@ -47,11 +51,16 @@ async def health(backend: Backend, request: Request) -> Response:
 
 
 async def metrics(backend: Backend, request: Request) -> Response:
-    """Give the whole deployment's metrics, in Prometheus's text format."""
-    status = await backend.monitor.status()
-    status.queues = _merge_unserved_queues(status, await backend.deployment.known_models())
-    snapshot = _Snapshot(status, await backend.monitor.totals())
-    return Response(generate_latest(snapshot), media_type=_TEXT_FORMAT)
+    """Give the metrics that the key may see, in Prometheus's text format."""
+    caller, status = caller_of(request), await backend.monitor.status()
+    own = [each for each in status.tenants if caller.is_operator or each.name == caller.tenant]
+    text = generate_latest(_Tenants(own))
+    # The deployment's totals would tell a tenant of the others' load. A key from --api-key sees
+    # them all the same, since a gateway with only such keys has no operator to scrape it.
+    if caller.is_operator or caller.reaches_unowned:
+        status.queues = _merge_unserved_queues(status, await backend.deployment.known_models())
+        text = generate_latest(_Snapshot(status, await backend.monitor.totals())) + text
+    return Response(text, media_type=_TEXT_FORMAT)
 
 
 def _merge_unserved_queues(status: Status, known_models: list[str]) -> list[Queue]:
@@ -68,6 +77,30 @@ def _merge_unserved_queues(status: Status, known_models: list[str]) -> list[Queu
             oldest = max((queue.oldest_seconds for queue in unknown), default=0)
             queues.append(Queue(UNSERVED, lane, queued, oldest))
     return queues
+
+
+class _Tenants(Collector):
+    def __init__(self, tenants: list[TenantStatus]) -> None:
+        self._tenants = tenants
+
+    def collect(self) -> Iterator[Metric]:
+        def name(end: str) -> str:
+            return f"unspool_tenant_{end}"
+
+        queued = GaugeMetricFamily(name("queued_jobs"), "Jobs that wait.", labels=["tenant"])
+        running = GaugeMetricFamily(name("running_jobs"), "Jobs that run.", labels=["tenant"])
+        jobs = CounterMetricFamily(
+            name("jobs"), "Jobs that have ended.", labels=["tenant", "status"]
+        )
+        tokens = CounterMetricFamily(name("tokens"), "Their tokens.", labels=["tenant", "kind"])
+        for tenant in self._tenants:
+            queued.add_metric([tenant.name], tenant.queued)
+            running.add_metric([tenant.name], tenant.running)
+            for status, total in sorted(tenant.jobs.items()):
+                jobs.add_metric([tenant.name, status], total)
+            tokens.add_metric([tenant.name, "prompt"], tenant.prompt_tokens)
+            tokens.add_metric([tenant.name, "completion"], tenant.completion_tokens)
+        yield from (queued, running, jobs, tokens)
 
 
 class _Snapshot(Collector):
@@ -107,6 +140,9 @@ class _Snapshot(Collector):
         for lane in LANES:
             gauge.add_metric([lane], lane in status.closed_lanes)
         yield gauge
+        yield GaugeMetricFamily(
+            "unspool_shards_away", "Shards that these figures leave out.", status.shards_away
+        )
         yield GaugeMetricFamily(
             "unspool_dead_letters", "Jobs that kept killing workers.", status.dead_letters
         )

@@ -17,8 +17,10 @@ from unspool_workers.dialects.base import ApiRequest, Dialect
 from unspool_workers.dialects.choices import Outcome, outcome_of, submissions_for
 from unspool_workers.dialects.errors import ApiError, error_of
 from unspool_workers.gateway import wire
+from unspool_workers.gateway.access import caller_of
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.pending import PendingResponse
+from unspool_workers.gateway.submitting import identify
 from unspool_workers.runtime import large_json
 from unspool_workers.runtime.logs import job_log
 
@@ -33,16 +35,18 @@ async def relay(
 ) -> Response | PendingResponse:
     body, size = await wire.read_body(http_request)
     request: ApiRequest = await large_json.step(size, lambda: dialect.read_request(body))
-    chosen_id = request.job.id or wire.id_from_key(http_request, dialect.id_prefix)
-    first_id = chosen_id or wire.new_id(dialect.id_prefix)
+    caller = caller_of(http_request)
+    first_id, is_repeatable, submitter = await identify(
+        backend, http_request, request.job, dialect.id_prefix, request.choices
+    )
     submissions = await large_json.step(
         size * request.choices, lambda: submissions_for(request.job, first_id, request.choices)
     )
-    await backend.models.check(request.job.model)
+    await backend.models.check(request.job.model, is_shown=caller.may_use)
     job_ids = [submission.id for submission in submissions]
-    response = _Relay(dialect, backend, request, job_ids, is_repeatable=chosen_id is not None)
+    response = _Relay(dialect, backend, request, job_ids, is_repeatable)
     try:
-        await backend.jobs.submit_all(submissions)
+        await backend.jobs.submit_all(submissions, submitter)
     except Unavailable as error:
         # The jobs may have been stored anyway, so the error response carries their id.
         job_log(first_id).warning("%s", error)

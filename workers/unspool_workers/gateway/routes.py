@@ -55,9 +55,24 @@ OPERATIONS = (
         body=Job,
         parameters={"Idempotency-Key": "header"},
     ),
-    Operation("GET", "/v1/jobs/{id}", jobs.get_job, {200: {JSON: jobs.JobReport}}),
+    Operation(
+        "GET",
+        "/v1/jobs",
+        jobs.list_jobs,
+        {200: {JSON: jobs.JobList}},
+        parameters=dict.fromkeys(jobs.LIST_PARAMETERS, "query"),
+    ),
+    Operation(
+        "GET", "/v1/jobs/{id}", jobs.get_job, {200: {JSON: jobs.JobReport}}, needs="key or token"
+    ),
     Operation("DELETE", "/v1/jobs/{id}", jobs.delete_job, {204: {}}),
-    Operation("POST", "/v1/jobs/{id}/cancel", jobs.cancel_job, {200: {JSON: jobs.CancelReport}}),
+    Operation(
+        "POST",
+        "/v1/jobs/{id}/cancel",
+        jobs.cancel_job,
+        {200: {JSON: jobs.CancelReport}},
+        needs="key or token",
+    ),
     Operation(
         "GET",
         "/v1/jobs/{id}/events",

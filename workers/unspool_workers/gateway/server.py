@@ -1,5 +1,6 @@
 """Serving the application with uvicorn. On shutdown, open responses end with an error."""
 
+import asyncio
 import logging
 import resource
 import socket
@@ -9,6 +10,8 @@ from contextlib import contextmanager, suppress
 import uvicorn
 
 from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.settings import TenantPolicy
+from unspool_schemas import Unavailable
 from unspool_workers.gateway.access import Access
 from unspool_workers.gateway.app import build_app
 from unspool_workers.gateway.backend import Backend
@@ -41,7 +44,8 @@ def _cannot_listen(address: str, error: Exception) -> SetupError:
 class Gateway:
     def __init__(self, deployment: Deployment, listener: socket.socket, access: Access) -> None:
         self._backend = Backend(deployment)
-        self._listener = listener
+        self._listener, self._keys = listener, access.keys
+        self._has_new_policies = asyncio.Event()
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
@@ -70,10 +74,39 @@ class Gateway:
         except OSError as error:  # two processes can bind one port, until one of them listens
             raise _cannot_listen(self.url, error) from None
         log.info("The gateway is at %s/v1", self.url)
+        layout_check = asyncio.create_task(self._backend.deployment.keep_checking_layout())
+        layout_check.add_done_callback(lambda _: self.stop())
+        storing = asyncio.create_task(self._keep_storing_policies())
         try:
             await self._server.serve([self._listener])
+            if layout_check.done():
+                layout_check.result()  # which raises
         finally:
+            layout_check.cancel()
+            storing.cancel()
             await self._backend.connection.aclose()
+
+    def reload_tenants(self) -> None:
+        try:
+            self._keys.reload()
+        except SetupError as error:
+            log.error("%s The tenants from before stay in force.", error)
+        else:
+            log.info("Read %s again.", self._keys.file)
+            self._has_new_policies.set()
+
+    async def _keep_storing_policies(self) -> None:
+        """Each job brings its tenant's policy along. This applies a change to jobs that wait."""
+        stored: dict[str, TenantPolicy] = {}
+        while True:
+            self._has_new_policies.clear()
+            policies = self._keys.policies()
+            with suppress(Unavailable):
+                for name, policy in (dict.fromkeys(stored, TenantPolicy()) | policies).items():
+                    if stored.get(name) != policy:
+                        await self._backend.deployment.set_policy(name, policy)
+                stored = policies
+            await self._has_new_policies.wait()
 
     def stop(self) -> None:
         self._backend.pending.close()

@@ -1,9 +1,7 @@
 """Reading requests and writing responses, errors included."""
 
 import asyncio
-import secrets
 from collections.abc import Callable, Mapping
-from hashlib import blake2b
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -25,7 +23,6 @@ from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.runtime import large_json
 from unspool_workers.runtime.escaping import json_line
 
-MAX_KEY_LENGTH = 256
 BODY_TIMEOUT = 30.0  # the longest wait for the next piece of a request's body
 
 _REFUSALS = {
@@ -79,20 +76,6 @@ def _decode(body: bytearray) -> Any:
         raise
     except ValueError as error:
         raise InvalidJob(f"The body must be JSON, in UTF-8. {error}.") from None
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(16)
-
-
-def id_from_key(request: Request, prefix: str) -> str | None:
-    """The job id for the request's `Idempotency-Key`, if any. Every replica derives the same id."""
-    key = request.headers.get("idempotency-key")
-    if key is None:
-        return None
-    if not 0 < len(key) <= MAX_KEY_LENGTH:
-        raise InvalidJob(f"`Idempotency-Key` must have 1 to {MAX_KEY_LENGTH} characters.")
-    return prefix + blake2b(key.encode(), digest_size=16).hexdigest()
 
 
 def json_response(

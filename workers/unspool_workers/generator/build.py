@@ -18,6 +18,8 @@ class GeneratorOptions:
     engine: EngineOptions
     served_name: str  # what jobs call the model
     lease: float
+    affinity_wait: float
+    model_version: str | None  # None keeps the one that was derived
     reasoning_parser: str | None  # None keeps the format that was detected
     tool_call_parser: str | None
 
@@ -33,7 +35,9 @@ async def loaded_generator(
     model, engine = await load_engine(chosen)
     async with aclosing(engine):
         model = model.with_overrides(
-            reasoning_parser=options.reasoning_parser, tool_call_parser=options.tool_call_parser
+            version=options.model_version,
+            reasoning_parser=options.reasoning_parser,
+            tool_call_parser=options.tool_call_parser,
         )
         generator = Generator(
             deployment,
@@ -42,10 +46,13 @@ async def loaded_generator(
             served_name=options.served_name,
             slots=chosen.max_num_seqs,
             lease=options.lease,
+            affinity_wait=options.affinity_wait,
         )
         log.info(
-            "Generator %s serves %r on the %s engine. Reasoning format: %s. Tool format: %s.",
+            "Generator %s serves %r on the %s engine. Reasoning format: %s. Tool format: %s. "
+            "Model version: %s.",
             *(generator.name, options.served_name, chosen.engine),
             *(model.reasoning_parser or "none", model.tool_call_parser or "none"),
+            model.version,
         )
         yield generator

@@ -5,6 +5,7 @@ templates can hold today's date, and another generator may have other defaults.
 """
 
 import secrets
+from hashlib import blake2b
 
 import msgspec
 
@@ -109,6 +110,7 @@ def _params_for(job: Job, model: Model, prompt: Prompt) -> SamplingParams:
         "seed": job.seed if is_seeded else secrets.randbits(63),
         "top_k": max(settings.get("top_k", 0), 0),  # -1 and 0 both mean no limit
         "thinking_token_budget": budget,
+        "cache_salt": _cache_salt(job),
     }
     return SamplingParams(
         **settings,
@@ -117,6 +119,16 @@ def _params_for(job: Job, model: Model, prompt: Prompt) -> SamplingParams:
         constraint=constraint,
         reply_format=reply_format,
     )
+
+
+def _cache_salt(job: Job) -> str | None:
+    """Each tenant has its own part of the prefix cache.
+
+    Otherwise `cached_tokens`, or a quick first token, would tell one tenant what another has asked.
+    """
+    if job.tenant is None:
+        return job.cache_salt
+    return blake2b(msgspec.json.encode([job.tenant, job.cache_salt]), digest_size=16).hexdigest()
 
 
 def _thinking_budget(job: Job, reply_format: ReplyFormat) -> int | None:

@@ -9,14 +9,16 @@ from collections import Counter
 from contextlib import suppress
 
 from unspool.broker.store.deployment import Announcement, Deployment
-from unspool.broker.worker.queue import ShardQueue, generator_queues
+from unspool.broker.store.scripts import Claimant
+from unspool.broker.store.shard import pool_for
+from unspool.broker.worker.queue import ShardQueue
 from unspool_schemas import Unavailable
 from unspool_workers.engines.base import Engine, EngineDied
 from unspool_workers.generator.running import RunningJobs
 from unspool_workers.generator.scheduler import Scheduler
 from unspool_workers.models.base import Model
 from unspool_workers.runtime.watchdog import HANG_LEASES
-from unspool_workers.runtime.worker import DEFAULT_LEASE, Worker
+from unspool_workers.runtime.worker import DEFAULT_AFFINITY_WAIT, DEFAULT_LEASE, Worker
 
 
 class Generator(Worker):
@@ -29,18 +31,25 @@ class Generator(Worker):
         served_name: str,
         slots: int,
         lease: float = DEFAULT_LEASE,
+        affinity_wait: float = DEFAULT_AFFINITY_WAIT,
     ) -> None:
         super().__init__(deployment, lease)
         self._served_name, self._slots = served_name, slots
-        self._queues = generator_queues(deployment.shards, self.name, lease, served_name)
+        self.model_version = model.version
+        claimant = Claimant(
+            "generator", pool_for(served_name), self.name, lease, model.version, affinity_wait
+        )
+        self._queues = [ShardQueue(shard, claimant) for shard in deployment.shards]
         self._running = RunningJobs(model, engine, self._queues)
-        self._scheduler = Scheduler(self, self._queues, self._running, engine, slots)
+        affinity = deployment if affinity_wait else None
+        self._scheduler = Scheduler(self, self._queues, self._running, engine, slots, affinity)
 
     def announcement(self) -> Announcement:
         return Announcement(
             name=self.name,
             role="generator",
             model=self._served_name,
+            model_version=self.model_version,
             slots=self._slots,
             jobs=Counter(run.claim.lane for run in self._running),
         )

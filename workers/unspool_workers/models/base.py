@@ -49,6 +49,7 @@ class Model(ABC):
 
     tokenizer: Tokenizer
     fingerprint: str  # equal for two tokenizers if their ids stand for the same tokens
+    version: str  # equal for generators that may continue each other's jobs; see version.py
     vocab_size: int
     context_length: int
     stop_token_ids: Sequence[int] = ()
@@ -60,6 +61,7 @@ class Model(ABC):
     def with_overrides(
         self,
         *,
+        version: str | None = None,
         context_length: int | None = None,
         vocab_size: int | None = None,
         sampling_defaults: Mapping[str, Any] | None = None,
@@ -68,6 +70,7 @@ class Model(ABC):
     ) -> Self:
         """Return a copy in which an engine's or operator's values replace the model's own."""
         model = copy(self)
+        model.version = version or self.version
         model.context_length = context_length or self.context_length
         model.vocab_size = vocab_size or self.vocab_size
         if sampling_defaults is not None:

@@ -19,6 +19,7 @@ class ByteTokenizer:
 class ByteModel(Model):
     tokenizer = ByteTokenizer()
     fingerprint = "bytes"
+    version = "echo"
     vocab_size = 256
     context_length = MAX_TOKENS
 

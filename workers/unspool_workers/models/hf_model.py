@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from huggingface_hub import try_to_load_from_cache
 from tokenizers.decoders import DecodeStream
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
@@ -19,6 +20,7 @@ from unspool_workers.models.base import Detokenizer, Model, Prompt, prompt_too_l
 from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.models.control_tokens import MARK, ControlTokens, as_text, encode
 from unspool_workers.models.history import Turn, turns_of
+from unspool_workers.models.version import version_of, weights_digest
 from unspool_workers.runtime.errors import SetupError
 
 _PRIMING_TOKENS = 4
@@ -71,6 +73,7 @@ class HfModel(Model):
         self.vocab_size = getattr(text_config, "vocab_size", None) or len(self.tokenizer)
         vocabulary = msgspec.json.encode(self.tokenizer.get_vocab(), order="sorted")
         self.fingerprint = blake2b(vocabulary, digest_size=16).hexdigest()
+        self.version = version_of(self.fingerprint)  # an engine adds what it knows of the weights
 
         settings = {"eos_token_id": getattr(text_config, "eos_token_id", None)}
         with suppress(OSError):  # generation_config.json is optional
@@ -209,3 +212,20 @@ class _Detokenizer:
 
     def flush(self) -> str:
         return str(self._backend.decode(self._unfinished, skip_special_tokens=False))
+
+
+def with_version(
+    model: HfModel, weights: str, revision: str | None, processors: Sequence[type]
+) -> HfModel:
+    """Give a model the version of its weights and logits processors. Call it once they are loaded.
+
+    `weights` is their path, or their name on the hub.
+    """
+    place = Path(weights)
+    if not place.exists():
+        config = try_to_load_from_cache(weights, "config.json", revision=revision)
+        place = Path(config).parent if isinstance(config, str) else place
+    # An engine can load weights that are in no local file, such as vLLM from object storage.
+    digest = weights_digest(place) or f"{weights} {revision}"
+    names = [f"{kind.__module__}:{kind.__qualname__}" for kind in processors]
+    return model.with_overrides(version=version_of(model.fingerprint, digest, *names))

@@ -11,7 +11,7 @@ from unspool.broker.store.streams import Entry, StreamPosition
 from unspool.broker.worker.outbox import EventOutbox
 from unspool.broker.worker.queue import Claim
 from unspool.parsing.formats import UnknownFormat
-from unspool_schemas import Event, Failed
+from unspool_schemas import Event, Failed, StreamLost
 from unspool_schemas.events import FailureCode, decode_events
 from unspool_schemas.tokens import Closing, decode_record
 from unspool_workers.parser.transcriber import JobFacts, Transcriber
@@ -57,6 +57,8 @@ class HeldJob:
         except UnknownFormat as error:
             job_log(self.claim.job_id).warning("Left for a newer parser. %s", error)
             self.is_over = self.needs_another_parser = True
+        except StreamLost:  # a generator that takes the job over fails it in the same words
+            self._fail("The job's tokens in Redis are damaged.", "engine_error")
         except Exception as error:
             job_log(self.claim.job_id).error("Parsing raised %s.", type(error).__name__)
             self._fail(f"The job could not be parsed: {error!r}"[:2000], "parser_error")

@@ -11,8 +11,11 @@ from contextlib import suppress
 from time import monotonic
 
 from unspool.broker.store.deployment import Announcement, Deployment
+from unspool.broker.store.scripts import Claimant, Offer
+from unspool.broker.store.shard import PARSERS
+from unspool.broker.worker import policy
 from unspool.broker.worker.outbox import EventOutbox
-from unspool.broker.worker.queue import Claim, ShardQueue, parser_queues
+from unspool.broker.worker.queue import Claim, ShardQueue
 from unspool_schemas import StreamLost, Unavailable
 from unspool_workers.parser.held_job import HeldJob
 from unspool_workers.parser.transcriber import facts_in
@@ -34,13 +37,14 @@ class ParserWorker(Worker):
     ) -> None:
         super().__init__(deployment, lease)
         self._max_jobs = max_jobs
+        claimant = Claimant("parser", PARSERS, self.name, lease)
         # For each shard, its jobs by the keys of their token streams.
         self._jobs: dict[ShardQueue, dict[str, HeldJob]] = {
-            queue: {} for queue in parser_queues(deployment.shards, self.name, lease)
+            ShardQueue(shard, claimant): {} for shard in deployment.shards
         }
         self._outboxes = {queue: EventOutbox(queue.shard) for queue in self._jobs}
+        self._adopting = 0  # claimed jobs that are not in `_jobs` yet
         self._suspect: tuple[ShardQueue, Claim] | None = None
-        self._is_claiming_a_suspect = False
 
     def announcement(self) -> Announcement:
         lanes = (claim.lane for queue in self._jobs for claim in self._claims(queue))
@@ -54,8 +58,8 @@ class ParserWorker(Worker):
                 tasks.create_task(self._serve(queue))
 
     async def _serve(self, queue: ShardQueue) -> None:
-        jobs, schedule, tick_at = self._jobs[queue], queue.schedule, 0.0
-        while not self.is_stopping:
+        jobs, tick_at = self._jobs[queue], 0.0
+        while not self.is_stopping and not self._is_drained(queue):
             try:
                 # Leases are renewed here and not in a separate task, so that if this loop hangs,
                 # another parser can take its jobs.
@@ -63,14 +67,10 @@ class ParserWorker(Worker):
                     tick_at = monotonic() + self.tick
                     self._drop(queue, await queue.renew(self._claims(queue), self.lease))
                     await queue.housekeep()
-                if monotonic() >= schedule.due_at or (schedule.is_home and queue.reader.was_woken):
+                if monotonic() >= queue.claim_at(self._offer()):
                     await self._claim(queue)
-                wait = min(max(schedule.due_at - monotonic(), 0), self.tick / 2)
-                if jobs or schedule.is_home:
-                    await self._parse_what_arrives(queue, wait)
-                else:
-                    self._drop(queue, await self._outboxes[queue].flush())
-                    await asyncio.sleep(wait)
+                wait = min(max(queue.claim_at(self._offer()) - monotonic(), 0), self.tick / 2)
+                await self._parse_what_arrives(queue, wait)
             except Unavailable:
                 jobs.clear()
                 await asyncio.sleep(self.tick)
@@ -79,38 +79,46 @@ class ParserWorker(Worker):
             await queue.stop_claiming()
 
     async def _claim(self, queue: ShardQueue) -> None:
-        queue.reader.was_woken = False
-        # Claim again after a tick at the latest, because nothing is written to the wake-up stream
-        # when a lease expires.
-        queue.schedule.due_at = monotonic() + self.tick
-        held = self._held()
-        free = min(self._max_jobs - held, _CLAIM_SIZE)
-        suspect = self._held_suspect()
-        if free <= 0 or (suspect and suspect.is_on_last_try):
-            return
-        # Hold only one suspect across all shards, so that a crash can be blamed on one job.
-        takes_suspect = not self._is_claiming_a_suspect and not suspect
-        self._is_claiming_a_suspect |= takes_suspect
+        offer = self._offer()
         try:
-            claims = await queue.claim(
-                free, takes_suspect=takes_suspect, load=(held, self._max_jobs)
-            )
+            claims = await queue.claim(offer, requeues=offer.has_room)
         except Unavailable:
-            claims = []  # do not raise: `_serve` would drop its jobs, even in a short outage
-        else:
-            for claim in claims:
-                self._suspect = (queue, claim) if claim.is_suspect else self._suspect
+            return  # do not raise: `_serve` would drop its jobs, even in a short outage
+        if queue.view.backlog.is_draining:
+            self.note_draining(self._held())
+        # Each shard has a loop of its own, so another may have filled the slots in the meantime.
+        placement: policy.Placement[Claim, policy.Held] = policy.place(claims, offer, self._load())
+        self._adopting += len(placement.start)
+        for claim in placement.start:
+            self._suspect = (queue, claim) if claim.is_suspect else self._suspect
+        try:
+            for claim in placement.start:
                 await self._adopt(queue, claim)
         finally:
-            self._is_claiming_a_suspect &= not takes_suspect
-        if len(claims) == free or any(claim.is_suspect for claim in claims):
-            queue.schedule.due_at = 0
+            self._adopting -= len(placement.start)
+        await queue.release(placement.hand_back)
+
+    def _offer(self) -> Offer:
+        return policy.offer_for(self._load(), _CLAIM_SIZE)
+
+    def _load(self) -> policy.Load:
+        held = self._held() + self._adopting
+        return policy.Load(
+            slots=self._max_jobs,
+            held=held,
+            can_start=max(self._max_jobs - held, 0),
+            suspect=self._held_suspect(),
+        )
+
+    def _is_drained(self, queue: ShardQueue) -> bool:
+        return bool(queue.view.backlog.is_draining) and not self._jobs[queue]
 
     def _held_suspect(self) -> Claim | None:
         if self._suspect is None:
             return None
         queue, claim = self._suspect
-        return claim if claim.is_suspect and self._holds(queue, claim) else None
+        is_held = self._adopting or self._holds(queue, claim)
+        return claim if claim.is_suspect and is_held else None
 
     async def _adopt(self, queue: ShardQueue, claim: Claim) -> None:
         try:

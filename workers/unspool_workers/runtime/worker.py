@@ -14,12 +14,14 @@ from time import monotonic
 import msgspec
 
 from unspool.broker.store.deployment import Announcement, Deployment
+from unspool.broker.store.settings import tick_for
 from unspool_schemas import Unavailable
 from unspool_workers.runtime.watchdog import watched
 
 log = logging.getLogger("unspool")
 
 DEFAULT_LEASE = 10.0
+DEFAULT_AFFINITY_WAIT = 5.0
 REDIS_RETRY_FOR = 60.0  # after this long without Redis, a worker drops the jobs that it holds
 _STOP_TIMEOUT = 5.0
 _ANNOUNCE_INTERVAL = 1.0
@@ -29,8 +31,9 @@ class Worker(ABC):
     def __init__(self, deployment: Deployment, lease: float) -> None:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self.lease = lease
-        # The tick is how often the worker renews its leases and looks for expired ones.
-        self.tick = min(lease / 4, 0.4)
+        self.tick = tick_for(lease)
+        self.is_draining = False
+        self.has_exited = asyncio.Event()
         self.is_stopping = False
         self.is_announced = asyncio.Event()
         self._deployment = deployment
@@ -49,6 +52,8 @@ class Worker(ABC):
 
     async def run(self) -> None:
         announcer = asyncio.create_task(self._keep_announcing())
+        layout_check = asyncio.create_task(self._deployment.keep_checking_layout())
+        layout_check.add_done_callback(lambda _: self.stop())
         try:
             async with asyncio.timeout(None) as self._deadline:
                 await self.work()
@@ -57,9 +62,19 @@ class Worker(ABC):
         finally:
             self._deadline = None
             announcer.cancel()
+            layout_check.cancel()
             with suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(1):
                     await self._deployment.announce(self.announcement(), ttl=0)
+        if layout_check.done() and not layout_check.cancelled():
+            layout_check.result()  # which raises
+        self.has_exited.set()
+
+    def note_draining(self, held: int) -> None:
+        """Call this when a claim says that `unspool drain` has named this worker."""
+        if not self.is_draining:
+            self.is_draining = True
+            log.info("Draining: %s takes no more jobs, and exits after its %d.", self.name, held)
 
     def stop(self) -> None:
         if self._deadline and not self.is_stopping:
@@ -71,7 +86,9 @@ class Worker(ABC):
         while True:
             before, since, tokens, at = tokens, at, self.tokens(), monotonic()
             rate = {lane: n / (at - since) for lane, n in (tokens - before).items()}
-            announcement = msgspec.structs.replace(self.announcement(), tokens_per_second=rate)
+            announcement = msgspec.structs.replace(
+                self.announcement(), tokens_per_second=rate, is_draining=self.is_draining
+            )
             with suppress(Unavailable):
                 await self._deployment.announce(announcement, self.lease + _ANNOUNCE_INTERVAL)
                 self.is_announced.set()

@@ -9,11 +9,13 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 
-from unspool.broker.client.submission import Submission
+from unspool.broker.client.submission import Submission, Submitter
 from unspool.broker.store import scripts
+from unspool.broker.store.affinity import find_generator
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.scripts import Refusal, Room
-from unspool_schemas import InvalidJob, JobConflict, QueueFull, UnspoolError
+from unspool.broker.store.shard import Shard
+from unspool_schemas import InvalidJob, Job, JobConflict, QueueFull, UnspoolError
 from unspool_schemas.identity import request_digest
 from unspool_schemas.job import decode_job
 
@@ -30,34 +32,37 @@ class Admission:
         # admitted into the same free space.
         self._admitting = asyncio.Lock()
 
-    async def submit(self, submissions: Sequence[Submission]) -> None:
+    async def submit(self, submissions: Sequence[Submission], submitter: Submitter) -> None:
         """Store the jobs of one request. Any that an earlier try stored are left as they are."""
         deployment, first = self._deployment, submissions[0]
         await deployment.look_for_layout()
         for shard in {deployment.shard_of(each.id) for each in submissions}:
             await deployment.loss_check.before_submit(shard)
         await deployment.ensure_layout()
+        await deployment.check_layout()
+        preferred = await find_generator(deployment, first.turns)
         if len(submissions) == 1 and len(first.body) <= _SMALL_BODY_BYTES:
-            await self._store(first, is_admitted=False)
+            await self._store(first, submitter, preferred, is_admitted=False)
             return
-        missing = [each for each in submissions if not await self._is_stored(each)]
+        missing = [each for each in submissions if not await self._is_stored(each, submitter)]
         async with self._admitting:
             # A request that is partly stored has been admitted, and must be able to finish.
             if len(missing) == len(submissions):
                 shard = deployment.shard_of(first.id)
-                if refusal := await scripts.admit(shard, self._room_for(submissions)):
+                if refusal := await scripts.admit(shard, self._room_for(submissions, submitter)):
                     raise _error_for(refusal, submissions)
             for each in missing:
-                await self._store(each, is_admitted=True)
+                await self._store(each, submitter, preferred, is_admitted=True)
 
-    async def is_closed(self, lane: str) -> bool:
-        """Whether any shard has too little memory to accept even the smallest job in this lane."""
-        shards = self._deployment.shards
-        nothing = Room(model="", lane=lane, jobs=0, size=0, shards=len(shards))
+    async def is_closed(self, lane: str, shards: Sequence[Shard]) -> bool:
+        """Whether any of these shards lacks the memory for even the smallest job in this lane."""
+        nothing = Room(model="", lane=lane, jobs=0, size=0, shards=len(self._deployment.shards))
         refusals = [await scripts.admit(shard, nothing) for shard in shards]
         return any(refusal and refusal.cause == "memory" for refusal in refusals)
 
-    async def _store(self, submission: Submission, is_admitted: bool) -> None:
+    async def _store(
+        self, submission: Submission, submitter: Submitter, preferred: str, is_admitted: bool
+    ) -> None:
         shard = self._deployment.shard_of(submission.id)
         while True:
             checksum_seed, body = secrets.randbits(32), submission.body
@@ -73,16 +78,21 @@ class Admission:
                 choice=submission.choice,
                 checksum_seed=checksum_seed,
                 timeout=submission.timeout,
+                queue_timeout=submission.job.queue_timeout,
                 bytes_to_reserve=submission.bytes_to_reserve,
-                room=self._room_for([submission]),
+                priority=submission.job.priority,
+                allow_model_change=submission.job.allow_model_change,
+                turn=submission.turns.own,
+                preferred=preferred,
+                room=self._room_for([submission], submitter),
                 is_admitted=is_admitted,
             )
             if isinstance(outcome, Refusal):
                 raise _error_for(outcome, [submission])
-            if outcome == "accepted" or await self._is_stored(submission):
+            if outcome == "accepted" or await self._is_stored(submission, submitter):
                 return
 
-    async def _is_stored(self, submission: Submission) -> bool:
+    async def _is_stored(self, submission: Submission, submitter: Submitter) -> bool:
         """Whether this job is stored. Raises `JobConflict` if a different job has its id."""
         shard = self._deployment.shard_of(submission.id)
         key = shard.job_key(submission.id)
@@ -93,23 +103,27 @@ class Admission:
         if is_same and digest != submission.digest.encode():
             if (body := await shard.call("HGET", key, "body")) is None:
                 return False
-            is_same = await asyncio.to_thread(_is_same_request, body, submission)
+            is_same = await asyncio.to_thread(_is_same_request, body, submission.job, submitter)
         if not is_same:
             raise JobConflict(
                 f"A different job already has the id {submission.id!r}. Choose another."
             )
         return True
 
-    def _room_for(self, submissions: Sequence[Submission]) -> Room:
+    def _room_for(self, submissions: Sequence[Submission], submitter: Submitter) -> Room:
         job, shards = submissions[0].job, len(self._deployment.shards)
-        return Room(job.model, job.lane, len(submissions), _bytes_of(submissions), shards)
+        count, size = len(submissions), _bytes_of(submissions)
+        return Room(job.model, job.lane, count, size, shards, job.tenant or "", submitter.policy)
 
 
-def _is_same_request(body: bytes, submission: Submission) -> bool:
+def _is_same_request(body: bytes, job: Job, submitter: Submitter) -> bool:
     try:
-        return request_digest(decode_job(body)) == request_digest(submission.job)
+        stored = decode_job(body)
     except InvalidJob:
         return False
+    if submitter.reaches_unowned and stored.tenant is None:
+        stored.tenant = job.tenant
+    return request_digest(stored) == request_digest(job)
 
 
 def _bytes_of(submissions: Sequence[Submission]) -> int:
@@ -135,6 +149,16 @@ def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolEr
         return InvalidJob(
             f"This request can never fit: `n` is {count}, and the {job.lane} queue holds {limit:,} "
             "jobs. Lower `n`, or raise the limit with `unspool config`."
+        )
+    if cause == "quota":
+        if count > limit:
+            return InvalidJob(
+                f"This request can never fit: `n` is {count}, and the tenant {job.tenant!r} may "
+                f"have {limit:,} jobs waiting. Lower `n`."
+            )
+        return QueueFull(
+            f"The tenant {job.tenant!r} is at its `max_queued` of {limit:,} waiting jobs. "
+            "Try again when some have started."
         )
     if cause == "queue":
         return QueueFull(

@@ -8,7 +8,7 @@ from hashlib import blake2b
 import msgspec
 
 from unspool.broker.client.admission import Admission
-from unspool.broker.client.submission import Submission, choice_id
+from unspool.broker.client.submission import Submission, Submitter, choice_id
 from unspool.broker.store import scripts
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
@@ -18,6 +18,8 @@ from unspool_schemas.job import decode_job
 from unspool_schemas.results import JobState
 from unspool_schemas.tokens import TokenRecord, decode_record
 from unspool_schemas.validation import is_job_id
+
+_MAX_DRAWS = 1000
 
 
 def not_found(job_id: str) -> JobNotFound:
@@ -36,18 +38,39 @@ class Jobs:
             raise not_found(job_id[:200])
         return self._deployment.shard_of(job_id)
 
+    async def new_id(self, prefix: str, choices: int = 1) -> str:
+        """A random id for a request. If a shard is away, its jobs fall on the others."""
+        deployment = self._deployment
+        await deployment.look_for_layout()
+        for _ in range(_MAX_DRAWS):
+            first_id = prefix + secrets.token_hex(16)
+            for index in range(choices):
+                if not await deployment.is_usable(self.shard_of(choice_id(first_id, index))):
+                    break
+            else:
+                break
+        return first_id
+
+    async def tenant_of(self, job_id: str) -> str | None:
+        """The job's tenant, which is "" if it has none. None if there is no such job."""
+        shard = self.shard_of(job_id)
+        tenant: bytes | None = await shard.call("HGET", shard.job_key(job_id), "tenant")
+        return None if tenant is None else tenant.decode()
+
     async def submit(self, job: Job) -> str:
         """Store a job and return its id. It must come from `checked_job` or `Job.from_openai`.
 
         Those validate it, and it is not validated again here.
         """
-        submission = Submission.of(job)
+        submission = Submission.of(job, job.id or await self.new_id("job_"))
         await self.submit_all([submission])
         return submission.id
 
-    async def submit_all(self, choices: Sequence[Submission]) -> None:
+    async def submit_all(
+        self, choices: Sequence[Submission], submitter: Submitter | None = None
+    ) -> None:
         """Store the jobs of one request. If it is refused, none of them is stored."""
-        await self._admission.submit(choices)
+        await self._admission.submit(choices, submitter or Submitter())
 
     async def cancel(self, job_id: str) -> bool:
         """Cancel a job. Return whether this call ended any job.
@@ -130,7 +153,7 @@ class Jobs:
         job = decode_job(body)
         job.id = "retry_" + blake2b(job_id.encode() + checksum_seed, digest_size=16).hexdigest()
         job.metadata = {**(job.metadata or {}), "retry_of": job_id}
-        await self.submit_all([Submission.of(job)])
+        await self.submit_all([Submission.of(job, job.id)])
         await shard.call("ZREM", shard.base + "dead", job_id)
         return job.id
 

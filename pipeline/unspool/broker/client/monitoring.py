@@ -18,6 +18,7 @@ UNSERVED = "(unserved)"
 
 _KEYS_PER_SCAN = 2000
 _MAX_UNANNOUNCED = 20
+_SHARD_WAIT = 1.0  # seconds, after which a shard counts as away
 _TIME_TO_REPORT = 1.5  # seconds in which a live worker announces itself and renews its leases
 
 
@@ -38,6 +39,27 @@ class ParserLag(msgspec.Struct):
     unparsed_records: int = 0  # in the jobs that parsers hold
 
 
+class TenantStatus(msgspec.Struct):
+    """The last three are totals of ended jobs, since the deployment's first use."""
+
+    name: str
+    queued: int = 0
+    running: int = 0
+    jobs: dict[str, int] = {}  # by status
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class CacheStatus(msgspec.Struct):
+    """How well one model's prefix caches are used, since the deployment's first use."""
+
+    model: str
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    turns_kept: int = 0  # later turns that went to the generator that had the one before
+    turns_moved: int = 0  # and those that went to another
+
+
 class Status(msgspec.Struct):
     queues: list[Queue]
     workers: list[Announcement]
@@ -45,6 +67,9 @@ class Status(msgspec.Struct):
     dead_letters: int
     closed_lanes: list[str]  # lanes that refuse new jobs for lack of memory
     other_queued: int  # jobs of models that were never announced and are not in `queues`
+    tenants: list[TenantStatus]
+    caches: list[CacheStatus]
+    shards_away: int  # their queues and jobs are missing from this status
 
 
 class Monitor:
@@ -52,6 +77,7 @@ class Monitor:
         self._deployment = deployment
         self._admission = Admission(deployment)
         self._unannounced: set[str] = set()  # models that have jobs, but were never announced
+        self._counters: dict[tuple[Shard, str], list[bytes]] = {}  # as last read
 
     async def ping(self, retry_for: float, timeout: float) -> None:
         """Raise `Unavailable` unless Redis answers within `timeout` seconds.
@@ -61,7 +87,8 @@ class Monitor:
         link = self._deployment.link
         try:
             async with asyncio.timeout(timeout):
-                await link.call(self._deployment.shards[0].base, "PING", retry_for=retry_for)
+                shard = await self._deployment.any_shard()
+                await link.call(shard.base, "PING", retry_for=retry_for)
         except TimeoutError:
             raise Unavailable(f"Redis at {link.address} does not answer.") from None
 
@@ -73,7 +100,7 @@ class Monitor:
         """
         await self._deployment.look_for_layout()
         status = await self._snapshot()
-        if await scripts.silence(self._deployment.shards[0]):
+        if await scripts.silence(await self._deployment.any_shard()):
             await asyncio.sleep(_TIME_TO_REPORT)
             status = await self._snapshot()
         return status
@@ -83,7 +110,8 @@ class Monitor:
         workers = sorted(await self._deployment.workers(), key=lambda w: (w.role, w.model, w.name))
         queues: dict[tuple[str, str], Queue] = {}
         lag, dead_letters, other_queued = ParserLag(), 0, 0
-        for shard in self._deployment.shards:
+        shards, tenants = await self._usable_shards(), await self._tenant_totals()
+        for shard in shards:
             census = await self._census(shard, known)
             other_queued += max(census.other_jobs, 0)
             for model, lanes in census.lanes.items():
@@ -96,6 +124,9 @@ class Monitor:
             lag.oldest_seconds = max(lag.oldest_seconds, census.longest_wait_for_a_parser)
             lag.unparsed_records += census.unparsed_records
             dead_letters += census.dead_letters
+            for name, (queued, running) in census.tenants.items():
+                tenant = tenants.setdefault(name, TenantStatus(name))
+                tenant.queued, tenant.running = tenant.queued + queued, tenant.running + running
         for worker in workers:
             for lane, rate in worker.tokens_per_second.items():
                 if (worker.model, lane) in queues:
@@ -103,19 +134,56 @@ class Monitor:
         self._unannounced = {q.model for q in queues.values() if q.queued} - known
         models = sorted(known | self._unannounced)
         shown = [queues[model, lane] for model in models for lane in LANES]
-        closed: list[str] = [lane for lane in LANES if await self._admission.is_closed(lane)]
-        return Status(shown, workers, lag, dead_letters, closed, other_queued)
+        closed: list[str] = [
+            lane for lane in LANES if await self._admission.is_closed(lane, shards)
+        ]
+        return Status(
+            queues=shown,
+            workers=workers,
+            parser_lag=lag,
+            dead_letters=dead_letters,
+            closed_lanes=closed,
+            other_queued=other_queued,
+            tenants=[tenants[name] for name in sorted(tenants)],
+            caches=_caches_in(await self.totals()),
+            shards_away=len(self._deployment.shards) - len(shards),
+        )
 
     async def totals(self) -> Counter[tuple[str, str, str]]:
         """The scripts' counters since first use, summed over shards, by name, label and model."""
         known = set(await self._deployment.known_models())
         totals = Counter[tuple[str, str, str]]()
-        for shard in self._deployment.shards:
-            stored = await shard.call("HGETALL", shard.base + "counters")
-            for field, value in zip(stored[::2], stored[1::2], strict=True):
-                name, label, model = field.decode().split("|", 2)
-                totals[name, label, model if model in known else UNSERVED] += int(value)
+        for (name, label, model), total in (await self._summed("counters")).items():
+            totals[name, label, model if model in known else UNSERVED] += total
         return totals
+
+    async def _tenant_totals(self) -> dict[str, TenantStatus]:
+        tenants: dict[str, TenantStatus] = {}
+        for (name, label, whose), total in (await self._summed("tenant_counters")).items():
+            tenant = tenants.setdefault(whose, TenantStatus(whose))
+            if name == "jobs":
+                tenant.jobs[label] = total
+            else:
+                setattr(tenant, f"{label}_tokens", total)
+        return tenants
+
+    async def _summed(self, key: str) -> Counter[tuple[str, ...]]:
+        """A hash of counters, summed over the shards.
+
+        A shard that is away counts as it was last read. If the sum fell instead, Prometheus would
+        take that for a reset, and count everything a second time.
+        """
+        for shard in await self._usable_shards():
+            self._counters[shard, key] = await shard.call("HGETALL", shard.base + key)
+        totals = Counter[tuple[str, ...]]()
+        for shard in self._deployment.shards:
+            stored = self._counters.get((shard, key), [])
+            for field, value in zip(stored[::2], stored[1::2], strict=True):
+                totals[tuple(field.decode().split("|", 2))] += int(value)
+        return totals
+
+    async def _usable_shards(self) -> list[Shard]:
+        return await self._deployment.health.usable(self._deployment.shards, _SHARD_WAIT)
 
     async def _census(self, shard: Shard, known: set[str]) -> scripts.Census:
         models = known | self._unannounced
@@ -126,6 +194,16 @@ class Monitor:
             self._unannounced |= await _models_with_queues(shard, models, room)
             census = await scripts.census(shard, sorted(known | self._unannounced))
         return census
+
+
+def _caches_in(totals: Counter[tuple[str, str, str]]) -> list[CacheStatus]:
+    caches: dict[str, CacheStatus] = {}
+    for (name, label, model), total in totals.items():
+        if name in ("prompt_tokens", "cached_tokens", "turns"):
+            cache = caches.setdefault(model, CacheStatus(model))
+            field = f"turns_{label}" if name == "turns" else name
+            setattr(cache, field, getattr(cache, field) + total)
+    return [caches[model] for model in sorted(caches)]
 
 
 async def _models_with_queues(shard: Shard, besides: set[str], at_most: int) -> set[str]:

@@ -1,12 +1,13 @@
 """A valid job, in the form in which it is sent to Redis."""
 
-import secrets
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import NamedTuple
 
 import msgspec
 
-from unspool.broker.store.settings import DEFAULT_TIMEOUT
+from unspool.broker.store.affinity import Turns, turns_of
+from unspool.broker.store.settings import DEFAULT_TIMEOUT, TenantPolicy
 from unspool_schemas import Job
 
 _BYTES_PER_JOB = 4000
@@ -19,6 +20,14 @@ def choice_id(first_id: str, index: int) -> str:
     return f"{first_id}.{index}" if index else first_id
 
 
+class Submitter(NamedTuple):
+    """What a gateway knows of the tenant whose jobs it submits."""
+
+    policy: TenantPolicy | None = None  # None leaves the tenant's stored policy as it is
+    # Whether a job that has no tenant counts as this tenant's, if it is submitted again.
+    reaches_unowned: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Submission:
     id: str
@@ -26,13 +35,14 @@ class Submission:
     body: bytes
     digest: str
     choice: str  # such as "0/1", or "2/3" for the last of three
+    turns: Turns
 
     @classmethod
-    def of(cls, job: Job, index: int = 0, count: int = 1) -> "Submission":
+    def of(cls, job: Job, job_id: str, index: int = 0, count: int = 1) -> "Submission":
         """Encode `job` as choice `index` of `count`. It is not validated again."""
         body = msgspec.json.encode(job)
         digest = blake2b(body, digest_size=16).hexdigest()
-        return cls(job.id or "job_" + secrets.token_hex(16), job, body, digest, f"{index}/{count}")
+        return cls(job_id, job, body, digest, f"{index}/{count}", turns_of(job))
 
     @property
     def timeout(self) -> float:

@@ -23,6 +23,7 @@ from typing import Any
 
 from redis import exceptions
 
+from unspool.broker.driver.cluster import Cluster
 from unspool.broker.driver.node import Argument
 from unspool.broker.driver.script import Script
 from unspool.broker.driver.servers import OneServer, local_url, servers_at
@@ -77,6 +78,7 @@ class Link:
         self.server_started_at = -float("inf")  # on the `monotonic` clock, once it is known
         self._servers = servers_at(url)
         self.is_one_server = isinstance(self._servers, OneServer)
+        self.is_cluster = isinstance(self._servers, Cluster)
         self._limiters = defaultdict[str, _Limiter](_Limiter)
         self._down: set[_Limiter] = set()
         self._is_closed = False
@@ -153,6 +155,11 @@ class Link:
                     self._note_back(limiter)
                 return reply
         raise Unavailable("This client has been closed.")
+
+    def has_answered(self, key: str, within: float) -> bool:
+        """Whether the last command for this key's shard succeeded, at most `within` seconds ago."""
+        limiter = self._limiters[key.partition("}")[0]]
+        return limiter.answered_at > max(limiter.failed_at, monotonic() - within)
 
     def key_on_each_primary(self) -> list[str]:
         """One key for each known primary. Passing it to `call` sends a command to that primary."""

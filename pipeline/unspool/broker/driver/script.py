@@ -21,7 +21,7 @@ _PARAMETERS = re.compile(r"^local ([\w,\s]+) = unpack\(ARGV", re.MULTILINE)
 class Script:
     def __init__(self, name: str, *libraries: str) -> None:
         folder = files("unspool.broker") / "lua"
-        shared = [folder / "lib" / f"{each}.lua" for each in ("prelude", *libraries)]
+        shared = [folder / "lib" / f"{each}.lua" for each in libraries]
         own = (folder / f"{name}.lua").read_text("utf-8")
         named = _PARAMETERS.search(own)
         self.parameters = re.findall(r"\w+", named[1]) if named else []

@@ -1,87 +1,138 @@
--- Lease waiting jobs on one shard to a worker. Every worker calls this regularly on every shard,
--- even when it has no free slot. One call does the following, in order:
+-- Lease waiting jobs on one shard to a worker. choice.lua decides which jobs those are.
 --
--- 1. Register the worker, and work out whether this is one of its home shards.
--- 2. If the fence is that of the worker's last claim, the reply was lost. Return the same jobs.
--- 3. Queue again the jobs whose leases expired no later than `requeue_up_to`.
--- 4. With `takes_suspect`, take one suspect.
--- 5. Take jobs until `free` are taken. Interactive jobs go first, but the batch lane gets a share.
--- 6. Take up to `preemptible` more interactive jobs that were submitted at least `preempt_after`
---    ago. The worker will pre-empt batch jobs to make room for them.
+-- Every worker calls this on every shard at least once a tick, even with no free slot. A call:
 --
--- To spread the load, a worker on a home shard takes only its fair share of new jobs at once. Its
--- load is the jobs it holds on all shards (`held`) divided by its `slots`. Beyond that share, it
--- takes only jobs that have waited for DEFER_FOR. On any other shard, it takes only jobs that have
--- waited for `away_after`. Suspects never have to wait.
+-- 1. Registers the worker as alive, unless it is being drained.
+-- 2. Returns the jobs of the worker's last claim again, if that reply was lost.
+-- 3. Queues again the jobs whose leases expired no later than `requeue_up_to`.
+-- 4. Takes up to `free` jobs, and then up to `preemptible` more from the interactive lane. The
+--    worker will pre-empt batch jobs to make room for those.
+-- 5. Says what the worker would get next, so that it knows when to call again.
 --
--- Returns {now, streak, {job...}, backlog}: see `Claimed` in store/scripts.py. Times are in ms.
-local role, pool, worker, fence, lease, free, preemptible, streak, requeue_up_to, takes_suspect,
-  held, slots, shard_index, shards, away_after, preempt_after = unpack(ARGV)
-pool, takes_suspect = base .. pool, takes_suspect == '1'
-requeue_up_to = math.min(requeue_up_to + 0, now)
-lease, free, preemptible, streak = lease + 0, free + 0, preemptible + 0, streak + 0
-held, slots, shard_index, shards = held + 0, slots + 0, shard_index + 0, shards + 0
-away_after, preempt_after = away_after + 0, preempt_after + 0
-local BATCH_SHARE_EVERY = 10 -- while both lanes have jobs, every tenth job taken is a batch job
+-- Returns {now, {job...}, backlog}: see `Claimed` in store/scripts.py. Times are in ms.
+local role, pool, name, version, affinity_wait, fence, lease, requeue_up_to,
+  free, preemptible, takes_suspect, held, slots, has_room = unpack(ARGV)
+pool, lease, requeue_up_to = base .. pool, lease + 0, math.min(requeue_up_to + 0, now)
+free, preemptible, held, slots = free + 0, preemptible + 0, held + 0, slots + 0
+takes_suspect, has_room = takes_suspect == '1', has_room == '1'
+
+local PREEMPT_AFTER = 100 -- ms that a job waits for a free slot anywhere, before it pre-empts
 local DEFER_FOR = 100 -- ms that a job waits for a less loaded worker, before any may take it
+local RETRY_DEFERRED = 20 -- ms; that worker may be dead or busy by now
 local LOAD_SLACK = 1.05 -- a worker's load may exceed the lowest load by this factor
 local REGISTRY_TTL = 2000 -- ms; workers call at least five times as often
+local STREAK_TTL = 24 * 3600 * 1000
 local MAX_BYTES = 16 * 2 ^ 20 -- a claim takes no more jobs once their bodies exceed this
 local MAX_PASSED_BYTES = 2 ^ 18 -- a larger body and plan are left out of the reply
 local LAST_CLAIM_GRACE = 120000 -- ms; longer than a worker waits for Redis
 
-local leases, loads = pool .. ':leases', pool .. ':roll:loads'
+local leases, loads, registry = pool .. ':leases', pool .. ':loads', pool .. ':workers'
+local streak = tonumber(redis.call('GET', pool .. ':streak') or 0)
+local worker = {
+  role = role, pool = pool, name = name, registry = registry, streak = streak,
+  version_tag = version_tag(version), affinity_wait = affinity_wait + 0,
+}
+local is_draining = redis.call('EXISTS', base .. 'draining:' .. name) == 1
 
--- Record that the worker is alive, and return whether this is one of its home shards.
---
--- Sort the W live workers by name. With S shards, worker r's home shards are those that overlap the
--- range from r*S/W to (r+1)*S/W. Each shard keeps its own list of workers, so no other shard has to
--- be asked.
-local function register_worker()
-  local expiries, names = pool .. ':roll:expiries', pool .. ':roll:names'
-  for _, gone in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, now)) do
-    for _, set in ipairs({ expiries, names, loads }) do redis.call('ZREM', set, gone) end
+local function register()
+  for _, gone in ipairs(redis.call('ZRANGEBYSCORE', registry, 0, now)) do
+    redis.call('ZREM', registry, gone)
+    redis.call('ZREM', loads, gone)
   end
-  redis.call('ZADD', expiries, now + math.min(lease, REGISTRY_TTL), worker)
-  redis.call('ZADD', names, 0, worker)
-  for _, set in ipairs({ expiries, names, loads }) do redis.call('PEXPIRE', set, REGISTRY_TTL) end
-  local rank, workers = redis.call('ZRANK', names, worker), redis.call('ZCARD', names)
-  return rank * shards < (shard_index + 1) * workers and shard_index * workers < (rank + 1) * shards
+  redis.call('ZREM', loads, name)
+  if is_draining then return redis.call('ZREM', registry, name) end
+  redis.call('ZADD', registry, now + math.min(lease, REGISTRY_TTL), name)
+  redis.call('PEXPIRE', registry, REGISTRY_TTL)
 end
 
--- How many jobs the worker may take before it is clearly more loaded than the least loaded of the
--- other workers. Only workers that have this as a home shard, and have a free slot, are compared.
-local function fair_share()
-  local lightest = redis.call('ZRANGE', loads, 0, 0, 'WITHSCORES')[2]
-  return lightest and math.floor(lightest * slots * LOAD_SLACK) + 1 - held or math.huge
+local function requeue_expired()
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, requeue_up_to, 'LIMIT', 0, 1000)) do
+    if redis.call('EXISTS', job_key(id)) == 1 then
+      local was_held = redis.call('HEXISTS', job_key(id), role .. '_fence') == 1
+      requeue(role, id, was_held and 'let its lease run out')
+    else -- Redis has evicted the job, and with it the name of its tenant
+      redis.call('DEL', tokens_key(id), events_key(id))
+      redis.call('ZREM', leases, id)
+      for _, tenant in ipairs(redis.call('HKEYS', base .. 'tenant_bytes')) do
+        if redis.call('SREM', tenant_key(tenant, 'running'), id) == 1 then unblock_tenant(tenant) end
+      end
+    end
+  end
 end
 
 -- How long ago the job was first queued for this role.
-local function waited(id)
-  local submitted, started, ended =
-    unpack(redis.call('HMGET', job_key(id), 'submitted', 'started', 'ended'))
-  return now - (role == 'parser' and (started or ended) or submitted or 0)
+local function waited(job)
+  if role == 'generator' then return now - job.submitted end
+  return now - (redis.call('HGET', job_key(job.id), 'started') or job.ended or now)
 end
-
--- Returns the priority of the most urgent queue that is not empty (2 for suspects and interactive
--- jobs, 1 for batch jobs, 0 for none), and how long its first job has waited.
-local function most_urgent()
-  for _, queue in ipairs({ 'suspects', 'interactive', 'batch' }) do
-    local id = redis.call('ZRANGE', pool .. ':' .. queue, 0, 0)[1]
-    if id then return queue == 'batch' and 1 or 2, waited(id) end
-  end
-  return 0, 0
-end
-
-local is_home, has_deferred = register_worker(), false
 
 local function is_on_last_try(id)
-  return tonumber(redis.call('HGET', job_key(id), role .. '_strikes') or 0) >= MAX_STRIKES - 1
+  return tonumber(redis.call('HGET', job_key(id), role .. '_deaths') or 0) >= MAX_DEATHS - 1
 end
 
--- Start the leases of the jobs in `taken`, and build the script's reply. A job is left out if it no
--- longer has this fence, which can happen when a claim is repeated.
-local function lease_and_reply(taken)
+local function may_preempt(job)
+  if not job then return false end
+  local early_by = PREEMPT_AFTER - waited(job)
+  if early_by > 0 and preemptible > 0 then retry_in(worker, early_by) end
+  return early_by <= 0
+end
+
+-- Returns the jobs taken, each as {id, 1 if it is the batch lane's share}, and whether a job was
+-- left for a less loaded worker. A worker's load is the share of its slots that is in use.
+local function take_jobs()
+  local lightest = redis.call('ZRANGE', loads, 0, 0, 'WITHSCORES')[2]
+  local fair_share = lightest and math.floor(lightest * slots * LOAD_SLACK) + 1 - held or math.huge
+  local taken, bytes = {}, 0
+  while #taken < free + preemptible and bytes <= MAX_BYTES do
+    local job, interactive = choose_job(worker, takes_suspect)
+    local preempts = #taken >= free
+    if preempts then job = may_preempt(interactive) and interactive end
+    if not job then break end
+    local is_for_anyone = job.preferred ~= name and not job.is_suspect
+    if #taken >= fair_share and is_for_anyone and waited(job) < DEFER_FOR then
+      retry_in(worker, RETRY_DEFERRED)
+      return taken, true
+    end
+
+    -- Only a job taken as the batch lane's share ends a streak, because any other batch job may be
+    -- pre-empted before its first token.
+    if job.is_batch_share then
+      worker.streak = 0
+    elseif job == interactive then
+      worker.streak = worker.streak + (preempts and 1 or redis.call('EXISTS', pool .. ':batch'))
+    end
+    give_to_worker(role, job, name, version, fence)
+    taken[#taken + 1] = { job.id, job.is_batch_share and 1 or 0 }
+    bytes = bytes + redis.call('HSTRLEN', job_key(job.id), 'body')
+    -- On a suspect's last try, take nothing else, so that another job's crash is not blamed on it.
+    if job.is_suspect and is_on_last_try(job.id) then break end
+    takes_suspect = takes_suspect and not job.is_suspect
+  end
+  return taken, false
+end
+
+-- See `Backlog` in store/scripts.py.
+local function backlog(has_none_now)
+  local job, interactive
+  if not has_none_now then job, interactive = choose_job(worker, true) end
+  local has_suspect = job and job.is_suspect
+  if has_suspect or (interactive and interactive.is_suspect) then
+    job, interactive = choose_job(worker, false)
+  end
+  return {
+    interactive and 2 or job and 1 or 0,
+    job and job.prefers_another and LEAD_IN_WAITS * worker.affinity_wait or 0,
+    may_preempt(interactive) and 1 or 0,
+    has_suspect and 1 or 0,
+    worker.retry_in or 0,
+    redis.call('ZCARD', registry),
+    is_draining and 1 or 0,
+  }
+end
+
+-- Start the leases of the jobs in `taken`, and describe them. A job is left out if it no longer has
+-- this fence, which can happen when a claim is repeated.
+local function lease_and_describe(taken)
   local jobs = {}
   for _, item in ipairs(taken) do
     local id, is_batch_share = item[1], item[2]
@@ -92,105 +143,44 @@ local function lease_and_reply(taken)
       local size = redis.call('HSTRLEN', job, 'body')
       if role == 'generator' then size = size + redis.call('HSTRLEN', job, 'plan') end
       local is_small = size <= MAX_PASSED_BYTES
-      local fields = redis.call('HMGET', job, is_small and 'body' or '', 'seed', 'lane',
-        role .. '_suspect', is_small and role == 'generator' and 'plan' or '',
+      local fields = redis.call('HMGET', job, is_small and 'body' or '', 'seed', 'lane', 'turn',
+        is_small and role == 'generator' and 'plan' or '',
         role == 'parser' and 'parser_verdict' or '')
-      local written = redis.call('XLEN', stream_of(role, id))
-      jobs[#jobs + 1] =
-        { id, is_batch_share, is_on_last_try(id) and 1 or 0, written, unpack(fields) }
+      local deaths = tonumber(redis.call('HGET', job, role .. '_deaths') or 0)
+      jobs[#jobs + 1] = {
+        id, is_batch_share, deaths >= SUSPECT_DEATHS and 1 or 0, is_on_last_try(id) and 1 or 0,
+        redis.call('XLEN', stream_of(role, id)), unpack(fields),
+      }
       redis.call('ZADD', leases, now + lease, id)
     end
   end
-  return { now, streak, jobs, { is_home and 1 or 0, has_deferred and 1 or 0, most_urgent() } }
+  return jobs
 end
+
+register()
 
 -- The worker's last claim is kept, in case its reply was lost. A worker changes its fence only
 -- after it gets a reply. So the same fence means that it needs that reply again, and a new fence
 -- means that the record can be deleted.
-local last_claim_key = base .. 'claim:' .. worker
+local last_claim_key = base .. 'claim:' .. name
 local last_claim = redis.call('GET', last_claim_key)
 last_claim = last_claim and cmsgpack.unpack(last_claim)
 if last_claim and last_claim.fence == fence then
-  streak = last_claim.streak
-  return lease_and_reply(last_claim.taken)
+  return { now, lease_and_describe(last_claim.taken), backlog(is_draining) }
 end
 if last_claim then redis.call('DEL', last_claim_key) end
+if is_draining then return { now, {}, backlog(true) } end
 
--- If the job's hash is missing, delete its streams and remove it from `set`. This happens to a live
--- job only if Redis evicted the hash or an operator deleted it.
-local function drop_if_gone(set, id)
-  if redis.call('EXISTS', job_key(id)) == 1 then return false end
-  redis.call('DEL', tokens_key(id), events_key(id))
-  return redis.call('ZREM', set, id)
-end
+requeue_expired()
+local taken, has_deferred = take_jobs()
 
-for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, requeue_up_to, 'LIMIT', 0, 1000)) do
-  if not drop_if_gone(leases, id) then
-    local was_held = redis.call('HEXISTS', job_key(id), role .. '_fence') == 1
-    requeue(role, id, was_held and 'let its lease run out')
-  end
-end
-
-redis.call('ZREM', loads, worker)
-local share, min_wait = 0, away_after
-if is_home then share, min_wait = fair_share(), DEFER_FOR end
-
-local taken, bytes = {}, 0
-
--- Take the first job of `queue`, and return whether one was taken. With `latest_order`, the job
--- must have been submitted by that time, in microseconds.
-local function take(queue, latest_order, is_batch_share)
-  local set = pool .. ':' .. queue
-  local id = redis.call('ZRANGEBYSCORE', set, 0, latest_order or '+inf', 'LIMIT', 0, 1)[1]
-  if not id or bytes > MAX_BYTES then return false end
-  if drop_if_gone(set, id) then return take(queue, latest_order, is_batch_share) end
-  if #taken >= share and queue ~= 'suspects' and waited(id) < min_wait then
-    has_deferred = is_home
-    return false
-  end
-  local job = job_key(id)
-  redis.call('ZREM', set, id)
-  -- `requeue` sees progress if the stream grows beyond `mark`. A generator's opening record does
-  -- not count, because even a job that crashes its engine gets that far.
-  local mark = math.max(redis.call('XLEN', stream_of(role, id)), role == 'parser' and 0 or 1)
-  redis.call('HSET', job, role .. '_fence', fence, role .. '_mark', mark, role .. '_owner', worker)
-  if role == 'generator' then
-    redis.call('HSET', job, 'state', 'running')
-    redis.call('HINCRBY', job, 'attempts', 1)
-  end
-  bytes = bytes + redis.call('HSTRLEN', job, 'body')
-  taken[#taken + 1] = { id, is_batch_share and 1 or 0 }
-  return true
-end
-
--- Take one job from either lane. `streak` counts the interactive jobs taken while a batch job
--- waited. Only a job taken as the batch lane's share resets it, because any other batch job may be
--- pre-empted before its first token.
-local function take_next()
-  if streak >= BATCH_SHARE_EVERY - 1 and take('batch', nil, true) then
-    streak = 0
-    return true
-  end
-  if not take('interactive') then return take('batch') end
-  streak = streak + redis.call('EXISTS', pool .. ':batch')
-  return true
-end
-
--- If the suspect is on its last try, take nothing else, so that another job's crash is not blamed
--- on it.
-if not (takes_suspect and take('suspects') and is_on_last_try(taken[1][1])) then
-  while #taken < free and take_next() do end
-  while #taken < free + preemptible and take('interactive', (now - preempt_after) * 1000) do
-    streak = streak + 1
-  end
-end
-
-if is_home and free > 0 then
-  redis.call('ZADD', loads, (held + #taken) / slots, worker)
+if worker.streak ~= streak then redis.call('SET', pool .. ':streak', worker.streak, 'PX', STREAK_TTL) end
+if has_room then
+  redis.call('ZADD', loads, (held + #taken) / slots, name)
   redis.call('PEXPIRE', loads, REGISTRY_TTL)
 end
 if #taken > 0 then
-  last_claim = cmsgpack.pack({ fence = fence, streak = streak, taken = taken })
+  last_claim = cmsgpack.pack({ fence = fence, taken = taken })
   redis.call('SET', last_claim_key, last_claim, 'PX', lease + LAST_CLAIM_GRACE)
 end
-return lease_and_reply(taken)
+return { now, lease_and_describe(taken), backlog(has_deferred) }

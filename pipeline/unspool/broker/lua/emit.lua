@@ -3,37 +3,60 @@
 local retention_interactive, retention_batch = unpack(ARGV, 1, 2)
 local retention = { interactive = retention_interactive, batch = retention_batch }
 
--- Add `attempts` and `timings`, which are kept in the job's hash, to the result's JSON object.
-local function with_timings(result, id)
-  local attempts, submitted, started, first_token, ended = unpack(redis.call(
-    'HMGET', job_key(id), 'attempts', 'submitted', 'started', 'first_token', 'ended'))
+-- Add what only Redis knows to the result's JSON object. It is joined as text, because decoding and
+-- encoding it with cjson would change the numbers in its `metadata`.
+local function completed(result, job)
+  local attempts, started, first_token, ended, generator, versions = unpack(redis.call('HMGET',
+    job_key(job.id), 'attempts', 'started', 'first_token', 'ended', 'generator_owner', 'versions'))
   local function seconds(ms) return ms and string.format('%.3f', ms / 1000) or 'null' end
+  local function text(value) return value and value ~= '' and cjson.encode(value) or 'null' end
   return result:sub(1, -2) .. string.format(
     ',"attempts":%d,"timings":'
-      .. '{"submitted_at":%s,"started_at":%s,"first_token_at":%s,"ended_at":%s}}',
-    attempts, seconds(submitted), seconds(started), seconds(first_token), seconds(ended))
+      .. '{"submitted_at":%s,"started_at":%s,"first_token_at":%s,"ended_at":%s}'
+      .. ',"tenant":%s,"generator":%s,"model_versions":%s}',
+    attempts, seconds(job.submitted), seconds(started), seconds(first_token), seconds(ended),
+    text(job.tenant), text(generator), versions or '[]')
 end
 
--- Store the result, add the job to the feed, update the counters, and set the job's keys to expire.
-local function store_result(id, summary, result)
-  local job = job_key(id)
-  close(id, 'failed', 'parser_error', '') -- stops the generator, if the parser failed mid-job
-  leave_pool('parser', id)
-  local lane, seed, dead_cause = unpack(redis.call('HMGET', job, 'lane', 'seed', 'dead_cause'))
-  local expiry = now + setting('retention_' .. lane, retention[lane]) * 1000
-  local reference = redis.call('XADD', base .. 'results', '*', 'job', id, 'seed', seed)
-  redis.call('ZADD', base .. 'results:expiry', expiry, reference)
-  if dead_cause then redis.call('ZADD', base .. 'dead', expiry, id) end
-  redis.call('HSET', job,
-    'state', summary.status, 'result', with_timings(result, id), 'reference', reference)
+-- A job gets its result once, however many workers it had. So each job is counted exactly once.
+local function count_job(job, summary)
+  local id, lane = job.id, job.lane
   count(id, 1, 'jobs', lane .. ':' .. summary.status)
   count(id, summary.tokens, 'tokens', lane)
+  if summary.prompt_tokens > 0 then count(id, summary.prompt_tokens, 'prompt_tokens', lane) end
+  if summary.cached_tokens > 0 then count(id, summary.cached_tokens, 'cached_tokens', lane) end
   if summary.calls > 0 then
     count(id, summary.calls, 'tool_calls', summary.tool_format)
     count(id, summary.broken_calls, 'broken_tool_calls', summary.tool_format)
   end
-  for _, key in ipairs({ job, tokens_key(id), events_key(id) }) do
-    redis.call('PEXPIREAT', key, expiry)
+  charge_rest(job, summary.prompt_tokens + summary.tokens)
+  if job.tenant == '' then return end
+  for field, amount in pairs({
+    ['jobs|' .. summary.status] = 1,
+    ['tokens|prompt'] = summary.prompt_tokens,
+    ['tokens|completion'] = summary.tokens,
+  }) do
+    redis.call('HINCRBY', base .. 'tenant_counters', field .. '|' .. job.tenant, amount)
+  end
+end
+
+-- Store the result, add the job to the feed, update the counters, and set the job's keys to expire.
+local function store_result(id, summary, result)
+  close(id, 'failed', 'parser_error', '') -- stops the generator, if the parser failed mid-job
+  local job, key = job_of(id), job_key(id)
+  leave_pool('generator', job) -- a job with a result is in no pool, whoever closed it
+  leave_pool('parser', job)
+  local seed, dead_cause = unpack(redis.call('HMGET', key, 'seed', 'dead_cause'))
+  local expiry = now + setting('retention_' .. job.lane, retention[job.lane]) * 1000
+  local reference = redis.call('XADD', base .. 'results', '*', 'job', id, 'seed', seed)
+  redis.call('ZADD', base .. 'results:expiry', expiry, reference)
+  if dead_cause then redis.call('ZADD', base .. 'dead', expiry, id) end
+  redis.call('HSET', key, 'result', completed(result, job), 'reference', reference)
+  set_state(job, summary.status)
+  expire_from_index(job, expiry)
+  count_job(job, summary)
+  for _, each in ipairs({ key, tokens_key(id), events_key(id) }) do
+    redis.call('PEXPIREAT', each, expiry)
   end
 end
 

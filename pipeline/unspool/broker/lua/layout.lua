@@ -1,3 +1,7 @@
--- Returns the deployment's layout, storing the given one at first use. KEYS[1] is its key.
-local layout = unpack(ARGV)
-return redis.call('GET', KEYS[1]) or (redis.call('SET', KEYS[1], layout) and layout)
+-- Store `layout` if the stored one is `expected`, where '' means none. Returns the layout that is
+-- stored afterwards. KEYS[1] is its key.
+local layout, expected = unpack(ARGV)
+local stored = redis.call('GET', KEYS[1]) or ''
+if stored ~= expected then return stored end
+redis.call('SET', KEYS[1], layout)
+return layout

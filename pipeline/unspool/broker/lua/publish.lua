@@ -13,12 +13,11 @@ end
 return for_each_job(1, 7, function(id, fence, position, sum, data, plan, last)
   local allowed = may_write('generator', id, fence, tonumber(position))
   if not allowed then return allowed end
-  append(tokens_key(id), position, last ~= '', sum, data)
-  if last ~= '' then
-    after_closing(id)
-  elseif position == '1' then
+  if last ~= '' then return append_closing(job_of(id), tonumber(position), sum, data) end
+  append(tokens_key(id), position, false, sum, data)
+  if position == '1' then
     redis.call('HSET', job_key(id), 'plan', plan, 'started', now)
-    enqueue('parser', id)
+    enqueue('parser', job_of(id))
   elseif position == '2' then
     note_first_token(id)
   end

@@ -8,10 +8,11 @@ return for_each_job(4, 2, function(id, fence)
   if delay == 0 then return requeue(role, id, crash_reason) end
   -- To delay the job, leave it a lease that has no fence. When that lease expires, claim.lua queues
   -- the job again, and does not count it as a crash.
-  redis.call('HDEL', job_key(id), role .. '_fence')
+  local job = job_of(id)
+  leave_pool(role, job)
   if role == 'generator' then
-    redis.call('HSET', job_key(id), 'state', 'queued')
+    set_state(job, 'queued')
     redis.call('HINCRBY', job_key(id), 'attempts', -1)
   end
-  redis.call('ZADD', pool_of(role, id) .. ':leases', now + delay, id)
+  redis.call('ZADD', pool_of(role, job) .. ':leases', now + delay, id)
 end)

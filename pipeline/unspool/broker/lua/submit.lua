@@ -5,9 +5,11 @@
 -- - {cause, limit}, from `refusal` in room.lua
 --
 -- An empty `body` means that the body is in the hash that stage.lua created. The arguments from
--- `jobs` on are for `refusal`, which is skipped if `is_admitted` is 1.
-local id, body, digest, choice, seed, model, pool, lane, timeout, reserve, is_admitted,
-  jobs, bytes, shards, max_queued, max_memory_percent = unpack(ARGV)
+-- `pool` on are for `refusal`, which is skipped if `is_admitted` is 1. `preferred` is the generator
+-- that had the conversation's previous turn, and `turn` names this turn for the next one.
+local id, body, digest, choice, seed, model, timeout, queue_timeout, reserve, priority,
+  allow_model_change, turn, preferred, is_admitted,
+  pool, lane, tenant, policy, jobs, bytes, shards, max_queued, max_memory_percent = unpack(ARGV)
 local staged = base .. 'staged:' .. seed .. ':' .. id
 
 local known_digest, known_choice = unpack(redis.call('HMGET', job_key(id), 'digest', 'choice'))
@@ -16,7 +18,7 @@ if known_digest then
   return { known_digest == digest and known_choice == choice and 'accepted' or 'taken' }
 end
 local refused = is_admitted == '0'
-  and refusal(pool, lane, jobs, bytes, shards, max_queued, max_memory_percent)
+  and refusal(pool, lane, tenant, policy, jobs, bytes, shards, max_queued, max_memory_percent)
 if refused then return refused end
 
 if body ~= '' then
@@ -33,11 +35,17 @@ redis.call('DEL', tokens_key(id), events_key(id))
 redis.call('ZREM', base .. 'dead', id)
 redis.call('ZREM', base .. 'expired', id)
 
+local key = job_key(id)
+local size = redis.call('HSTRLEN', key, 'body') + reserve
 redis.call('INCRBY', base .. 'reserved', reserve)
-redis.call('HSET', job_key(id),
-  'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool,
-  'lane', lane, 'order', clock[1] * 1000000 + clock[2], 'state', 'queued', 'attempts', 0,
-  'submitted', now, 'reserve', reserve)
+add_tenant_bytes(tenant, size)
+redis.call('HSET', key,
+  'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool, 'lane', lane,
+  'tenant', tenant, 'priority', priority, 'turn', turn, 'size', size, 'reserve', reserve,
+  'order', clock[1] * 1000000 + clock[2], 'submitted', now, 'attempts', 0)
+if preferred ~= '' then redis.call('HSET', key, 'preferred', preferred) end
+if allow_model_change == '1' then redis.call('HSET', key, 'allow_model_change', 1) end
 redis.call('ZADD', base .. 'timeouts', now + timeout, id)
-enqueue('generator', id)
+if queue_timeout ~= '' then redis.call('ZADD', base .. 'queue_timeouts', now + queue_timeout, id) end
+enqueue('generator', job_of(id), 'new')
 return { 'accepted' }

@@ -1,8 +1,11 @@
 """One unspool installation in Redis: its shards, settings and workers."""
 
+import asyncio
 import logging
 import os
 import re
+from contextlib import suppress
+from time import monotonic
 from typing import Literal
 from zlib import crc32
 
@@ -12,13 +15,26 @@ from unspool.broker.driver.link import Link
 from unspool.broker.driver.server_info import ServerInfo
 from unspool.broker.driver.servers import default_url
 from unspool.broker.store import scripts
-from unspool.broker.store.layout import Layout, new_layout, read_layout, store_layout
+from unspool.broker.store.health import ShardHealth
+from unspool.broker.store.layout import (
+    Layout,
+    LayoutChanged,
+    WrongLayout,
+    copy_layout,
+    new_layout,
+    read_layout,
+    store_layout,
+)
 from unspool.broker.store.loss_check import LossCheck
-from unspool.broker.store.settings import Settings
-from unspool.broker.store.shard import Shard
+from unspool.broker.store.settings import Settings, TenantPolicy
+from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
+from unspool.broker.store.upgrade import upgraded
 from unspool_schemas import Unavailable
 
 log = logging.getLogger("unspool")
+
+
+_LAYOUT_CHECK_INTERVAL = 1.0
 
 
 class Announcement(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,6 +43,8 @@ class Announcement(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     role: Literal["generator", "parser"]
     model: str = ""
+    model_version: str = ""
+    is_draining: bool = False
     slots: int = 0
     jobs: dict[str, int] = {}  # by lane
     tokens_per_second: dict[str, float] = {}  # by lane
@@ -38,12 +56,20 @@ class Deployment:
     Until its layout is stored, a deployment has no jobs, and is treated as having one shard.
     """
 
-    def __init__(self, link: Link, prefix: str, allows_loss: bool) -> None:
+    def __init__(self, link: Link, prefix: str, allows_loss: bool, upgrade_wait: float) -> None:
         self.link = link
         self.prefix = prefix
         self.loss_check = LossCheck(link, prefix, allows_loss)
         self.shards = [Shard(link, prefix, tag) for tag in new_layout(1).tags]
-        self.has_layout = False
+        self.health = ShardHealth()
+        self._layout: Layout | None = None
+        self._upgrade_wait = upgrade_wait
+        self._layout_check: asyncio.Task[None] | None = None
+        self._layout_checked_at = 0.0
+
+    @property
+    def has_layout(self) -> bool:
+        return self._layout is not None
 
     @classmethod
     async def connect(
@@ -55,16 +81,21 @@ class Deployment:
         first_retry_for: float = 0,
         shards: int | None = 1,
         allows_loss: bool = False,
+        upgrade_wait: float | None = None,
     ) -> "Deployment":
         """Connect to Redis, check the server, and load the deployment's layout.
 
         If there is no layout yet, this stores one with `shards` shards. With `shards=None` it
         stores none, so that a later caller can choose the number.
+
+        Data in an earlier format is upgraded first. That waits for the old workers to stop, for
+        `upgrade_wait` seconds, which is `retry_for` by default.
         """
         prefix = prefix or os.environ.get("UNSPOOL_PREFIX") or "unspool"
         if not re.fullmatch(r"[\w.:-]{1,128}", prefix, re.ASCII):
             raise Unavailable(f"The prefix {prefix!r} must be 1 to 128 letters, digits or `_.:-`.")
-        deployment = cls(Link(url or default_url(), retry_for), prefix, allows_loss)
+        link = Link(url or default_url(), retry_for)
+        deployment = cls(link, prefix, allows_loss, upgrade_wait or retry_for)
         try:
             await _check_server(deployment.link, prefix, first_retry_for)
             await deployment.look_for_layout()
@@ -77,7 +108,7 @@ class Deployment:
 
     async def look_for_layout(self) -> None:
         if not self.has_layout and (layout := await read_layout(self.link, self.prefix)):
-            self._adopt(layout)
+            await self._adopt(layout)
 
     async def ensure_layout(self, shards: int = 1) -> None:
         """Store a layout with this many shards, unless the deployment already has one.
@@ -87,33 +118,100 @@ class Deployment:
         if self.has_layout:
             return
         early_settings = await self._changed_settings() if shards > 1 else {}
-        self._adopt(await store_layout(self.link, self.prefix, new_layout(shards)))
+        await self._adopt(await store_layout(self.link, self.prefix, new_layout(shards)))
         await self.configure(**early_settings)
 
-    def _adopt(self, layout: Layout) -> None:
+    async def _adopt(self, layout: Layout) -> None:
+        layout = await upgraded(self.link, self.prefix, layout, wait_for=self._upgrade_wait)
         if not self.has_layout:
             self.shards = [Shard(self.link, self.prefix, tag) for tag in layout.tags]
-            self.has_layout = True
+            self._layout, self._layout_checked_at = layout, monotonic()
+
+    async def check_layout(self) -> None:
+        """Store the layout again if Redis has lost it. Raise `WrongLayout` if it has another.
+
+        Otherwise a new process would store a layout of its own, and its jobs would go to shards
+        that no worker serves. Redis is asked at most once a second, and is not waited for long.
+        """
+        check = self._layout_check
+        if check is None or (check.done() and not check.exception()):
+            if monotonic() < self._layout_checked_at + _LAYOUT_CHECK_INTERVAL:
+                return
+            self._layout_checked_at = monotonic()
+            check = self._layout_check = asyncio.create_task(self._compare_layouts())
+            await asyncio.wait([check], timeout=SLOW_SHARD_WAIT)
+        if check.done():
+            check.result()
+
+    async def keep_checking_layout(self) -> None:
+        """For processes that run for long. Ends only by raising `WrongLayout`."""
+        is_copied = False
+        while True:
+            if self._layout and not is_copied:
+                with suppress(Unavailable):
+                    await copy_layout(self.link, self.prefix, self._layout)
+                    is_copied = True
+            await asyncio.sleep(_LAYOUT_CHECK_INTERVAL / 2)
+            await self.check_layout()
+
+    async def _compare_layouts(self) -> None:
+        if ours := self._layout:
+            try:
+                stored = await store_layout(self.link, self.prefix, ours)
+            except WrongLayout:
+                raise
+            except Unavailable:
+                return
+            if stored != ours:
+                raise LayoutChanged(self.prefix, ours, stored)
 
     async def aclose(self) -> None:
+        self.health.close()
+        if self._layout_check and self._layout_check.cancel():
+            self._layout_check = None
         await self.link.aclose()
 
     def shard_of(self, job_id: str) -> Shard:
         return self.shards[crc32(job_id.encode()) % len(self.shards)]
 
+    async def is_usable(self, shard: Shard) -> bool:
+        """False if the shard is away and there are others to use."""
+        return len(self.shards) == 1 or await self.health.is_up(shard)
+
+    async def any_shard(self) -> Shard:
+        """One that answers. Every shard has its own copy of the workers, models and settings."""
+        return await self.health.first_usable(self.shards)
+
     async def announce(self, worker: Announcement, ttl: float) -> None:
         """Mark a worker as alive for `ttl` seconds. A `ttl` of 0 removes it."""
-        data = msgspec.json.encode(worker)
-        await scripts.announce(self.shards[0], worker.name, data, ttl=ttl, model=worker.model)
-        await self.loss_check.note_acceptance()
+        data, version = msgspec.json.encode(worker), worker.model_version
+        await asyncio.gather(
+            *(
+                scripts.announce(
+                    shard, worker.name, data, ttl=ttl, model=worker.model, version=version
+                )
+                for shard in await self.health.usable(self.shards)
+            )
+        )
+        with suppress(Unavailable):  # its key may be on a node that is away
+            await self.loss_check.note_acceptance()
 
     async def workers(self) -> list[Announcement]:
-        announcements = await scripts.workers(self.shards[0])
+        announcements = await scripts.workers(await self.any_shard())
         return [msgspec.json.decode(data, type=Announcement) for data in announcements]
+
+    async def drain(self, worker: str) -> None:
+        """Once this returns, the worker gets no more jobs. It exits when its own have ended."""
+        await asyncio.gather(*(scripts.drain(shard, worker) for shard in self.shards))
+
+    async def set_policy(self, tenant: str, policy: TenantPolicy) -> None:
+        """Shards that are away are left out. A gateway also sends the policy with each job."""
+        for shard in await self.health.usable(self.shards):
+            await scripts.set_policy(shard, tenant, policy.for_one_of(len(self.shards)))
 
     async def known_models(self) -> list[str]:
         """Every model that a generator has announced, and that has not been forgotten since."""
-        shard = self.shards[0]
+        shard = await self.any_shard()
         return sorted(name.decode() for name in await shard.call("SMEMBERS", shard.base + "models"))
 
     async def forget_model(self, model: str) -> None:
@@ -125,8 +223,8 @@ class Deployment:
         return msgspec.convert(await self._changed_settings(), Settings)
 
     async def _changed_settings(self) -> dict[str, int]:
-        shard = self.shards[0]
-        stored = await shard.call("HGETALL", shard.base + "settings")
+        shard = await self.any_shard()
+        stored = await shard.call("HGETALL", shard.base + "config")
         return {name.decode(): int(v) for name, v in zip(stored[::2], stored[1::2], strict=True)}
 
     async def configure(self, **changes: int) -> None:
@@ -136,8 +234,18 @@ class Deployment:
                 await scripts.configure(shard, name, value)
 
 
+async def _info_of_any_server(link: Link, key: str, retry_for: float) -> ServerInfo:
+    if link.is_cluster:
+        with suppress(Unavailable):
+            return await ServerInfo.ask(link, key, retry_for=0)
+        for other in link.key_on_each_primary():
+            with suppress(Unavailable):
+                return await ServerInfo.ask(link, other, retry_for=0)
+    return await ServerInfo.ask(link, key, retry_for)
+
+
 async def _check_server(link: Link, key: str, retry_for: float) -> None:
-    info = await ServerInfo.ask(link, key, retry_for)
+    info = await _info_of_any_server(link, key, retry_for)
     if link.is_one_server and info.mode in ("cluster", "sentinel"):
         raise Unavailable(
             f"Redis at {link.address} refused: it runs in {info.mode} mode. "

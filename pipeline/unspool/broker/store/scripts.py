@@ -11,40 +11,50 @@ from typing import Any, Literal, NamedTuple
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.node import Argument
 from unspool.broker.driver.script import Script
-from unspool.broker.store.settings import DEFAULTS
+from unspool.broker.store.settings import DEFAULTS, TenantPolicy
 from unspool.broker.store.shard import Shard, pool_for
 from unspool.broker.store.streams import Entry, StreamPosition
+from unspool_schemas import JobSummary
 
 Role = Literal["generator", "parser"]
 
+# The libraries in lua/lib/, each after those that it uses.
+_TENANTS = ("prelude", "tenants")
+_INDEX = (*_TENANTS, "index")
+LIFECYCLE = (*_INDEX, "queues", "lifecycle")
+
 ACCEPT_LOSS = Script("accept_loss")
-ACKNOWLEDGE = Script("acknowledge")
-ADMIT = Script("admit", "lifecycle", "room")
-ANNOUNCE = Script("announce")
-CANCEL = Script("cancel", "lifecycle")
-CENSUS = Script("census")
-CLAIM = Script("claim", "lifecycle")
-CLEAR_MISSED = Script("clear_missed", "feed")
-CONFIGURE = Script("configure")
-DELETE = Script("delete", "feed")
-DELIVER = Script("deliver", "feed")
-EMIT = Script("emit", "lifecycle")
-FORGET = Script("forget")
-HOUSEKEEP = Script("housekeep", "lifecycle", "feed")
+ACKNOWLEDGE = Script("acknowledge", "prelude")
+ADMIT = Script("admit", *LIFECYCLE, "room")
+ANNOUNCE = Script("announce", *LIFECYCLE)
+CANCEL = Script("cancel", *LIFECYCLE)
+CENSUS = Script("census", *_TENANTS)
+CLAIM = Script("claim", *LIFECYCLE, "choice")
+CLEAR_MISSED = Script("clear_missed", "prelude", "feed")
+CONFIGURE = Script("configure", "prelude")
+DELETE = Script("delete", *_INDEX, "feed")
+DELIVER = Script("deliver", "prelude", "feed")
+DRAIN = Script("drain", "prelude")
+EMIT = Script("emit", *LIFECYCLE)
+FORGET = Script("forget", "prelude")
+HOUSEKEEP = Script("housekeep", *LIFECYCLE, "feed")
 LAYOUT = Script("layout")
-OPEN = Script("open")
-PROBE = Script("probe")
-PUBLISH = Script("publish", "lifecycle")
-REDELIVER = Script("redeliver")
-RELEASE = Script("release", "lifecycle")
-RENEW = Script("renew", "lifecycle")
-SILENCE = Script("silence")
-STAGE = Script("stage")
-SUBMIT = Script("submit", "lifecycle", "room")
-TAIL = Script("tail")
-WAKE = Script("wake")
-WATCH_TOKEN = Script("watch_token")
-WORKERS = Script("workers")
+LIST = Script("list", *_INDEX)
+OPEN = Script("open", "prelude")
+PROBE = Script("probe", "prelude")
+PUBLISH = Script("publish", *LIFECYCLE)
+REDELIVER = Script("redeliver", "prelude")
+RELEASE = Script("release", *LIFECYCLE)
+REMEMBER_TURNS = Script("remember_turns", "prelude")
+RENEW = Script("renew", *LIFECYCLE)
+SET_POLICY = Script("set_policy", *_TENANTS)
+SILENCE = Script("silence", "prelude")
+STAGE = Script("stage", "prelude")
+SUBMIT = Script("submit", *LIFECYCLE, "room")
+TAIL = Script("tail", "prelude")
+WAKE = Script("wake", "prelude")
+WATCH_TOKEN = Script("watch_token", "prelude")
+WORKERS = Script("workers", "prelude")
 
 
 async def _run(script: Script, shard: Shard, /, **arguments: Any) -> Any:
@@ -62,8 +72,8 @@ def _flat(rows: Iterable[Sequence[Argument]]) -> list[Argument]:
 # The deployment
 
 
-async def layout(link: Link, key: str, proposed: bytes) -> bytes:
-    stored: bytes = await link.run(LAYOUT, key, layout=proposed)
+async def layout(link: Link, key: str, proposed: bytes, *, expected: bytes) -> bytes:
+    stored: bytes = await link.run(LAYOUT, key, layout=proposed, expected=expected)
     return stored
 
 
@@ -75,10 +85,28 @@ async def configure(shard: Shard, name: str, value: int) -> None:
     await _run(CONFIGURE, shard, name=name, value=value)
 
 
-async def announce(shard: Shard, name: str, data: bytes, *, ttl: float, model: str) -> None:
+async def set_policy(shard: Shard, tenant: str, policy: bytes) -> None:
+    await _run(SET_POLICY, shard, tenant=tenant, policy=policy)
+
+
+async def announce(
+    shard: Shard, name: str, data: bytes, *, ttl: float, model: str, version: str
+) -> None:
     await _run(
-        ANNOUNCE, shard, name=name, announcement=data, ttl=_ms(ttl), model=model, retry_for=1
+        ANNOUNCE,
+        shard,
+        name=name,
+        announcement=data,
+        ttl=_ms(ttl),
+        model=model,
+        pool=pool_for(model),
+        version=version,
+        retry_for=1,
     )
+
+
+async def drain(shard: Shard, worker: str) -> None:
+    await _run(DRAIN, shard, name=worker)
 
 
 async def workers(shard: Shard) -> list[bytes]:
@@ -107,17 +135,19 @@ class Census(NamedTuple):
     longest_wait_for_a_parser: float
     unparsed_records: int
     dead_letters: int
+    tenants: dict[str, tuple[int, int]]  # queued and running jobs
 
 
 async def census(shard: Shard, models: Sequence[str]) -> Census:
-    pools, others, (waiting, longest_wait, records), dead = await _run(
+    pools, others, (waiting, longest_wait, records), dead, tenants = await _run(
         CENSUS, shard, rows=[pool_for(model) for model in models]
     )
     lanes = {
         model: [LaneCensus(lane.decode(), queued, age / 1000, n) for lane, queued, age, n in pool]
         for model, pool in zip(models, pools, strict=True)
     }
-    return Census(lanes, others, waiting, longest_wait / 1000, records, dead)
+    by_tenant = {name.decode(): (queued, running) for name, queued, running in tenants}
+    return Census(lanes, others, waiting, longest_wait / 1000, records, dead, by_tenant)
 
 
 # Submitting and ending jobs
@@ -131,11 +161,15 @@ class Room(NamedTuple):
     jobs: int
     size: int  # in bytes
     shards: int  # how many the deployment has
+    tenant: str = ""
+    policy: TenantPolicy | None = None  # None leaves the tenant's stored policy as it is
 
     def arguments(self) -> dict[str, Argument]:
         return {
             "pool": pool_for(self.model),
             "lane": self.lane,
+            "tenant": self.tenant,
+            "policy": self.policy.for_one_of(self.shards) if self.policy else "-",
             "jobs": self.jobs,
             "bytes": self.size,
             "shards": self.shards,
@@ -145,7 +179,7 @@ class Room(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    cause: Literal["too_large", "too_many", "queue", "memory"]
+    cause: Literal["too_large", "too_many", "queue", "quota", "memory"]
     limit: int
 
 
@@ -167,7 +201,12 @@ async def submit(
     choice: str,
     checksum_seed: int,
     timeout: float,
+    queue_timeout: float | None,
     bytes_to_reserve: int,
+    priority: int,
+    allow_model_change: bool,
+    turn: str,
+    preferred: str,
     room: Room,
     is_admitted: bool,
 ) -> Literal["accepted", "taken", "unstaged"] | Refusal:
@@ -181,7 +220,12 @@ async def submit(
         seed=checksum_seed,
         model=room.model,
         timeout=_ms(timeout),
+        queue_timeout="" if queue_timeout is None else _ms(queue_timeout),
         reserve=bytes_to_reserve,
+        priority=priority,
+        allow_model_change=int(allow_model_change),
+        turn=turn,
+        preferred=preferred,
         is_admitted=int(is_admitted),
         low_priority=True,
         **room.arguments(),
@@ -207,6 +251,45 @@ async def delete(shard: Shard, job_id: str) -> bool:
 
 async def housekeep(shard: Shard) -> bool:
     return bool(await _run(HOUSEKEEP, shard))
+
+
+class Listed(NamedTuple):
+    order: int  # the time of submission in microseconds, by which the index is sorted
+    summary: JobSummary
+
+
+async def list_jobs(
+    shard: Shard,
+    scopes: Sequence[str],
+    *,
+    state: str,
+    model: str,
+    lane: str,
+    latest: int | None,
+    limit: int,
+) -> list[Listed]:
+    def seconds(ms: bytes | None) -> float | None:
+        return int(ms) / 1000 if ms else None
+
+    filters = {"state": state, "model": model, "lane": lane, "latest": latest or "+inf"}
+    while (rows := await _run(LIST, shard, **filters, limit=limit, rows=scopes)) is None:
+        pass
+    return [
+        Listed(
+            int(order),
+            JobSummary(
+                job_id=job_id.decode(),
+                state=its_state.decode(),
+                model=its_model.decode(),
+                lane=its_lane.decode(),
+                tenant=tenant.decode() or None,
+                submitted_at=int(submitted) / 1000,
+                started_at=seconds(started),
+                ended_at=seconds(ended),
+            ),
+        )
+        for job_id, order, its_state, its_model, its_lane, tenant, submitted, started, ended in rows
+    ]
 
 
 # Reading events
@@ -294,74 +377,84 @@ async def clear_missed(shard: Shard, group: str, count: int) -> None:
 class ClaimedJob(NamedTuple):
     job_id: bytes
     is_batch_share: int
+    is_suspect: int
     is_on_last_try: int
     written: int
     body: bytes | None  # None if the job is too large to pass through a script
     checksum_seed: bytes
     lane: bytes
-    is_suspect: bytes | None
+    turn: bytes | None
     plan: bytes | None  # for a generator
     failure: bytes | None  # for a parser
 
 
 class Backlog(NamedTuple):
-    """Whether this is the worker's home shard, and what still waits there after a claim."""
+    """What a worker would get from a shard after a claim, if it had more room."""
 
-    is_home: int
-    has_deferred: int  # a job was left for a less loaded worker
-    priority: int  # 2 for an interactive job or a suspect, 1 for a batch job, 0 for none
-    waited_ms: int  # how long the first job of that priority has waited
+    lane_rank: int = 0  # 2 if an interactive job is free for it, 1 if only a batch job is, else 0
+    lead_ms: int = 0  # if the next job prefers another generator: how much younger it counts as
+    may_preempt: int = 0  # an interactive job has waited long enough to pre-empt a batch job
+    has_suspect: int = 0
+    retry_in_ms: int = 0  # when a job that it could not take may be free for it; 0 for none
+    workers: int = 1  # how many take jobs from this pool
+    is_draining: int = 0
 
 
 class Claimed(NamedTuple):
     now_ms: int
-    streak: int
     jobs: list[ClaimedJob]
     backlog: Backlog
 
 
+class Claimant(NamedTuple):
+    """What claim.lua needs to know of a worker that does not change between its claims."""
+
+    role: Role
+    pool: str
+    name: str
+    lease: float
+    version: str = ""  # of a generator's model
+    affinity_wait: float = 0
+
+
+class Offer(NamedTuple):
+    """What a worker asks of one claim."""
+
+    free: int = 0  # jobs for free slots
+    preemptible: int = 0  # further interactive jobs, in place of batch jobs that it runs
+    takes_suspect: bool = False
+    held: int = 0  # jobs that it holds on all shards
+    slots: int = 1
+    has_room: bool = False  # whether it has a free slot, also if it offers that to another shard
+
+
 async def claim(
-    shard: Shard,
-    *,
-    role: Role,
-    pool: str,
-    worker: str,
-    fence: str,
-    lease: float,
-    free: int,
-    preemptible: int,
-    streak: int,
-    requeue_up_to_ms: int,
-    takes_suspect: bool,
-    held: int,
-    slots: int,
-    shard_index: int,
-    shards: int,
-    away_after: float,
-    preempt_after: float,
+    shard: Shard, worker: Claimant, offer: Offer, *, fence: str, requeue_up_to_ms: int
 ) -> Claimed:
-    now, streak, jobs, backlog = await _run(
+    now, jobs, backlog = await _run(
         CLAIM,
         shard,
-        role=role,
-        pool=pool,
-        worker=worker,
+        role=worker.role,
+        pool=worker.pool,
+        name=worker.name,
+        version=worker.version,
+        affinity_wait=_ms(worker.affinity_wait),
         fence=fence,
-        lease=_ms(lease),
-        free=free,
-        preemptible=preemptible,
-        streak=streak,
+        lease=_ms(worker.lease),
         requeue_up_to=requeue_up_to_ms,
-        takes_suspect=int(takes_suspect),
-        held=held,
-        slots=slots,
-        shard_index=shard_index,
-        shards=shards,
-        away_after=_ms(away_after),
-        preempt_after=_ms(preempt_after),
+        free=offer.free,
+        preemptible=offer.preemptible,
+        takes_suspect=int(offer.takes_suspect),
+        held=offer.held,
+        slots=offer.slots,
+        has_room=int(offer.has_room),
         retry_for=0,
     )
-    return Claimed(now, streak, [ClaimedJob(*job) for job in jobs], Backlog(*backlog))
+    return Claimed(now, [ClaimedJob(*job) for job in jobs], Backlog(*backlog))
+
+
+async def remember_turns(shard: Shard, keys: Sequence[str], *, worker: str, ttl: float) -> None:
+    await _run(REMEMBER_TURNS, shard, worker=worker, ttl=_ms(ttl), rows=keys, retry_for=0)
 
 
 async def renew(

@@ -3,6 +3,7 @@
 Every shard stores a copy, because a script can read only its own shard's keys.
 """
 
+from math import ceil
 from typing import Annotated
 
 import msgspec
@@ -26,3 +27,28 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 DEFAULTS = Settings()
+
+
+class TenantPolicy(msgspec.Struct, frozen=True, kw_only=True):
+    """A tenant's share and quotas. A gateway reads them from its tenants file."""
+
+    weight: float = 1
+    max_queued: int | None = None
+    max_running: int | None = None
+
+    def for_one_of(self, shards: int) -> bytes:
+        """The JSON that tenants.lua reads, in which each shard gets an equal part of the quotas."""
+        if self == TenantPolicy():
+            return b""
+        policy = {"weight": self.weight}
+        if self.max_queued is not None:
+            policy["max_queued"] = ceil(self.max_queued / shards)
+            policy["max_queued_in_all"] = self.max_queued
+        if self.max_running is not None:
+            policy["max_running"] = ceil(self.max_running / shards)
+        return msgspec.json.encode(policy)
+
+
+def tick_for(lease: float) -> float:
+    """How often a worker renews its leases and looks for expired ones."""
+    return min(lease / 4, 0.4)

@@ -100,6 +100,8 @@ class EventOutbox(_Outbox):
         summary = {
             "status": result.status,
             "tokens": result.usage.completion_tokens,
+            "prompt_tokens": result.usage.prompt_tokens,
+            "cached_tokens": result.usage.cached_tokens,
             "tool_format": tool_format,
             "calls": len(result.tool_calls),
             # A call that was cut off says nothing about the format, so it is not counted as broken.

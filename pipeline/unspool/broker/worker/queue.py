@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from time import monotonic
 
 from unspool.broker.store import scripts
-from unspool.broker.store.scripts import ClaimedJob, Role
-from unspool.broker.store.shard import PARSERS, Shard, pool_for
+from unspool.broker.store.scripts import Claimant, ClaimedJob, Offer
+from unspool.broker.store.settings import tick_for
+from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import Reader, StreamPosition, read_all
-from unspool.broker.worker.schedule import AWAY_AFTER, PREEMPT_AFTER, Outages, ShardSchedule
-from unspool_schemas import StreamLost
+from unspool.broker.worker.outages import Outages
+from unspool.broker.worker.policy import ShardView
+from unspool_schemas import StreamLost, Unavailable
 from unspool_schemas.job_fields import Lane
 
 _FRESH_SHARE = 7 / 8  # a lease with at least this fraction of its time left counts as fresh
@@ -30,11 +32,12 @@ class Claim:
     fence: str
     checksum_seed: int
     is_batch: bool
+    turn: str  # see store/affinity.py
     # These two are None if they are too large to come with the claim. See `read_body_and_plan`.
     body: bytes | None
     plan: bytes | None  # for a generator, if the job has begun
     failure: str  # if set, a parser must fail the job with this message, without parsing it
-    is_suspect: bool  # its last worker died without progress on it, and this one has made none yet
+    is_suspect: bool  # two workers in a row died on it without progress, and this one has made none
     is_on_last_try: bool  # one more such death makes it a dead letter
     is_batch_share: bool  # it was started as the batch lane's guaranteed share
     written: int  # how many entries Redis is known to have in the stream that this worker writes
@@ -55,82 +58,53 @@ class Claim:
 class ShardQueue:
     """One worker's access to its pool on one shard: claiming, renewing and releasing jobs."""
 
-    def __init__(
-        self,
-        shards: Sequence[Shard],
-        index: int,
-        role: Role,
-        pool: str,
-        worker: str,
-        lease: float,
-    ) -> None:
-        self.shard = shards[index]
-        self.schedule = ShardSchedule()
-        self.reader = Reader(self.shard.link, f"{self.shard.base}{pool}:bell")
-        self._shard_index, self._shard_count = index, len(shards)
-        self._role, self._pool, self._worker, self._lease = role, pool, worker, lease
+    def __init__(self, shard: Shard, worker: Claimant) -> None:
+        self.shard = shard
+        self.reader = Reader(shard.link, f"{shard.base}{worker.pool}:bell")
+        self.view = ShardView()
+        self._worker, self._role, self._lease = worker, worker.role, worker.lease
         self._fence = secrets.token_hex(8)
         self._is_claim_unanswered = False
-        self._interactive_streak = 0
-        self._outages = Outages(int(lease * 1000))
+        self._outages = Outages(int(worker.lease * 1000))
 
-    def urgency(self) -> tuple[int, float]:
-        return self.schedule.urgency(self.reader.was_woken)
+    def claim_at(self, offer: Offer) -> float:
+        return self.view.claim_at(offer, self.reader.was_woken)
 
-    async def claim(
-        self,
-        free: int,
-        *,
-        preemptible: int = 0,
-        takes_suspect: bool,
-        requeues: bool = True,
-        load: tuple[int, int] = (0, 1),
-    ) -> list[Claim]:
-        """Take up to `free` jobs, and up to `preemptible` more from the interactive lane.
+    def turn_order(self) -> tuple[int, float]:
+        return self.view.turn_order(self.reader.was_woken)
 
-        With `requeues`, jobs whose leases have expired are queued again first. `load` is how many
-        jobs the worker holds on all shards, and how many it could hold.
+    async def claim(self, offer: Offer, *, requeues: bool = True) -> list[Claim]:
+        """Take the jobs that the offer has room for, and bring `view` up to date.
 
-        The call is not retried. If it fails, the next call sends the same fence, and Redis then
-        returns any jobs that the failed call took.
+        With `requeues`, jobs whose leases have expired are queued again first.
+
+        The call is not retried. If it fails, the next one sends the same fence, and Redis answers
+        that with the jobs that the failed call took.
         """
-        # After Redis restarts, leases have expired only because nobody could renew them, so their
-        # workers get one lease's time to do that. `Outages` sees the restart only if this worker
-        # was already running. A new worker relies on the server's uptime instead.
+        # Every lease looks expired after Redis restarts. `Outages` knows that only if this worker
+        # was already running, so a new worker goes by the server's uptime.
         is_redis_new = monotonic() - self.shard.link.server_started_at < self._lease
-        requeue_up_to = 0 if is_redis_new or not requeues else self._outages.requeue_up_to()
-        self._is_claim_unanswered, sent_at = True, monotonic()
+        up_to = 0 if is_redis_new or not requeues else self._outages.requeue_up_to()
+        self._is_claim_unanswered, sent_at, tick = True, monotonic(), tick_for(self._lease)
         self.reader.was_woken = False
-        self.schedule.forget_waiting()
-        claimed = await scripts.claim(
-            self.shard,
-            role=self._role,
-            pool=self._pool,
-            worker=self._worker,
-            fence=self._fence,
-            lease=self._lease,
-            free=free,
-            preemptible=preemptible,
-            streak=self._interactive_streak,
-            requeue_up_to_ms=requeue_up_to,
-            takes_suspect=takes_suspect,
-            held=load[0],
-            slots=load[1],
-            shard_index=self._shard_index,
-            shards=self._shard_count,
-            away_after=AWAY_AFTER,
-            preempt_after=PREEMPT_AFTER,
-        )
-        self._is_claim_unanswered, self._interactive_streak = False, claimed.streak
+        try:
+            claimed = await scripts.claim(
+                self.shard, self._worker, offer, fence=self._fence, requeue_up_to_ms=up_to
+            )
+        except Unavailable:
+            self.view = self.view.after_failure(monotonic(), tick)
+            raise
+        self._is_claim_unanswered = False
         self._outages.update(claimed.now_ms)
-        self.schedule.update(claimed.backlog)
+        taken = len(claimed.jobs)
+        self.view = self.view.after_claim(offer, taken, claimed.backlog, monotonic(), tick)
         fence, self._fence = self._fence, secrets.token_hex(8)
         return [_claim_on(job, fence, sent_at + self._lease) for job in claimed.jobs]
 
     async def stop_claiming(self) -> None:
         """If the reply to the last claim was lost, hand back the jobs that it took."""
         if self._is_claim_unanswered:
-            await self.release(await self.claim(0, takes_suspect=False))
+            await self.release(await self.claim(Offer()))
 
     async def read_body_and_plan(self, claim: Claim) -> tuple[bytes, bytes]:
         """Return the job's body and plan, fetching them if they did not come with the claim.
@@ -177,7 +151,7 @@ class ShardQueue:
             return []
         jobs = [(claim.job_id, claim.fence, claim.written) for claim in due]
         now, lost = await scripts.renew(
-            self.shard, jobs, role=self._role, pool=self._pool, lease=seconds
+            self.shard, jobs, role=self._role, pool=self._worker.pool, lease=seconds
         )
         self._outages.update(now)
         for claim in due:
@@ -199,23 +173,13 @@ class ShardQueue:
             pass
 
 
-def generator_queues(
-    shards: Sequence[Shard], worker: str, lease: float, model: str
-) -> list[ShardQueue]:
-    pool = pool_for(model)
-    return [ShardQueue(shards, i, "generator", pool, worker, lease) for i in range(len(shards))]
-
-
-def parser_queues(shards: Sequence[Shard], worker: str, lease: float) -> list[ShardQueue]:
-    return [ShardQueue(shards, i, "parser", PARSERS, worker, lease) for i in range(len(shards))]
-
-
 def _claim_on(job: ClaimedJob, fence: str, lease_ends_at: float) -> Claim:
     return Claim(
         job_id=job.job_id.decode(),
         fence=fence,
         checksum_seed=int(job.checksum_seed),
         is_batch=job.lane == b"batch",
+        turn=(job.turn or b"").decode(),
         body=job.body,
         plan=job.plan,
         failure=(job.failure or b"").decode(),

@@ -98,3 +98,32 @@ async def forget(model: str, redis_url: str, prefix: str) -> None:
     click.echo(f"Forgot {model!r}.")
     if waiting:
         click.echo(f"{waiting:,} of its jobs still wait, until they time out or are cancelled.")
+
+
+@click.command()
+@click.argument("worker", required=False)
+@click.option(
+    "--model-version", help="Drain every live generator of this version, in place of one."
+)
+@async_command
+async def drain(worker: str | None, model_version: str | None, redis_url: str, prefix: str) -> None:
+    """Retire WORKER: it takes no more jobs, finishes those that it has, and exits with 0.
+
+    `unspool status` shows the workers' names and versions.
+    """
+    if (worker is None) == (model_version is None):
+        raise click.UsageError("Give either WORKER or --model-version.")
+    async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
+        live = await deployment.workers()
+        chosen = [
+            w for w in live if w.name == worker or (w.model and w.model_version == model_version)
+        ]
+        if not chosen:
+            names = {w.name if worker else w.model_version for w in live} - {""}
+            what = f"worker {worker!r}" if worker else f"generator of the version {model_version!r}"
+            known = ", ".join(sorted(names)[:20]) or "none"
+            raise click.ClickException(one_line(f"There is no live {what}. Live ones: {known}."))
+        for each in chosen:
+            await deployment.drain(each.name)
+            jobs = sum(each.jobs.values())
+            click.echo(one_line(f"Draining {each.name}, which has {jobs:,} jobs to finish."))

@@ -29,6 +29,9 @@ from unspool_workers.cli.common import async_command
     default=1024,
     help="Requests in Redis at a time. Keep it above the generators' slots.",
 )
+@click.option(
+    "--allow-model-change", is_flag=True, help="Let OUT hold answers from several model versions."
+)
 @async_command
 async def batch(
     file: BufferedReader | None,
@@ -36,6 +39,7 @@ async def batch(
     output: Path,
     retry_failed: bool,
     max_jobs: int,
+    allow_model_change: bool,
     redis_url: str,
     prefix: str,
 ) -> int:
@@ -48,7 +52,9 @@ async def batch(
     if (source := file or input_file) is None or (file and input_file):
         raise click.UsageError("Give the input once: as IN, or with -i.")
     async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
-        failed = await run_batch(deployment, source, output, retry_failed, max_jobs)
+        failed = await run_batch(
+            deployment, source, output, retry_failed, max_jobs, allow_model_change
+        )
     if failed:
         click.echo(f"Error rows: {failed:,}. To run them again, add --retry-failed.", err=True)
     return int(failed > 0)

@@ -1,17 +1,20 @@
 """Commands that submit, follow and cancel jobs."""
 
-from contextlib import suppress
-from typing import IO
+from contextlib import aclosing, suppress
+from datetime import datetime
+from typing import IO, Any
 
 import click
 import msgspec
 
-from unspool import Client, Job, UnspoolError
+from unspool import Client, Job, JobSummary, UnspoolError
 from unspool.broker.client.connection import connected
+from unspool.broker.client.listing import STATES
+from unspool_schemas.job_fields import LANES
 from unspool_workers.cli.common import async_command, json_option
 from unspool_workers.cli.display import Display
 from unspool_workers.cli.json_files import read_object
-from unspool_workers.runtime.escaping import json_line
+from unspool_workers.runtime.escaping import json_line, one_line
 
 
 @click.command()
@@ -72,3 +75,39 @@ async def cancel(job: str, redis_url: str, prefix: str) -> None:
     """End a job, wherever it is. What it has produced is kept."""
     async with Client(redis_url, prefix=prefix) as client:
         click.echo("Cancelled." if await client.cancel(job) else "It had already ended.")
+
+
+@click.command()
+@click.option("--state", type=click.Choice(STATES))
+@click.option("--model")
+@click.option("--lane", type=click.Choice(LANES))
+@click.option("--tenant")
+@click.option("--limit", type=click.IntRange(0), default=50, help="0 lists them all.")
+@json_option
+@async_command
+async def jobs(limit: int, as_json: bool, redis_url: str, prefix: str, **filters: Any) -> None:
+    """List jobs, newest first."""
+    count = 0
+    async with (
+        Client(redis_url, prefix=prefix) as client,
+        aclosing(client.jobs(**filters)) as found,
+    ):
+        try:
+            async for job in found:
+                if limit and count == limit:
+                    click.echo(
+                        f"There are more. These are the newest {limit}; see --limit.", err=True
+                    )
+                    break
+                click.echo(json_line(job) if as_json else _line_for(job))
+                count += 1
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+    if not count:
+        click.echo("There are no such jobs.", err=True)
+
+
+def _line_for(job: JobSummary) -> str:
+    submitted = datetime.fromtimestamp(job.submitted_at).isoformat(" ", "seconds")
+    tenant = f"  {job.tenant}" if job.tenant else ""
+    return one_line(f"{job.job_id}  {submitted}  {job.state:9}  {job.lane:11}  {job.model}{tenant}")

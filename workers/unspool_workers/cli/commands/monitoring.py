@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from unspool.broker.client.monitoring import Monitor, Status
+from unspool.broker.client.monitoring import CacheStatus, Monitor, Status, TenantStatus
 from unspool.broker.store.deployment import Deployment
 from unspool_workers.cli.common import async_command, json_option
 from unspool_workers.runtime.escaping import json_line, one_line, printable
@@ -77,7 +77,9 @@ def _render(now: Status) -> "RenderableType":
     ]
     workers = [
         [
-            *(worker.name, worker.role, worker.model or "-"),
+            worker.name,
+            worker.role + " (draining)" * worker.is_draining,
+            *(worker.model or "-", worker.model_version or "-"),
             f"{sum(worker.jobs.values()):,}/{worker.slots:,}",
             f"{sum(worker.tokens_per_second.values()):,.0f}" if worker.model else "-",
         ]
@@ -90,6 +92,9 @@ def _render(now: Status) -> "RenderableType":
         f"{lag.unparsed_records:,} records unparsed",
         f"Dead letters: {now.dead_letters:,}" + " (see `unspool dead`)" * bool(now.dead_letters),
     ]
+    lines += [_cache_line(cache) for cache in now.caches if cache.prompt_tokens]
+    if now.shards_away:
+        lines.append(f"Shards that do not answer, and are left out above: {now.shards_away}.")
     unserved = {q.model for q in now.queues if q.queued} - {w.model for w in now.workers}
     lines += [f"No generator serves {model!r}, so its jobs wait." for model in sorted(unserved)]
     if now.other_queued:
@@ -104,10 +109,27 @@ def _render(now: Status) -> "RenderableType":
     return Group(
         _table(["Model", "Lane"], ["Queued", "Oldest", "Running", "Tokens/s"], queues),
         "",
-        _table(["Worker", "Role", "Model"], ["Jobs", "Tokens/s"], workers),
+        _table(["Worker", "Role", "Model", "Version"], ["Jobs", "Tokens/s"], workers),
         "",
+        *([_tenants_table(now.tenants), ""] if now.tenants else []),
         *lines,
     )
+
+
+def _tenants_table(tenants: list[TenantStatus]) -> "RenderableType":
+    rows = []
+    for each in tenants:
+        ended, tokens = sum(each.jobs.values()), (each.prompt_tokens, each.completion_tokens)
+        rows.append([each.name, *(f"{n:,}" for n in (each.queued, each.running, ended, *tokens))])
+    return _table(["Tenant"], ["Queued", "Running", "Ended", "Tokens in", "Tokens out"], rows)
+
+
+def _cache_line(cache: CacheStatus) -> str:
+    share = cache.cached_tokens / cache.prompt_tokens
+    line = f"Cache hits of {cache.model!r}: {share:.0%} of prompt tokens"
+    if turns := cache.turns_kept + cache.turns_moved:
+        line += f"; {cache.turns_kept / turns:.0%} of later turns stayed on their generator"
+    return line
 
 
 def _table(names: list[str], figures: list[str], rows: list[list[str]]) -> "RenderableType":

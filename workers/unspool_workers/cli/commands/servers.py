@@ -3,16 +3,17 @@
 import asyncio
 import signal
 from contextlib import AsyncExitStack, aclosing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from unspool_workers.cli.commands.workers import (
     connect,
+    fleet_options,
     lease_option,
     lossy_redis_option,
     max_jobs_option,
-    served_name_option,
 )
 from unspool_workers.cli.common import async_command
 from unspool_workers.cli.gateway_options import access_for, gateway_options
@@ -39,12 +40,12 @@ async def gateway(redis_url: str, prefix: str, **given: Any) -> None:
         access = access_for(listener, given)
         deployment = await connect(redis_url, prefix, given["allow_lossy_redis"])
         async with aclosing(deployment):
-            await _serve_until_signalled(Gateway(deployment, listener, access))
+            await _serve_until_signalled(Gateway(deployment, listener, access), given["tenants"])
 
 
 @click.command()
 @click.argument("model")
-@served_name_option
+@fleet_options
 @gateway_options
 @generator_options
 @lease_option
@@ -68,10 +69,16 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
         )
         parser = ParserWorker(deployment, lease=generator.lease, max_jobs=given["max_jobs"])
         async with watched(generator.lease), running(generator, parser):
-            await _serve_until_signalled(Gateway(deployment, listener, access))
+            server = Gateway(deployment, listener, access)
+            # `unspool drain` ends the generator, and the rest is of no use without it.
+            drained = asyncio.create_task(generator.has_exited.wait())
+            drained.add_done_callback(lambda _: server.stop())
+            await _serve_until_signalled(server, given["tenants"])
 
 
-async def _serve_until_signalled(server: "Gateway") -> None:
+async def _serve_until_signalled(server: "Gateway", tenants: Path | None) -> None:
+    if tenants:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, server.reload_tenants)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, server.stop)
     await server.run()

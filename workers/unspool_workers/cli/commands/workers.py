@@ -1,22 +1,48 @@
 """The commands that start workers."""
 
 import logging
+import math
 from contextlib import aclosing
 from typing import Any
 
 import click
 
 from unspool.broker.store.deployment import Deployment
-from unspool_workers.cli.common import async_command
+from unspool_schemas.limits import MAX_NAME_LENGTH
+from unspool_workers.cli.common import async_command, options
 from unspool_workers.cli.generator_options import generator_options, read_generator_options
 from unspool_workers.generator.build import loaded_generator
 from unspool_workers.parser.worker import DEFAULT_MAX_JOBS, ParserWorker
-from unspool_workers.runtime.worker import DEFAULT_LEASE, REDIS_RETRY_FOR, run_until_signalled
+from unspool_workers.runtime.worker import (
+    DEFAULT_AFFINITY_WAIT,
+    DEFAULT_LEASE,
+    REDIS_RETRY_FOR,
+    run_until_signalled,
+)
 
 log = logging.getLogger("unspool")
 
-served_name_option = click.option(
-    "--served-model-name", help="What requests call the model. By default, MODEL."
+
+def _read_version(context: object, option: object, text: str | None) -> str | None:
+    if text is not None and not (0 < len(text) <= MAX_NAME_LENGTH and text.isprintable()):
+        raise click.BadParameter(f"A version has 1 to {MAX_NAME_LENGTH} printable characters.")
+    return text
+
+
+fleet_options = options(
+    click.option("--served-model-name", help="What requests call the model. By default, MODEL."),
+    click.option(
+        "--model-version",
+        callback=_read_version,
+        help="A begun job continues only on its own version. By default, a hash of the weights.",
+    ),
+    click.option(
+        "--affinity-wait",
+        type=click.FloatRange(0, 3600),
+        default=DEFAULT_AFFINITY_WAIT,
+        metavar="SECONDS",
+        help="The longest that a turn waits for the generator that had the one before. 0 is off.",
+    ),
 )
 max_jobs_option = click.option(
     "--max-jobs", type=click.IntRange(1), default=DEFAULT_MAX_JOBS, help="Jobs parsed at a time."
@@ -47,6 +73,7 @@ async def connect(redis_url: str | None, prefix: str | None, allows_loss: bool) 
         first_retry_for=REDIS_RETRY_FOR if redis_url else 0,
         shards=None,
         allows_loss=allows_loss,
+        upgrade_wait=math.inf,
     )
     try:
         await deployment.loss_check.before_start()
@@ -59,7 +86,7 @@ async def connect(redis_url: str | None, prefix: str | None, allows_loss: bool) 
 
 @click.command()
 @click.argument("model")
-@served_name_option
+@fleet_options
 @generator_options
 @lease_option
 @lossy_redis_option

@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.torch.engine import TorchEngine
 from unspool_workers.logits.chain import load_processors, processor_config
-from unspool_workers.models.hf_model import HfModel
+from unspool_workers.models.hf_model import HfModel, with_version
 from unspool_workers.runtime.errors import SetupError
 
 log = logging.getLogger("unspool")
@@ -34,7 +34,8 @@ def load(options: EngineOptions) -> tuple[HfModel, TorchEngine]:
         model = model.with_overrides(context_length=rope["original_max_position_embeddings"])
         log.info("The context is limited to %d tokens.", model.context_length)
     config = processor_config(model, options.max_num_seqs)
-    return model, TorchEngine(_load_weights(options), config, custom)
+    engine = TorchEngine(_load_weights(options), config, custom)
+    return with_version(model, options.model, None, custom), engine
 
 
 def _load_weights(options: EngineOptions) -> Any:

@@ -34,6 +34,7 @@ from unspool_workers.engines.upstream.server import (
 )
 from unspool_workers.grammars.keywords import check_depth
 from unspool_workers.models.hf_model import HfModel
+from unspool_workers.models.version import version_of
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure, SetupError, Unenforceable
 
@@ -259,6 +260,10 @@ async def connect(options: EngineOptions) -> tuple[HfModel, UpstreamEngine]:
             raise SetupError(
                 f"The upstream's context is {longest:,} tokens. Lower --max-model-len."
             )
-        model = model.with_overrides(context_length=options.max_model_len or longest)
+        # The server's weights are out of sight, so only what it calls them can tell versions apart.
+        model = model.with_overrides(
+            context_length=options.max_model_len or longest,
+            version=version_of(model.fingerprint, card.root or card.id),
+        )
         cleanup.pop_all()
     return model, UpstreamEngine(upstream, card, model, options.max_num_seqs)

@@ -17,7 +17,7 @@ from unspool_workers.engines.vllm.reaper import Reaper
 from unspool_workers.engines.vllm.reports import FOLDER_VARIABLE, ReportFolder
 from unspool_workers.engines.vllm.routing import why_no_bridge
 from unspool_workers.logits.chain import load_processors, processor_config
-from unspool_workers.models.hf_model import HfModel, sampling_defaults
+from unspool_workers.models.hf_model import HfModel, sampling_defaults, with_version
 from unspool_workers.runtime.errors import SetupError
 
 _SLOT_ADAPTER = f"{__package__}.slot_adapter:SlotAdapter"
@@ -48,6 +48,8 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
         _refuse_custom(custom, no_bridge_reason)
         # vLLM may have shortened the context, to fit its cache in memory.
         model = model.with_overrides(context_length=llm.model_config.max_model_len)
+        loaded = settings.model_config
+        model = with_version(model, loaded.model_weights or loaded.model, loaded.revision, custom)
         bridging = Bridging(
             config=config,
             custom=custom,

@@ -7,16 +7,18 @@
 --
 -- 1. `enqueue` puts the job in a queue. It is queued for a generator when it is submitted, and for
 --    a parser when its first token record is written.
--- 2. claim.lua moves it from the queue to the leases, and stores the worker's fence.
+-- 2. `give_to_worker` moves it from the queue to the leases, and stores the worker's fence.
 -- 3. `may_write` checks the fence and the position of each write.
 -- 4. If the worker hands the job back or its lease expires, `requeue` returns it to step 1.
 -- 5. The generator's part ends with the closing record, which the generator or `close` writes. The
 --    parser's part ends when emit.lua stores the result.
 
-local MAX_STRIKES = 3
+-- After this many deaths of its workers in a row, without progress, a job is a suspect or a dead
+-- letter. See `requeue`.
+local SUSPECT_DEATHS, MAX_DEATHS = 2, 5
 
 local function setting(name, default)
-  return tonumber(redis.call('HGET', base .. 'settings', name) or default)
+  return tonumber(redis.call('HGET', base .. 'config', name) or default)
 end
 
 -- Add to a counter for metrics. The model's name comes last in the field, because it may contain
@@ -32,9 +34,7 @@ local function count(id, amount, name, label)
   redis.call('HINCRBY', base .. 'counters', name .. '|' .. label .. '|' .. model, amount)
 end
 
-local function pool_of(role, id)
-  return base .. (role == 'parser' and 'parsers' or redis.call('HGET', job_key(id), 'pool'))
-end
+local function pool_of(role, job) return role == 'parser' and base .. 'parsers' or job.pool end
 
 local function stream_of(role, id)
   return role == 'parser' and events_key(id) or tokens_key(id)
@@ -50,34 +50,107 @@ local function append(stream, position, is_last, sum, data)
   redis.call('XADD', stream, (is_last and '1-' or '0-') .. position, 'sum', sum, 'data', data)
 end
 
--- Put the job in `queue`, by default its lane's, and wake the pool's workers. Queues are ordered by
--- submission time, so a job that is queued again goes ahead of newer jobs.
-local function enqueue(role, id, queue)
-  local pool = pool_of(role, id)
-  local lane, order = unpack(redis.call('HMGET', job_key(id), 'lane', 'order'))
-  redis.call('ZADD', pool .. ':' .. (queue or lane), order, id)
+-- The model versions that have written to the job, in order.
+local function versions_of(id)
+  local stored = redis.call('HGET', job_key(id), 'versions')
+  return stored and cjson.decode(stored) or {}
+end
+
+-- Queue the job, and wake the pool's workers. `kind` is 'new', 'interrupted' or 'suspect'.
+local function enqueue(role, job, kind)
+  local pool = pool_of(role, job)
+  if role == 'parser' then
+    redis.call('HDEL', job_key(job.id), 'parser_idle')
+    redis.call('ZADD', pool .. ':' .. (kind == 'suspect' and 'suspects' or job.lane), job.order, job.id)
+  else
+    local is_pinned = kind ~= 'new' and not redis.call('HGET', job_key(job.id), 'allow_model_change')
+    local versions = is_pinned and versions_of(job.id) or {}
+    set_state(job, 'queued')
+    add_to_queue(job, kind, versions[#versions])
+  end
   wake(pool .. ':bell')
 end
 
-local function leave_pool(role, id)
-  local pool = pool_of(role, id)
-  for _, set in ipairs({ 'leases', 'suspects', 'interactive', 'batch' }) do
-    redis.call('ZREM', pool .. ':' .. set, id)
+-- Record the version of the generator that holds the job, if it has written anything.
+local function note_version(id)
+  local version, written_before =
+    unpack(redis.call('HMGET', job_key(id), 'generator_version', 'generator_from'))
+  if not version then return end
+  redis.call('HDEL', job_key(id), 'generator_version')
+  local versions = versions_of(id)
+  if redis.call('XLEN', tokens_key(id)) > written_before + 0 and versions[#versions] ~= version then
+    versions[#versions + 1] = version
+    redis.call('HSET', job_key(id), 'versions', cjson.encode(versions))
   end
-  redis.call('HDEL', job_key(id), role .. '_fence')
 end
 
--- Clean up after a job's closing record has been appended, whoever wrote it.
-local function after_closing(id)
-  leave_pool('generator', id)
+-- Take the job out of its queue, or away from the worker that holds it.
+local function leave_pool(role, job)
+  local pool, id = pool_of(role, job), job.id
+  redis.call('ZREM', pool .. ':leases', id)
+  redis.call('HDEL', job_key(id), role .. '_fence')
+  if role == 'parser' then
+    redis.call('ZREM', pool .. ':suspects', id)
+    redis.call('ZREM', pool .. ':' .. job.lane, id)
+    return
+  end
+  remove_from_queue(job)
+  note_version(id)
+  if job.tenant ~= '' and redis.call('SREM', tenant_key(job.tenant, 'running'), id) == 1 then
+    unblock_tenant(job.tenant)
+  end
+end
+
+-- A parser lets go of a job that has no generator (see renew.lua). Call this when there may be new
+-- records to parse.
+local function resume_parsing(id)
+  if redis.call('HEXISTS', job_key(id), 'parser_idle') == 1 then
+    local job = job_of(id)
+    leave_pool('parser', job)
+    enqueue('parser', job)
+  end
+end
+
+local function give_to_worker(role, job, worker, version, fence)
+  local id, key = job.id, job_key(job.id)
+  local written = redis.call('XLEN', stream_of(role, id))
+  -- `requeue` sees progress if the stream grows beyond `mark`. A generator's opening record does
+  -- not count, because even a job that crashes its engine gets that far.
+  local mark = math.max(written, role == 'parser' and 0 or 1)
+  if role == 'parser' then
+    leave_pool(role, job)
+  else
+    local preferred, is_new = job.preferred, job.queue:match(':new$')
+    remove_from_queue(job)
+    set_state(job, 'running')
+    redis.call('HINCRBY', key, 'attempts', 1)
+    redis.call('HSET', key, 'generator_version', version, 'generator_from', written)
+    if job.tenant ~= '' then redis.call('SADD', tenant_key(job.tenant, 'running'), id) end
+    if is_new then
+      charge_estimate(job)
+      redis.call('ZREM', base .. 'queue_timeouts', id)
+    else
+      resume_parsing(id)
+    end
+    if preferred then count(id, 1, 'turns', preferred == worker and 'kept' or 'moved') end
+  end
+  redis.call('HSET', key, role .. '_fence', fence, role .. '_mark', mark, role .. '_owner', worker)
+end
+
+-- Append a job's closing record, whoever wrote it, and end the generator's part.
+local function append_closing(job, position, sum, record)
+  local id = job.id
+  leave_pool('generator', job)
+  append(tokens_key(id), position, true, sum, record)
   redis.call('ZREM', base .. 'timeouts', id)
+  redis.call('ZREM', base .. 'queue_timeouts', id)
   local reserve = redis.call('HGET', job_key(id), 'reserve')
   if reserve then redis.call('DECRBY', base .. 'reserved', reserve) end
   if redis.call('EXISTS', base .. 'timeouts') == 0 then redis.call('DEL', base .. 'reserved') end
-  redis.call('HDEL', job_key(id), 'plan', 'reserve')
+  redis.call('HDEL', job_key(id), 'plan', 'reserve', 'turn')
   redis.call('HSET', job_key(id), 'ended', now)
-  -- A job is normally queued for a parser with its opening record, but this one never had one.
-  if redis.call('XLEN', tokens_key(id)) == 1 then enqueue('parser', id) end
+  -- A job is normally queued for a parser with its opening record, but this one may have had none.
+  if position == 1 then enqueue('parser', job) else resume_parsing(id) end
 end
 
 -- Continue the checksum `sum` over `data`, with the same result as zlib's crc32.
@@ -95,53 +168,49 @@ end
 -- End a job from outside its generator, by appending a closing record. Returns false if the job has
 -- already ended or does not exist.
 local function close(id, status, code, message)
-  local seed, ended = unpack(redis.call('HMGET', job_key(id), 'seed', 'ended'))
-  if not seed or ended then return false end
+  local job = job_of(id)
+  if not job or job.ended then return false end
   local last = redis.call('XREVRANGE', tokens_key(id), '+', '-', 'COUNT', 1)[1]
+  local sum_so_far = last and last[2][2] or redis.call('HGET', job_key(id), 'seed')
   local record = cmsgpack.pack({ 'close', status, code, message })
-  local sum = crc32(record, bit.tobit(tonumber(last and last[2][2] or seed)))
-  append(tokens_key(id), redis.call('XLEN', tokens_key(id)) + 1, true, sum, record)
-  redis.call('HSET', job_key(id), 'state', status)
-  after_closing(id)
+  local sum = crc32(record, bit.tobit(tonumber(sum_so_far)))
+  append_closing(job, redis.call('XLEN', tokens_key(id)) + 1, sum, record)
+  set_state(job, status)
   return true
 end
 
 -- Take a job from its worker, and queue it again. `crash_reason` says how the worker died, if it
--- did. The job has made progress if its stream is longer than `mark`, which claim.lua stored.
+-- did. The job has made progress if its stream is longer than the `mark` of its claim.
 --
--- When a worker dies, each of its jobs that made no progress becomes a suspect, since any of them
--- may be the cause. A worker runs one suspect at a time, and only a death while the job is already
--- a suspect counts as a strike. So a job that merely ran beside the one that caused the crash is
--- cleared by its next token. At MAX_STRIKES, the job fails and becomes a dead letter.
+-- One death says little about a job, since all of the worker's jobs share it. After a second death
+-- without progress, the job is a suspect. A worker runs one suspect at a time, so a job that merely
+-- ran beside the real cause is cleared by its next token. At MAX_DEATHS, the job fails and becomes
+-- a dead letter.
 local function requeue(role, id, crash_reason)
-  local job = job_key(id)
-  local mark, suspect, strikes, owner = unpack(redis.call(
-    'HMGET', job, role .. '_mark', role .. '_suspect', role .. '_strikes', role .. '_owner'))
+  local job, key = job_of(id), job_key(id)
+  local mark, deaths, owner =
+    unpack(redis.call('HMGET', key, role .. '_mark', role .. '_deaths', role .. '_owner'))
+  deaths = tonumber(deaths) or 0
   local written = redis.call('XLEN', stream_of(role, id))
   local had_nothing_to_do = role == 'parser' and written == redis.call('XLEN', tokens_key(id))
-  leave_pool(role, id)
+  leave_pool(role, job)
   if crash_reason then count(id, 1, 'takeovers', role) end
   if written > tonumber(mark) or had_nothing_to_do then
-    redis.call('HDEL', job, role .. '_suspect', role .. '_strikes')
-    suspect = false
+    deaths = 0
   elseif crash_reason then
-    strikes = (strikes or 0) + (suspect and 1 or 0)
-    suspect = true
-    redis.call('HSET', job, role .. '_suspect', 1, role .. '_strikes', strikes)
-    if strikes >= MAX_STRIKES then
-      local cause = string.format(
-        '%d %ss in a row died or stalled on this job without progress. The last, %s, %s.',
-        strikes + 1, role, owner, crash_reason)
-      redis.call('HSET', job, 'dead_cause', cause)
-      if role == 'generator' then return close(id, 'failed', 'too_many_attempts', cause) end
-      -- The next parser must fail the job without parsing it.
-      redis.call('HSET', job, 'parser_verdict', cause)
-      redis.call('HDEL', job, 'parser_suspect', 'parser_strikes')
-      suspect = false
-    end
+    deaths = deaths + 1
   end
-  if role == 'generator' then redis.call('HSET', job, 'state', 'queued') end
-  enqueue(role, id, suspect and 'suspects')
+  if deaths >= MAX_DEATHS then
+    local cause = string.format(
+      '%d %ss in a row died or stalled on this job without progress. The last, %s, %s.',
+      deaths, role, owner, crash_reason)
+    redis.call('HSET', key, 'dead_cause', cause)
+    if role == 'generator' then return close(id, 'failed', 'too_many_attempts', cause) end
+    redis.call('HSET', key, 'parser_verdict', cause) -- the next parser fails it without parsing it
+    deaths = 0
+  end
+  redis.call('HSET', key, role .. '_deaths', deaths, role .. '_left_at', now)
+  enqueue(role, job, deaths >= SUSPECT_DEATHS and 'suspect' or 'interrupted')
 end
 
 -- Returns true if the worker with this fence may write the entry at `position` now, nil if that

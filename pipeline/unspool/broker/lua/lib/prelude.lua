@@ -1,8 +1,17 @@
--- Prepended to every script. KEYS[1] is the shard's key prefix. All other keys are built from it,
+-- Prepended to every shard's script. KEYS[1] is its key prefix. All other keys are built from it,
 -- so they share its cluster slot. Every script must be safe to send twice, because a client sends
 -- it again if the reply is lost.
 
 local base = KEYS[1]
+
+-- A later release sets this key before it migrates the shard, so that no script of this release can
+-- touch data that it does not understand.
+local FORMAT_VERSION = '2'
+local stored_format = redis.call('GET', base .. 'format')
+if stored_format and stored_format ~= FORMAT_VERSION then
+  return redis.error_reply('The data now has format ' .. stored_format .. '. Upgrade unspool.')
+end
+
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000) -- Unix time in ms
 
@@ -22,4 +31,15 @@ local function as_table(flat)
   local fields = {}
   for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
   return fields
+end
+
+-- The fields of a job that decide where it is queued and listed, or nil if there is no such job.
+local function job_of(id)
+  local f = redis.call('HMGET', job_key(id), 'order', 'pool', 'lane', 'model', 'tenant', 'priority',
+    'preferred', 'queue', 'listed_as', 'submitted', 'ended')
+  return f[1] and {
+    id = id, order = f[1], pool = base .. f[2], lane = f[3], model = f[4], tenant = f[5],
+    priority = tonumber(f[6]), preferred = f[7], queue = f[8], listed_as = f[9],
+    submitted = tonumber(f[10]), ended = f[11],
+  } or nil
 end

@@ -18,27 +18,42 @@ local function memory_figures()
   return field('maxmemory'), math.max(field('used_memory') - buffers, empty), empty
 end
 
--- Returns {cause, limit} if a pool's lane has no room for `jobs` more jobs, which need `bytes` in
--- total. Returns nil if it has. The last two arguments are defaults, which apply if the deployment
--- has not set its own limits.
-local function refusal(pool, lane, jobs, bytes, shards, max_queued, max_memory_percent)
+-- One tenant's jobs can fill Redis up to a lane's limit. So that this does not lock the others out,
+-- a tenant that uses under SMALL_TENANT of maxmemory may also use HEADROOM of what lies above it.
+local SMALL_TENANT, HEADROOM = 0.02, 0.25
+
+-- Returns {cause, limit} if a pool's lane has no room for `jobs` more jobs of a tenant, which need
+-- `bytes` in total. Returns nil if it has. A gateway sends the tenant's `policy` along, and other
+-- producers send '-' to use the stored one. The last two arguments are defaults, which apply if the
+-- deployment has not set its own limits.
+local function refusal(pool, lane, tenant, policy, jobs, bytes, shards, max_queued, max_memory_percent)
+  if policy ~= '-' then set_policy(tenant, policy) end
+  policy, jobs, bytes = policy_of(tenant), jobs + 0, bytes + 0
   max_queued = setting('max_queued_' .. lane, max_queued)
   max_memory_percent = setting('max_memory_percent_' .. lane, max_memory_percent)
   local maxmemory, used, empty = memory_figures()
   local share = maxmemory * max_memory_percent / 100
 
   local room = math.floor((share - (empty or 0)) * (1 - OVERHEAD))
-  if maxmemory > 0 and room > 0 and bytes + 0 > room then return { 'too_large', room } end
-  if max_queued > 0 and jobs + 0 > max_queued then return { 'too_many', max_queued } end
+  if maxmemory > 0 and room > 0 and bytes > room then return { 'too_large', room } end
+  if max_queued > 0 and jobs > max_queued then return { 'too_many', max_queued } end
 
-  local queued = redis.call('ZCARD', base .. pool .. ':' .. lane)
-  if queued + math.ceil(jobs / shards) > math.ceil(max_queued / shards) then
-    return { 'queue', max_queued }
+  -- The lane's limit is for each tenant, or one tenant's backlog would get the others refused.
+  local jobs_here = math.ceil(jobs / shards)
+  local queued = count_waiting(base .. pool .. ':' .. lane .. ':new', tenant)
+  if queued + jobs_here > math.ceil(max_queued / shards) then return { 'queue', max_queued } end
+  if policy.max_queued then
+    queued = redis.call('SCARD', tenant_key(tenant, 'queued'))
+    if queued + jobs_here > policy.max_queued then return { 'quota', policy.max_queued_in_all } end
+  end
+
+  if maxmemory == 0 then return nil end
+  local own_bytes = (redis.call('HGET', base .. 'tenant_bytes', tenant) or 0) * shards + bytes
+  if tenant ~= '' and own_bytes < maxmemory * SMALL_TENANT then
+    share = share + (maxmemory - share) * HEADROOM
   end
   -- Accepted jobs still need memory for their output. So new jobs are refused well below maxmemory,
   -- and the bytes reserved for that output count as used.
   local reserved = (redis.call('GET', base .. 'reserved') or 0) * shards
-  if maxmemory > 0 and used + reserved + bytes > share then
-    return { 'memory', max_memory_percent }
-  end
+  if used + reserved + bytes > share then return { 'memory', max_memory_percent } end
 end

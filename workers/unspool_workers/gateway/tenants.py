@@ -1,0 +1,181 @@
+"""Who a request's key belongs to, and the tenants file that says so."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from unspool.broker.client.submission import Submitter
+from unspool.broker.store.settings import TenantPolicy
+from unspool_schemas.json_checks import shown
+from unspool_schemas.validation import TENANT_RULE, is_tenant_name
+from unspool_workers.runtime.errors import SetupError
+
+MAX_FILE_BYTES = 16 << 20
+_KEY = re.compile(r"[!-~]{1,1024}")
+_DIGEST = re.compile(r"sha256:([0-9a-fA-F]{64})")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caller:
+    tenant: str | None  # None on a gateway that has no keys
+    is_operator: bool = False  # reaches every tenant's jobs and figures
+    reaches_unowned: bool = False  # also reaches the jobs that have no tenant
+    models: frozenset[str] | None = None  # None allows all
+    policy: TenantPolicy | None = None
+
+    @property
+    def submitter(self) -> Submitter:
+        return Submitter(self.policy, self.reaches_unowned)
+
+    @property
+    def job_tenants(self) -> list[str] | None:
+        """The tenants whose jobs it reaches, where "" means none. None means all."""
+        if self.is_operator or self.tenant is None:
+            return None
+        return [self.tenant, ""] if self.reaches_unowned else [self.tenant]
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+
+ANONYMOUS = Caller(tenant=None, is_operator=True, reaches_unowned=True)
+
+
+class Keys:
+    """The gateway's keys: each `--api-key`, and those in its tenants file.
+
+    They are looked up by their digests, so the time that this takes says nothing about a key.
+    """
+
+    def __init__(self, api_keys: Sequence[str] = (), file: Path | None = None) -> None:
+        self.file = file
+        self.are_required = bool(api_keys or file)
+        self._of_flags = {
+            digest: Caller(tenant=f"key-{digest.hex()[:12]}", reaches_unowned=True)
+            for digest in (sha256(key.encode()).digest() for key in api_keys)
+        }
+        self._of_file = read_tenants(file) if file else {}
+
+    def caller_for(self, key: bytes) -> Caller | None:
+        digest = sha256(key).digest()
+        return self._of_file.get(digest) or self._of_flags.get(digest)
+
+    def policies(self) -> dict[str, TenantPolicy]:
+        return {c.tenant: c.policy for c in self._of_file.values() if c.tenant and c.policy}
+
+    def reload(self) -> None:
+        """Read the file again. If it is bad, this raises `SetupError` and changes nothing."""
+        if self.file:
+            self._of_file = read_tenants(self.file)
+
+
+_Limit = Annotated[int, Meta(ge=1, le=10**9)]
+
+
+class _Tenant(msgspec.Struct, forbid_unknown_fields=True):
+    keys: str | list[str]
+    weight: Annotated[float, Meta(ge=0.001, le=10**6)] = 1
+    max_queued: _Limit | None = None
+    max_running: _Limit | None = None
+    models: str | list[str] | None = None
+    operator: bool = False
+
+
+class _Fault(Exception):
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def read_tenants(path: Path) -> dict[bytes, Caller]:
+    """The callers in a tenants file, by the digests of their keys. No error repeats a key."""
+    text = _read_text(path)
+    try:
+        tables = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid TOML: {shown(error, 200)}.") from None
+    if not tables:
+        raise SetupError(f'{path} has no tenants. Write [NAME], and under it keys = ["A-KEY"].')
+    callers: dict[bytes, Caller] = {}
+    for name, table in tables.items():
+        try:
+            caller, digests = _read_tenant(name, table)
+            for digest in digests:
+                if (owner := callers.setdefault(digest, caller)) is not caller:
+                    raise _Fault(f"One of its keys is also [{owner.tenant}]'s.", "keys")
+        except _Fault as fault:
+            line = _line_of(text, name, fault.field)
+            raise SetupError(f"{path}, line {line}, [{shown(name)}]: {fault}") from None
+    return callers
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        text = data.decode("utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"Cannot read the tenants file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if len(data) > MAX_FILE_BYTES:
+        raise SetupError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
+    if "\0" in text:  # as in UTF-16, which can pass for UTF-8
+        raise SetupError(f"{path} is not UTF-8 text. Save it as that.")
+    return text
+
+
+def _read_tenant(name: str, table: Any) -> tuple[Caller, list[bytes]]:
+    if not isinstance(table, dict):
+        raise _Fault("Each setting must stand under a tenant's name, written as [NAME].")
+    if not is_tenant_name(name):
+        raise _Fault(f"A tenant's name must be {TENANT_RULE}.")
+    for field in table.keys() - set(_Tenant.__struct_fields__):
+        known = ", ".join(_Tenant.__struct_fields__)
+        advice = 'Put a name that has a dot in quotes: ["a.b"].' * isinstance(table[field], dict)
+        raise _Fault(f"`{shown(field)}` is none of: {known}. {advice}".rstrip(), field)
+    try:
+        tenant = msgspec.convert(table, _Tenant)
+    except msgspec.ValidationError as error:
+        at = re.search(r"`\$\.(\w+)", str(error))
+        raise _Fault(f"{error}.", at[1] if at else "") from None
+    caller = Caller(
+        tenant=name,
+        is_operator=tenant.operator,
+        models=None if tenant.models is None else frozenset(_as_list(tenant.models)),
+        policy=TenantPolicy(
+            weight=tenant.weight, max_queued=tenant.max_queued, max_running=tenant.max_running
+        ),
+    )
+    return caller, [_digest_of(key) for key in _as_list(tenant.keys)]
+
+
+def _as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def _digest_of(key: str) -> bytes:
+    if key.lower().startswith("sha256:"):
+        if not (digest := _DIGEST.fullmatch(key.lower())):
+            raise _Fault("`sha256:` must be followed by 64 hexadecimal digits.", "keys")
+        return bytes.fromhex(digest[1])
+    if not _KEY.fullmatch(key):
+        raise _Fault("A key has 1 to 1,024 ASCII characters, and no spaces.", "keys")
+    return sha256(key.encode()).digest()
+
+
+def _line_of(text: str, tenant: str, field: str) -> int:
+    """tomllib gives no positions, so this finds the tenant's name, and then its field."""
+    position = 0
+    for name in filter(None, (tenant, field)):
+        start_of_line = rf"""^[ \t]*\[*[ \t]*["']?{re.escape(name)}["']?[ \t]*[\].=]"""
+        if found := re.compile(start_of_line, re.MULTILINE).search(text, position):
+            position = found.start()
+    return text.count("\n", 0, position) + 1
