@@ -1,19 +1,23 @@
-"""Whole generators on real vLLM. Starting one is slow, so one test follows two through life."""
+"""Whole generators on real vLLM. Starting one is slow, so each test does much with them."""
 
+import asyncio
 import json
 import os
 import signal
+from itertools import pairwise
 
 import psutil
 import pytest
 
-from tests.support.real_vllm import SHARED_OPTIONS, SMALL_VLLM, START_TIMEOUT
+from tests.support.processors import Obedient
+from tests.support.real_vllm import BLOCK_SIZE, SHARED_OPTIONS, SMALL_VLLM, START_TIMEOUT
 from tests.support.servers import SMALL_MODEL, have_ended, wait_until
 from tests.support.small_model import question, small_model
-from unspool import Content
+from unspool import Content, Job
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.vllm.admission import AdmissionWindow
 from unspool_workers.engines.vllm.routing import why_no_bridge
+from unspool_workers.models.hf_model import with_version
 from unspool_workers.runtime.errors import SetupError
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3 * START_TIMEOUT)]
@@ -80,6 +84,37 @@ async def test_a_grammar_outlives_one_vllm_and_no_process_outlives_its_generator
 
     second.send_signal(signal.SIGKILL)
     await wait_until(lambda: have_ended(family))
+
+
+async def test_later_turns_hit_the_cache_of_their_generator_and_no_other_tenant_does(
+    processes, client
+):
+    async def ask(messages, tenant="harbour"):
+        job = Job(model="small", messages=messages, max_tokens=2, temperature=0, tenant=tenant)
+        return await client.result(await client.submit(job))
+
+    async def converse(number):
+        messages, turns = [], []
+        for _ in range(3):
+            messages.append({"role": "user", "content": f"{number}: the tide turns. " * 12})
+            turns.append(await ask(messages))
+            messages.append(turns[-1].to_message())
+        return messages, turns
+
+    processes.start("parser")
+    await asyncio.gather(start_generator(processes), start_generator(processes))
+    conversations = await asyncio.gather(*map(converse, range(4)))
+
+    assert len({turns[0].generator for _, turns in conversations}) == 2
+    for _, turns in conversations:
+        assert len({turn.generator for turn in turns}) == 1
+        for earlier, later in pairwise(turns):
+            assert later.usage.cached_tokens > earlier.usage.prompt_tokens - BLOCK_SIZE > 0
+    versions = {tuple(turn.model_versions) for _, turns in conversations for turn in turns}
+    assert versions == {(with_version(small_model(), SMALL_MODEL, None, [Obedient]).version,)}
+    # Every conversation is cached on one of the two generators, so some of these would hit.
+    copies = [await ask(each[:-1], f"island{n}") for n, (each, _) in enumerate(conversations)]
+    assert [copy.usage.cached_tokens for copy in copies] == [0] * 4
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,11 @@ from urllib.request import ProxyHandler, build_opener
 from tests.support.servers import SMALL_MODEL, free_port
 
 START_TIMEOUT = 900
+BLOCK_SIZE = 32
 SMALL_VLLM = (
     "--enforce-eager",
     *("--kv-cache-memory-bytes", str(128 << 20), "--gpu-memory-utilization", "0.1"),
-    *("--block-size", "32", "--max-num-batched-tokens", "128"),
+    *("--block-size", str(BLOCK_SIZE), "--max-num-batched-tokens", "128"),
 )
 SHARED_OPTIONS = ("--dtype", "float32", "--max-model-len", "512", "--max-num-seqs", "4")
 

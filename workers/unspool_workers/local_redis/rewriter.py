@@ -84,7 +84,7 @@ class Rewriter:
 
     async def _shortest_retention(self) -> int:
         settings = list(msgspec.structs.asdict(DEFAULTS).items())
-        async for key in self._scan("MATCH", "*}:settings", "TYPE", "hash"):
+        async for key in self._scan("MATCH", "*}:config", "TYPE", "hash"):
             stored = await self._link.call("", "HGETALL", key)
             settings += zip(map(bytes.decode, stored[::2]), stored[1::2], strict=True)
         return min(int(value) for name, value in settings if name.startswith("retention_"))
