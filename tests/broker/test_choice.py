@@ -238,9 +238,21 @@ class TestAffinity:
         await client.submit(self.next_turn("turn", **fields))
         assert await take_ids(pair[1]) == ["turn"]
 
-    async def test_the_same_first_message_prefers_nobody(self, pair, client):
-        await client.submit(echo_job(self.QUESTION, id="again"))
-        assert await take_ids(pair[1]) == ["again"]
+    async def test_a_few_more_questions_about_a_long_document_follow_the_first(self, pair, client):
+        job_ids = [await client.submit(echo_job(f"{self.QUESTION} {n}?")) for n in range(12)]
+        assert await take_ids(pair[1], 12) == job_ids[7:]  # by then it counts as popular
+        assert await take_ids(pair[0], 12) == job_ids[:7]
+
+    async def test_a_short_question_after_a_long_system_prompt_prefers_nobody(
+        self, pair, client, deployment
+    ):
+        job = echo_job("Hello")
+        job.messages.insert(0, {"role": "system", "content": self.QUESTION})
+        await client.submit(job)
+        (claim,) = await take(pair[0])
+        await remember_turns(deployment, [claim.turn], "owner")
+        again = await client.submit(job)
+        assert await take_ids(pair[1]) == [again]
 
     async def test_a_cancelled_turn_leaves_none_of_its_queues(self, pair, client, server):
         await client.submit(self.next_turn("turn"))

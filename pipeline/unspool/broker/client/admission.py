@@ -82,7 +82,7 @@ class Admission:
                 bytes_to_reserve=submission.bytes_to_reserve,
                 priority=submission.job.priority,
                 allow_model_change=submission.job.allow_model_change,
-                turn=submission.turns.own,
+                turn=submission.turns.to_remember,
                 preferred=preferred,
                 room=self._room_for([submission], submitter),
                 is_admitted=is_admitted,

@@ -36,6 +36,7 @@ DELETE = Script("delete", *_INDEX, "feed")
 DELIVER = Script("deliver", "prelude", "feed")
 DRAIN = Script("drain", "prelude")
 EMIT = Script("emit", *LIFECYCLE)
+FIND_GENERATOR = Script("find_generator", "prelude")
 FORGET = Script("forget", "prelude")
 HOUSEKEEP = Script("housekeep", *LIFECYCLE, "feed")
 LAYOUT = Script("layout")
@@ -453,8 +454,15 @@ async def claim(
     return Claimed(now, [ClaimedJob(*job) for job in jobs], Backlog(*backlog))
 
 
-async def remember_turns(shard: Shard, keys: Sequence[str], *, worker: str, ttl: float) -> None:
-    await _run(REMEMBER_TURNS, shard, worker=worker, ttl=_ms(ttl), rows=keys, retry_for=0)
+async def remember_turns(shard: Shard, turns: Sequence[str], *, worker: str, ttl: float) -> None:
+    await _run(REMEMBER_TURNS, shard, worker=worker, ttl=_ms(ttl), rows=turns, retry_for=0)
+
+
+async def find_generator(shard: Shard, turns: Sequence[str], *, opening: str, ttl: float) -> str:
+    name: bytes = await _run(
+        FIND_GENERATOR, shard, opening=opening, ttl=_ms(ttl), rows=turns, retry_for=0
+    )
+    return name.decode()
 
 
 async def renew(
