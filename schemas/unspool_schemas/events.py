@@ -1,9 +1,10 @@
 """The events that consumers receive for a job."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, get_args
+from typing import Annotated, Literal, TypeAlias, get_args
 
 import msgspec
+from msgspec import Meta
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 FailureCode = Literal[
@@ -103,8 +104,10 @@ class Failed(_Event, frozen=True, tag="failed"):
     code: str  # a FailureCode; a plain string, so that a code from a later version still decodes
 
 
-class Cancelled(_Event, frozen=True, tag="cancelled"):
-    pass
+class Cancelled(_Event, frozen=True, tag="cancelled", omit_defaults=True):
+    """The job was cancelled. This is its last event."""
+
+    reason: Annotated[str | None, Meta(description="Why, if whoever cancelled it said so.")] = None
 
 
 Event = (

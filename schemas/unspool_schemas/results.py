@@ -1,12 +1,14 @@
 """A job's result, and how it is built from the job's events."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 from unspool_schemas.chat import Message
 from unspool_schemas.events import (
+    Cancelled,
     Content,
     Event,
     Failed,
@@ -58,6 +60,7 @@ class Result(msgspec.Struct, kw_only=True):
     tenant: str | None = None
     generator: str | None = None  # the name of the last one that held the job
     model_versions: list[str] = []  # all that wrote to the job, in order
+    cancel_reason: Annotated[str | None, Meta(description="The `cancelled` event's reason.")] = None
 
     def to_message(self) -> Message:
         """The assistant turn to append to the history, without incomplete calls."""
@@ -87,10 +90,13 @@ class JobSummary(msgspec.Struct, kw_only=True):
     submitted_at: float
     started_at: float | None
     ended_at: float | None
+    retried_as: Annotated[
+        str | None, Meta(description="The id of the job that `retry` made of this one, if any.")
+    ] = None
 
 
 class _UnstoredResult(Result, kw_only=True, omit_defaults=True):
-    """A result whose JSON omits the fields from `attempts` on, which Redis adds."""
+    """A result whose JSON omits fields at their defaults, so that Redis can add those it knows."""
 
 
 def build_result(
@@ -129,4 +135,5 @@ def build_result(
         usage=usage,
         error=error,
         metadata=metadata,
+        cancel_reason=event.reason if isinstance(event, Cancelled) else None,
     )

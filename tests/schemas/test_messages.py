@@ -343,3 +343,9 @@ def test_a_result_has_all_its_fields_in_json_and_skips_unknown_ones():
     result = msgspec.convert(unstored | {"later": 1}, Result)
     assert (result.status, result.content) == ("cancelled", "So far")
     assert tuple(msgspec.to_builtins(result)) == Result.__struct_fields__
+
+
+def test_a_cancel_s_reason_reaches_the_result_and_is_not_stored_if_there_is_none():
+    assert decode_events(b'[{"type":"cancelled","reason":"spam"}]') == [Cancelled("spam")]
+    assert msgspec.to_builtins(fold([Cancelled("spam")]))["cancel_reason"] == "spam"
+    assert "cancel_reason" not in msgspec.to_builtins(fold([Cancelled()]))
