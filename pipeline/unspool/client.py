@@ -1,15 +1,24 @@
 """The client, for producers and consumers with an event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Self
 
 from unspool.broker.client.connection import Connection
+from unspool.broker.client.groups import checked
 from unspool.broker.client.listing import JobFilter, list_all
 from unspool.broker.client.subscription import Delivery, Subscription
+from unspool.broker.client.watching import Watcher
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Event, Job, JobSummary, Result, Unavailable
+from unspool_schemas.groups import (
+    DEFAULT_REDELIVER_AFTER,
+    GroupSettings,
+    JobSelection,
+    Start,
+    Subject,
+)
 from unspool_schemas.job import checked_job
 from unspool_schemas.job_fields import Lane
 from unspool_schemas.results import JobState
@@ -31,7 +40,7 @@ class Client:
         self._url, self._prefix, self._reconnect_for = url, prefix, reconnect_for
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
-        self._subscriptions: set[Subscription] = set()
+        self._followers: set[Subscription | Watcher] = set()
         self._is_closed = False
 
     async def __aenter__(self) -> Self:
@@ -43,8 +52,8 @@ class Client:
     async def close(self) -> None:
         """Close the connections. Jobs that were submitted keep running."""
         self._is_closed = True
-        while self._subscriptions:
-            await self._subscriptions.pop().aclose()
+        while self._followers:
+            await self._followers.pop().aclose()
         async with self._connecting:
             connection, self._connection = self._connection, None
         if connection:
@@ -84,12 +93,20 @@ class Client:
         """The job's state now: queued, running, finished, failed or cancelled."""
         return await (await self._connect()).jobs.state(job_id)
 
-    async def cancel(self, job_id: str) -> bool:
+    async def cancel(self, job_id: str, reason: str | None = None) -> bool:
         """Cancel a job. If the id is that of a request with several choices, cancel them all.
 
-        Returns False if they had all ended already.
+        Its `Cancelled` event carries `reason`. Returns False if they had all ended already.
         """
-        return await (await self._connect()).jobs.cancel(job_id)
+        return await (await self._connect()).jobs.cancel(job_id, reason)
+
+    async def retry(self, job_id: str) -> str:
+        """Submit an ended job's request again, and return the new id. Twice gives the same one."""
+        return await (await self._connect()).jobs.retry(job_id)
+
+    async def dead_letters(self) -> list[Result]:
+        """The results of the jobs that kept killing workers, and have not been retried."""
+        return await (await self._connect()).jobs.dead_letters()
 
     async def delete(self, job_id: str) -> None:
         """Remove an ended job's data, if there is any. Raises `JobConflict` for a live job."""
@@ -110,21 +127,64 @@ class Client:
             yield summary
 
     async def subscribe(
-        self, group: str, *, redeliver_after: float = 30
+        self,
+        group: str,
+        on: Subject = "result",
+        *,
+        model: str | None = None,
+        lane: Lane | None = None,
+        tenant: str | None = None,
+        start: Start | None = None,
+        max_deliveries: int | None = None,
+        redeliver_after: float = DEFAULT_REDELIVER_AFTER,
     ) -> AsyncGenerator[Delivery]:
-        """Yield all jobs' results, shared out among the subscribers of `group`, without end.
+        """Yield deliveries without end. Each goes to one subscriber of `group`, at least once.
 
-        A result comes again if it is not acknowledged within `redeliver_after` seconds, or by
-        the time its subscriber leaves. Raises `StreamLost`, once, if results expired unread.
+        The first subscriber makes the group, when its iteration begins. All the arguments but the
+        last belong to the group, and asking for others raises `GroupConflict`.
+
+        Args:
+            on: What to get of each job: its "result", its "started" event, or each of its
+                "tool_call_end" events.
+            start: "oldest", the default, begins with the results that are still stored. "new" does
+                not. A group on events always begins when it is made.
+            max_deliveries: After this many, 5 by default, a delivery is parked.
+            redeliver_after: How many seconds after this subscriber's death its deliveries go to
+                another.
+
+        Raises `StreamLost`, once, if deliveries expired before the group acknowledged them.
         """
-        subscription = Subscription((await self._connect()).deployment, group, redeliver_after)
-        self._subscriptions.add(subscription)
-        try:
+        asked = {"group": group, "on": on, "start": start, "max_deliveries": max_deliveries}
+        filters = {"model": model, "lane": lane, "tenant": tenant}
+        settings = checked(GroupSettings, "subscription", asked | filters)
+        subscription = Subscription((await self._connect()).groups, settings, redeliver_after)
+        async with self._following(subscription):
             while True:
                 yield await subscription.next()
+
+    async def watch(
+        self, *, model: str | None = None, lane: Lane | None = None, tenant: str | None = None
+    ) -> AsyncGenerator[tuple[str, str, Event]]:
+        """Yield `(job_id, cursor, event)` for every event of every job that starts from now on.
+
+        "Now" is when the iteration begins. Raises `StreamLost` rather than skip an event.
+        """
+        selection = checked(
+            JobSelection, "filter", {"model": model, "lane": lane, "tenant": tenant}
+        )
+        watcher = Watcher((await self._connect()).deployment, selection)
+        async with self._following(watcher), aclosing(watcher.events()) as events:
+            async for item in events:
+                yield item
+
+    @asynccontextmanager
+    async def _following(self, follower: Subscription | Watcher) -> AsyncIterator[None]:
+        self._followers.add(follower)
+        try:
+            yield
         finally:
-            await subscription.aclose()
-            self._subscriptions.discard(subscription)
+            await follower.aclose()
+            self._followers.discard(follower)
 
     async def _connect(self) -> Connection:
         async with self._connecting:

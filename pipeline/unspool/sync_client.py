@@ -12,6 +12,7 @@ import uvloop
 from unspool.broker.client.subscription import Delivery
 from unspool.client import Client
 from unspool_schemas import Event, Job, JobSummary, Result, Unavailable
+from unspool_schemas.groups import DEFAULT_REDELIVER_AFTER, Start, Subject
 from unspool_schemas.job_fields import Lane
 from unspool_schemas.results import JobState
 
@@ -21,16 +22,28 @@ _CLOSED = "This client has been closed."
 
 
 class SyncDelivery:
-    """A result for a subscriber. It is delivered again unless `ack` is called."""
+    """A blocking version of `Delivery`, with the same attributes and methods."""
 
     def __init__(self, delivery: Delivery, client: "SyncClient") -> None:
-        self.result = delivery.result
-        self._delivery = delivery
-        self._client = client
+        self.job_id, self.metadata, self.count = delivery.job_id, delivery.metadata, delivery.count
+        self.result, self.event = delivery.result, delivery.event
+        self._delivery, self._client = delivery, client
 
     def ack(self) -> None:
-        """Mark the result as done for this subscriber's group."""
+        """Mark it as done for this group."""
         self._client._run(self._delivery.ack())
+
+    def retry(self, after: float = 0) -> None:
+        """Have it delivered again in `after` seconds, or parked if it had `max_deliveries`."""
+        self._client._run(self._delivery.retry(after))
+
+    def park(self, reason: str = "") -> None:
+        """Set it aside, until someone replays it with `unspool groups`."""
+        self._client._run(self._delivery.park(reason))
+
+    def job(self) -> Job:
+        """The job's request, even if the job has been deleted. Call it before `ack`."""
+        return self._client._run(self._delivery.job())
 
 
 class SyncClient:
@@ -96,9 +109,17 @@ class SyncClient:
         """The job's state now: queued, running, finished, failed or cancelled."""
         return self._run(self._client.status(job_id))
 
-    def cancel(self, job_id: str) -> bool:
+    def cancel(self, job_id: str, reason: str | None = None) -> bool:
         """Cancel a job, or all choices of the request with this id. False if all had ended."""
-        return self._run(self._client.cancel(job_id))
+        return self._run(self._client.cancel(job_id, reason))
+
+    def retry(self, job_id: str) -> str:
+        """Submit an ended job's request again, and return the new id. Twice gives the same one."""
+        return self._run(self._client.retry(job_id))
+
+    def dead_letters(self) -> list[Result]:
+        """The results of the jobs that kept killing workers, and have not been retried."""
+        return self._run(self._client.dead_letters())
 
     def delete(self, job_id: str) -> None:
         """Remove an ended job's data, if there is any. Raises `JobConflict` for a live job."""
@@ -115,14 +136,37 @@ class SyncClient:
         """Yield a summary of each job that is kept and matches the filters, newest first."""
         return self._iterate(self._client.jobs(state=state, model=model, lane=lane, tenant=tenant))
 
-    def subscribe(self, group: str, *, redeliver_after: float = 30) -> Generator[SyncDelivery]:
-        """Yield all jobs' results, shared out among the subscribers of `group`, without end.
-
-        Call `ack` on each, or it is delivered again. See `Client.subscribe`.
-        """
-        deliveries = self._client.subscribe(group, redeliver_after=redeliver_after)
+    def subscribe(
+        self,
+        group: str,
+        on: Subject = "result",
+        *,
+        model: str | None = None,
+        lane: Lane | None = None,
+        tenant: str | None = None,
+        start: Start | None = None,
+        max_deliveries: int | None = None,
+        redeliver_after: float = DEFAULT_REDELIVER_AFTER,
+    ) -> Generator[SyncDelivery]:
+        """Yield deliveries without end. Call `ack` on each. See `Client.subscribe`."""
+        deliveries = self._client.subscribe(
+            group,
+            on,
+            model=model,
+            lane=lane,
+            tenant=tenant,
+            start=start,
+            max_deliveries=max_deliveries,
+            redeliver_after=redeliver_after,
+        )
         for delivery in self._iterate(deliveries):
             yield SyncDelivery(delivery, self)
+
+    def watch(
+        self, *, model: str | None = None, lane: Lane | None = None, tenant: str | None = None
+    ) -> Generator[tuple[str, str, Event]]:
+        """Yield `(job_id, cursor, event)` for every event of every job that starts from now on."""
+        return self._iterate(self._client.watch(model=model, lane=lane, tenant=tenant))
 
     def _run(self, work: Coroutine[Any, Any, _Value]) -> _Value:
         if not (self._is_closed or self._thread.is_alive()):
@@ -177,7 +221,7 @@ class SyncClient:
         for call in self._calls:
             if not call.cancelling():
                 call.cancel()
-        # Subscribers that are leaving still need the connection, to hand their results back.
+        # Subscribers that are leaving still need the connection, to hand their deliveries back.
         await asyncio.gather(*self._calls, *self._closing_tasks, return_exceptions=True)
         await self._client.close()
         await self._loop.shutdown_asyncgens()

@@ -1,6 +1,8 @@
 """unspool's wire messages: jobs, events and results. Needs only msgspec."""
 
 from unspool_schemas.errors import (
+    GroupConflict,
+    GroupNotFound,
     InvalidJob,
     JobConflict,
     JobNotFound,
@@ -34,6 +36,8 @@ __all__ = [
     "Event",
     "Failed",
     "Finished",
+    "GroupConflict",
+    "GroupNotFound",
     "InvalidJob",
     "Job",
     "JobConflict",

@@ -26,6 +26,14 @@ class JobNotFound(UnspoolError):
     """No job has this id: it was never submitted, has expired, or was deleted."""
 
 
+class GroupConflict(UnspoolError, ValueError):
+    """The subscriber group exists with other settings, or cannot do what was asked."""
+
+
+class GroupNotFound(UnspoolError):
+    """No subscriber group has this name: it was never made, or was removed."""
+
+
 class QueueFull(UnspoolError):
     """The queue is at its limit, or Redis is nearly full. Try again later."""
 
@@ -33,12 +41,13 @@ class QueueFull(UnspoolError):
 class StreamLost(UnspoolError):
     """Redis no longer holds what this reader was reading, so it cannot go on without a gap.
 
-    For a subscriber, `job_ids` names the results that expired unacknowledged.
+    For a subscriber, `count` deliveries expired unacknowledged, and `job_ids` names their jobs.
     """
 
-    def __init__(self, message: str = "", job_ids: Sequence[str] = ()) -> None:
+    def __init__(self, message: str = "", job_ids: Sequence[str] = (), count: int = 0) -> None:
         super().__init__(message)
         self.job_ids = list(job_ids)
+        self.count = count
 
 
 class Unavailable(UnspoolError):

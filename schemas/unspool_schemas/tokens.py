@@ -43,7 +43,7 @@ class Delta(_Record, frozen=True, tag="d"):
 class Closing(_Record, frozen=True, tag="close"):
     status: Literal["finished", "failed", "cancelled"]
     reason: str = ""  # the finish reason, or the failure's code
-    message: str = ""
+    message: str = ""  # the failure's message, or the reason for a cancel
     cached_tokens: int = 0
 
 

@@ -99,7 +99,7 @@ class _Relay(PendingResponse):
         """Cancel all choices, unless the caller chose their id and so can ask for them again."""
         if not self._is_repeatable:
             with suppress(UnspoolError):
-                await self._backend.jobs.cancel(self.job_id)
+                await self._backend.jobs.cancel(self.job_id, is_unwanted=True)
 
     async def _whole(self) -> Response:
         events = self._backend.events

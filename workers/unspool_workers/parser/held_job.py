@@ -36,7 +36,7 @@ class HeldJob:
         self.tokens_read = StreamPosition(claim.checksum_seed)
         self.is_over = False
         self.needs_another_parser = False
-        self._outbox = outbox
+        self._outbox, self._metadata = outbox, facts.metadata
         self._to_reproduce: deque[list[Event]] = deque()
         try:
             for data in published or ():
@@ -72,7 +72,7 @@ class HeldJob:
         elif isinstance(record, Closing):
             self._end(events)
         else:
-            self._outbox.put_events(self.claim, events)
+            self._outbox.put_events(self.claim, events, self._metadata)
             self._events += events
 
     def _fail(self, message: str, code: FailureCode) -> None:

@@ -118,7 +118,7 @@ class Transcriber:
             )
         held_back = self._parser.finish("length")[:-1] if self._parser else []
         if closing.status == "cancelled":
-            return [*held_back, Cancelled()]
+            return [*held_back, Cancelled(closing.message or None)]
         return [*held_back, Failed(closing.message, closing.reason)]
 
     def _usage(self) -> Usage:

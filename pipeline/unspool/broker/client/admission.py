@@ -13,6 +13,7 @@ from unspool.broker.client.submission import Submission, Submitter
 from unspool.broker.store import scripts
 from unspool.broker.store.affinity import find_generator
 from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.group_scripts import GroupId
 from unspool.broker.store.scripts import Refusal, Room
 from unspool.broker.store.shard import Shard
 from unspool_schemas import InvalidJob, Job, JobConflict, QueueFull, UnspoolError
@@ -23,6 +24,7 @@ from unspool_schemas.job import decode_job
 # checked before it is sent.
 _SMALL_BODY_BYTES = 64 << 10
 _LARGE_BODY_BYTES = 256 << 10  # see stage.lua
+_BYTES_PER_RESULT = 2000  # at least, with its job
 
 
 class Admission:
@@ -137,7 +139,7 @@ def _bytes_of(submissions: Sequence[Submission]) -> int:
 
 
 def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolError:
-    cause, limit = refusal
+    cause, limit = refusal.cause, refusal.limit
     job, count = submissions[0].job, len(submissions)
     if cause == "too_large":
         return InvalidJob(
@@ -167,5 +169,21 @@ def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolEr
         )
     return QueueFull(
         f"Accepted jobs need over {limit}% of Redis's maxmemory, where the {job.lane} lane closes. "
-        "Try again later, delete ended jobs, or shorten retention with `unspool config`."
+        f"{_what_fills(refusal)}Try again later, delete ended jobs, or shorten retention with "
+        "`unspool config`."
     )
+
+
+def _what_fills(refusal: Refusal) -> str:
+    """Name what only a person can clear, if it takes a noticeable part of the lane's memory."""
+    causes, noticeable = "", refusal.lane_bytes / 50
+    if refusal.its_bytes > noticeable:
+        name = GroupId.parse(refusal.largest_group).name
+        causes += (
+            f"{f'The subscriber group {name!r}' if name else 'A group of another tenant'} keeps "
+            f"about {refusal.its_bytes / 1e6:,.1f} MB that it has not acknowledged: start its "
+            "subscribers, or remove it with `unspool groups`. "
+        )
+    if refusal.unread_results * _BYTES_PER_RESULT > noticeable:
+        causes += "Results that nobody has read are kept for `--retention-unread`. "
+    return causes

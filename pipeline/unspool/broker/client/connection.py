@@ -7,6 +7,7 @@ from contextlib import aclosing, asynccontextmanager
 from time import monotonic
 
 from unspool.broker.client.events import Events
+from unspool.broker.client.groups import Groups
 from unspool.broker.client.jobs import Jobs
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Unavailable
@@ -17,7 +18,7 @@ _WARNING_INTERVAL = 10.0  # seconds between two checks for one model's workers
 
 
 class Connection:
-    """A deployment's jobs and events, for `Client`, the gateway, batch files and the CLI.
+    """A deployment's jobs, events and groups, for `Client`, the gateway, batch files and the CLI.
 
     With `warns`, a warning is logged when a reader waits for a job that no live worker can serve.
     """
@@ -26,12 +27,15 @@ class Connection:
         self.deployment = deployment
         self.jobs = Jobs(deployment)
         self.events = Events(self.jobs, on_wait=self.warn_if_unserved)
+        self.groups = Groups(deployment)
         self._warns = warns
         self._checked_at: dict[str, float] = {}  # by model
 
     async def aclose(self) -> None:
         """End all reads. The deployment stays open, for its owner to close."""
         await self.events.aclose()
+        await self.groups.aclose()
+        await self.jobs.read_marks.aclose()
 
     async def warn_if_unserved(self, model: str, state: str) -> None:
         """Log a warning if a job of this model, in this state, lacks a generator or a parser."""

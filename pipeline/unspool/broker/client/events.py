@@ -10,7 +10,6 @@ from unspool.broker.store import scripts
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import (
     PAGE,
-    Entry,
     StreamPosition,
     is_last,
     position_of,
@@ -40,11 +39,17 @@ class Events:
         follower = self._follower_of(shard)
         position, index, checksum = _parse_cursor(after) if after is not None else (0, 0, 0)
         try:
-            checksum_seed, entries = await self._open(job_id, position, PAGE)
+            opened = await self._open(job_id, position, PAGE)
         except JobNotFound:
             if position:
                 raise stream_lost(job_id) from None
             raise
+        if opened.has_expired:
+            raise StreamLost(
+                f"The events of job {job_id!r} have expired. Its result is still kept: ask for "
+                "that, or delete the job and submit it again."
+            )
+        checksum_seed, entries = opened.checksum_seed, opened.entries
         read_to, is_behind = StreamPosition(checksum_seed), len(entries) == PAGE
         if position:
             if not entries or (position_of(entries[0]), int(entries[0][1][1])) != (
@@ -53,9 +58,11 @@ class Events:
             ):
                 raise stream_lost(job_id)
             read_to, entry = StreamPosition(checksum, position), entries.pop(0)
+            if is_last(entry):
+                self._jobs.read_marks.add(shard, job_id, checksum_seed)
             for number, event in enumerate(decode_events(entry[1][3])):
                 if event is not None and number > index:
-                    yield f"{position}-{number}-{checksum}", event
+                    yield cursor_of(read_to, number), event
             if is_last(entry):
                 return
         while True:
@@ -64,9 +71,11 @@ class Events:
                     events = decode_events(read_to.follow(entry))
                 except StreamLost:
                     raise stream_lost(job_id) from None
+                if is_last(entry):  # not after the loop below: readers often leave at that event
+                    self._jobs.read_marks.add(shard, job_id, checksum_seed)
                 for number, event in enumerate(events):
                     if event is not None:
-                        yield f"{read_to.position}-{number}-{read_to.checksum}", event
+                        yield cursor_of(read_to, number), event
             if entries and is_last(entries[-1]):
                 return
             # The shared XREAD starts at the earliest position of a job's readers. So a reader that
@@ -112,14 +121,18 @@ class Events:
         if model:
             await self._on_wait(model.decode(), state.decode())
 
-    async def _open(self, job_id: str, first: int, count: int) -> tuple[int, list[Entry]]:
+    async def _open(self, job_id: str, first: int, count: int) -> scripts.OpenedStream:
         shard = self._jobs.shard_of(job_id)
         opened = await scripts.open_events(shard, job_id, first=first, count=count)
         if opened is None:
             raise await self._jobs.why_missing(job_id)
-        if not opened.entries:
+        if not opened.entries and not opened.has_expired:
             await self._on_wait(opened.model, opened.state)
-        return opened.checksum_seed, opened.entries
+        return opened
+
+
+def cursor_of(entry: StreamPosition, index: int) -> str:
+    return f"{entry.position}-{index}-{entry.checksum}"
 
 
 def _parse_cursor(cursor: str) -> tuple[int, int, int]:

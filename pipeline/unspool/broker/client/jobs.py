@@ -8,12 +8,15 @@ from hashlib import blake2b
 import msgspec
 
 from unspool.broker.client.admission import Admission
+from unspool.broker.client.groups import checked
+from unspool.broker.client.read_marks import ReadMarks
 from unspool.broker.client.submission import Submission, Submitter, choice_id
 from unspool.broker.store import scripts
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import StreamPosition, read_all
 from unspool_schemas import Job, JobConflict, JobNotFound, Result
+from unspool_schemas.groups import Reason
 from unspool_schemas.job import decode_job
 from unspool_schemas.results import JobState
 from unspool_schemas.tokens import TokenRecord, decode_record
@@ -32,6 +35,7 @@ class Jobs:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._admission = Admission(deployment)
+        self.read_marks = ReadMarks()
 
     def shard_of(self, job_id: str) -> Shard:
         if not is_job_id(job_id):
@@ -72,26 +76,35 @@ class Jobs:
         """Store the jobs of one request. If it is refused, none of them is stored."""
         await self._admission.submit(choices, submitter or Submitter())
 
-    async def cancel(self, job_id: str) -> bool:
+    async def cancel(
+        self, job_id: str, reason: str | None = None, *, is_unwanted: bool = False
+    ) -> bool:
         """Cancel a job. Return whether this call ended any job.
 
         A request's first choice has the request's id, so cancelling it cancels the other choices
-        too.
+        too. `is_unwanted` says that nobody will read the results, so they are not kept as unread.
         """
-        first = await self._cancel(job_id, only_choice="")
+        text = "" if reason is None else checked(Reason, "`reason`", reason)
+
+        async def cancel_one(its_id: str, only_choice: str) -> scripts.Cancellation | None:
+            return await scripts.cancel(
+                self.shard_of(its_id),
+                its_id,
+                request=secrets.token_hex(8),  # so that a retry can tell that its first try worked
+                only_choice=only_choice,
+                reason=text,
+                is_unwanted=is_unwanted,
+            )
+
+        first = await cancel_one(job_id, only_choice="")
         if first is None:
             raise await self.why_missing(job_id)
         index, _, count = first.choice.partition("/")
         others = range(1, int(count)) if index == "0" else ()
         replies = await asyncio.gather(
-            *(self._cancel(choice_id(job_id, other), f"{other}/{count}") for other in others)
+            *(cancel_one(choice_id(job_id, other), f"{other}/{count}") for other in others)
         )
         return any(reply and reply.has_ended_job for reply in (first, *replies))
-
-    async def _cancel(self, job_id: str, only_choice: str) -> scripts.Cancellation | None:
-        request = secrets.token_hex(8)  # so that a retry can tell that its first try ended the job
-        shard = self.shard_of(job_id)
-        return await scripts.cancel(shard, job_id, request=request, only_choice=only_choice)
 
     async def why_missing(self, job_id: str) -> JobNotFound:
         shard = self.shard_of(job_id)
@@ -111,9 +124,15 @@ class Jobs:
         return msgspec.convert(state.decode(), JobState)  # type: ignore[no-any-return]
 
     async def result(self, job_id: str) -> tuple[int, Result | None]:
-        """The job's checksum seed, and its result if there is one yet."""
+        """The job's checksum seed, and its result if there is one yet. That then counts as read."""
         checksum_seed, data = await self._fields(job_id, "seed", "result")
+        if data:
+            self.read_marks.add(self.shard_of(job_id), job_id, int(checksum_seed))
         return int(checksum_seed), msgspec.json.decode(data, type=Result) if data else None
+
+    async def request(self, job_id: str) -> Job:
+        (body,) = await self._fields(job_id, "body")
+        return decode_job(body)
 
     async def stored(self, job_id: str) -> tuple[Job, list[TokenRecord]]:
         """The job as it was submitted, and its token records so far."""
@@ -145,16 +164,20 @@ class Jobs:
         return results
 
     async def retry(self, job_id: str) -> str:
-        """Submit a dead letter again, as a new job that names the old one. Return its id."""
-        shard = self.shard_of(job_id)
-        checksum_seed, body, cause = await self._fields(job_id, "seed", "body", "dead_cause")
-        if not cause:
-            raise JobConflict(f"Job {job_id!r} is not a dead letter. See `unspool dead`.")
+        """Submit an ended job's request again, as a new job that names the old one.
+
+        The new id is made from the old job, so that retrying it twice makes only one job.
+        """
+        checksum_seed, body, has_result = await self._fields(job_id, "seed", "body", "expires")
+        if not has_result:
+            raise JobConflict(f"Job {job_id!r} has no result yet. Wait for that, or cancel it.")
         job = decode_job(body)
         job.id = "retry_" + blake2b(job_id.encode() + checksum_seed, digest_size=16).hexdigest()
         job.metadata = {**(job.metadata or {}), "retry_of": job_id}
         await self.submit_all([Submission.of(job, job.id)])
-        await shard.call("ZREM", shard.base + "dead", job_id)
+        await scripts.mark_retried(
+            self.shard_of(job_id), job_id, checksum_seed=int(checksum_seed), new_id=job.id
+        )
         return job.id
 
     async def _fields(self, job_id: str, *names: str) -> list[bytes]:

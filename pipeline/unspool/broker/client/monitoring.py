@@ -7,10 +7,12 @@ from urllib.parse import unquote
 import msgspec
 
 from unspool.broker.client.admission import Admission
+from unspool.broker.client.groups import Groups
 from unspool.broker.store import scripts
 from unspool.broker.store.deployment import Announcement, Deployment
 from unspool.broker.store.shard import Shard, pool_for
 from unspool_schemas import Unavailable
+from unspool_schemas.groups import GroupStatus
 from unspool_schemas.job_fields import LANES
 
 # Reported in place of any model name that no generator has announced, as in lifecycle.lua.
@@ -69,6 +71,8 @@ class Status(msgspec.Struct):
     other_queued: int  # jobs of models that were never announced and are not in `queues`
     tenants: list[TenantStatus]
     caches: list[CacheStatus]
+    groups: list[GroupStatus]
+    unread_results: int
     shards_away: int  # their queues and jobs are missing from this status
 
 
@@ -109,7 +113,7 @@ class Monitor:
         known = set(await self._deployment.known_models())
         workers = sorted(await self._deployment.workers(), key=lambda w: (w.role, w.model, w.name))
         queues: dict[tuple[str, str], Queue] = {}
-        lag, dead_letters, other_queued = ParserLag(), 0, 0
+        lag, dead_letters, other_queued, unread = ParserLag(), 0, 0, 0
         shards, tenants = await self._usable_shards(), await self._tenant_totals()
         for shard in shards:
             census = await self._census(shard, known)
@@ -124,6 +128,7 @@ class Monitor:
             lag.oldest_seconds = max(lag.oldest_seconds, census.longest_wait_for_a_parser)
             lag.unparsed_records += census.unparsed_records
             dead_letters += census.dead_letters
+            unread += census.unread_results
             for name, (queued, running) in census.tenants.items():
                 tenant = tenants.setdefault(name, TenantStatus(name))
                 tenant.queued, tenant.running = tenant.queued + queued, tenant.running + running
@@ -146,6 +151,8 @@ class Monitor:
             other_queued=other_queued,
             tenants=[tenants[name] for name in sorted(tenants)],
             caches=_caches_in(await self.totals()),
+            groups=await Groups(self._deployment).statuses(None, shards),
+            unread_results=unread,
             shards_away=len(self._deployment.shards) - len(shards),
         )
 

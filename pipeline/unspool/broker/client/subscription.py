@@ -1,147 +1,157 @@
-"""All jobs' results, shared out within each subscriber group."""
+"""One Python subscriber of a group, and its deliveries."""
 
-import asyncio
+import weakref
+from collections import defaultdict
+from collections.abc import Awaitable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
-import msgspec
+from unspool.broker.client.groups import Groups, checked
+from unspool.broker.client.receiving import Receipt, Receiver, contents_of
+from unspool.broker.client.renewer import Renewer
+from unspool.broker.driver.link import Link
+from unspool.broker.store import group_scripts
+from unspool.broker.store.group_scripts import Action, GroupId, Missed, Taken
+from unspool.broker.store.shard import Shard
+from unspool_schemas import Job, StreamLost, Unavailable
+from unspool_schemas.groups import GroupSettings, Seconds
+from unspool_schemas.limits import MAX_REASON_LENGTH
 
-from unspool.broker.store import scripts
-from unspool.broker.store.deployment import Deployment
-from unspool.broker.store.scripts import Delivered, Missed, NothingNew
-from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
-from unspool_schemas import Result, StreamLost, Unavailable
-from unspool_schemas.limits import MAX_NAME_LENGTH
-
-# A result that becomes due for redelivery does not end a blocked read, so reads time out this soon.
-_LOOK_AGAIN_AFTER = 0.5
-_LOOK_FOR_LAYOUT_AFTER = 0.1
 _IDS_IN_A_MESSAGE = 20
 
 
-_Reply = Delivered | Missed | NothingNew | None
-
-
 class Delivery:
-    """A result for a subscriber. It is delivered again unless `ack` is called."""
+    """A result or an event, for one subscriber of a group.
 
-    def __init__(self, result: Result, subscription: "Subscription", receipt: tuple[Shard, bytes]):
-        self.result = result
-        self._subscription = subscription
-        self._receipt = receipt
+    It stays with that subscriber until `ack`, `retry` or `park`. It goes to another if the
+    subscriber leaves or dies, or drops its last reference to this object.
+
+    Attributes:
+        job_id: The job that it is about.
+        metadata: That job's own.
+        result: In a group on results, the job's result. Otherwise None.
+        event: In a group on events, the `Started` or `ToolCallEnd`. Otherwise None.
+        count: How many times it has been delivered: 1 at first.
+    """
+
+    def __init__(self, taken: Taken, receipt: Receipt, subscription: "Subscription") -> None:
+        self.job_id, self.metadata, self.result, self.event = contents_of(taken)
+        self.count = taken.deliveries
+        self._receipt, self._subscription = receipt, subscription
 
     async def ack(self) -> None:
-        await self._subscription.acknowledge(self._receipt)
+        """Mark it as done for this group."""
+        await self._settle("ack")
+
+    async def retry(self, after: float = 0) -> None:
+        """Have it delivered again in `after` seconds, or parked if it had `max_deliveries`."""
+        await self._settle("retry", seconds=checked(Seconds, "`after`", after))
+
+    async def park(self, reason: str = "") -> None:
+        """Set it aside, until someone replays it with `unspool groups`."""
+        # A reason is often an error's text, and parking must work whatever that holds.
+        text = str(reason)[:MAX_REASON_LENGTH].encode(errors="replace").decode()
+        await self._settle("park", reason=text)
+
+    async def job(self) -> Job:
+        """The job's request, even if the job has been deleted. Call it before `ack`."""
+        return await self._receipt.job()
+
+    async def _settle(self, action: Action, **options: Any) -> None:
+        await self._receipt.settle(action, **options)
+        self._subscription.forget(self._receipt)
+
+
+@dataclass(slots=True)
+class _Held:
+    shard: Shard
+    receipt: weakref.ref[Receipt]  # dead once the subscriber has dropped the delivery
+    renewed_at: float
 
 
 class Subscription:
-    def __init__(self, deployment: Deployment, group: str, redeliver_after: float) -> None:
-        if not 0 < len(group) <= MAX_NAME_LENGTH:
-            raise ValueError(f"A group's name must have 1 to {MAX_NAME_LENGTH} characters.")
-        self._deployment = deployment
-        self._shards: list[Shard] = []
-        self._is_closed = False
-        self._group = group
-        self._redeliver_after = redeliver_after
-        # When each unacknowledged result was delivered, oldest first.
-        self._unacknowledged: dict[tuple[Shard, bytes], float] = {}
-        # Cancelling a command closes its connection. So these tasks, which ask a shard for a result
-        # or wait for a new one, keep running after the `next` call that started them has returned.
-        self._asking: dict[Shard, asyncio.Task[_Reply]] = {}
-        self._waiting: dict[Shard, asyncio.Task[None]] = {}
+    def __init__(self, groups: Groups, settings: GroupSettings, redeliver_after: float) -> None:
+        self._groups, self._settings = groups, settings
+        self._group = GroupId("", settings.group)
+        self._lease = checked(Seconds, "`redeliver_after`", redeliver_after)
+        self._joined: set[Shard] = set()
+        self._held: dict[str, _Held] = {}  # by token; the renewer's thread reads it too
+        self._receiver: Receiver | None = None
+        self._renewer = Renewer(groups.deployment.link, self._lease, self._renewals)
 
     async def next(self) -> Delivery:
-        self._shards = self._shards or await self._wait_for_shards()
-        while not self._is_closed:
-            self._shards.append(self._shards.pop(0))  # so that a busy shard starves no other
-            quiet: dict[Shard, bytes] = {}
-            late = 0
-            for shard in self._shards:
-                if not await self._has_replied(shard):
-                    late += 1
-                    continue
-                match self._asking.pop(shard).result():
-                    case Delivered(reference, data):
-                        self._remember_delivery(receipt := (shard, reference))
-                        return Delivery(msgspec.json.decode(data, type=Result), self, receipt)
-                    case Missed(total, job_ids):
-                        await scripts.clear_missed(shard, self._group, total)
-                        raise _missed(self._group, total, job_ids)
-                    case NothingNew(last_reference):
-                        quiet[shard] = last_reference
-            if late == len(self._shards):
-                await asyncio.wait(self._asking.values(), return_when=asyncio.FIRST_COMPLETED)
-            elif len(quiet) + late == len(self._shards):
-                await self._wait_for_any(quiet)
-        raise Unavailable("This client has been closed.")
+        self._receiver = self._receiver or await self._start()
+        received = await self._receiver.next()
+        assert received
+        receipt, what = received
+        if isinstance(what, Missed):
+            await receipt.settle("ack")
+            raise _missed(self._group.name, what)
+        return Delivery(what, receipt, self)
 
-    async def _wait_for_shards(self) -> list[Shard]:
-        """Wait until the deployment has a layout, and return its shards.
-
-        There can be no results before then. A subscriber does not store a layout itself, because
-        that would fix the number of shards.
-        """
-        while not self._deployment.has_layout:
-            await asyncio.sleep(_LOOK_FOR_LAYOUT_AFTER)
-            await self._deployment.look_for_layout()
-        return list(self._deployment.shards)
-
-    def _remember_delivery(self, receipt: tuple[Shard, bytes]) -> None:
-        """Remember a delivery, so that `aclose` can hand it back if it is not acknowledged.
-
-        Deliveries older than `redeliver_after` are forgotten, because the group can already take
-        those again.
-        """
-        held, now = self._unacknowledged, monotonic()
-        held.pop(receipt, None)
-        while held and now - next(iter(held.values())) > self._redeliver_after:
-            del held[next(iter(held))]
-        held[receipt] = now
-
-    async def _wait_for_any(self, last_references: dict[Shard, bytes]) -> None:
-        for shard, last in last_references.items():
-            if shard not in self._waiting or self._waiting[shard].done():
-                self._waiting[shard] = asyncio.create_task(_wait_for_result(shard, last))
-        reads = [self._waiting[shard] for shard in last_references]
-        await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-
-    async def _has_replied(self, shard: Shard) -> bool:
-        """Ask the shard for a result, unless a call is under way. Return whether it has replied."""
-        if shard not in self._asking:
-            call = scripts.deliver(shard, self._group, redeliver_after=self._redeliver_after)
-            self._asking[shard] = asyncio.create_task(call)
-            await asyncio.wait([self._asking[shard]], timeout=SLOW_SHARD_WAIT)
-        return self._asking[shard].done()
-
-    async def acknowledge(self, receipt: tuple[Shard, bytes]) -> None:
-        await scripts.acknowledge(receipt[0], self._group, receipt[1])
-        self._unacknowledged.pop(receipt, None)
+    def forget(self, receipt: Receipt) -> None:
+        self._held.pop(receipt.token, None)
 
     async def aclose(self) -> None:
-        """Stop, and make the unacknowledged results available to the group's other subscribers."""
-        self._is_closed = True
-        tasks = [*self._asking.values(), *self._waiting.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        with suppress(Unavailable):  # they are still redelivered after `redeliver_after`
-            while self._unacknowledged:
-                (shard, reference), _ = self._unacknowledged.popitem()
-                await scripts.redeliver(shard, self._group, reference)
+        """Stop, and let the group's other subscribers have what this one still holds."""
+        self._renewer.stop()
+        if self._receiver:
+            await self._receiver.aclose()
+        held, self._held = self._held, {}
+        for shard, deliveries in _by_shard(held).items():
+            with suppress(Unavailable):  # they still come again when their leases end
+                await group_scripts.settle(shard, self._group, "release", deliveries, retry_for=0)
+
+    async def _start(self) -> Receiver:
+        deployment = self._groups.deployment
+        if not deployment.has_layout:
+            # Make the group now, so that it misses nothing of the deployment's first jobs.
+            await self._groups.join(self._group, self._settings, deployment.shards)
+            await deployment.wait_for_layout()
+        usable = await deployment.health.usable(deployment.shards)
+        await self._groups.join(self._group, self._settings, usable)
+        self._joined.update(usable)
+        return Receiver(self._groups, self._group, self._lease, self._join_late, self._hold)
+
+    async def _join_late(self, shard: Shard) -> None:
+        if shard not in self._joined:  # it was away at the start
+            first = next(iter(self._joined))
+            await self._groups.join(self._group, self._settings, [first, shard])
+            self._joined.add(shard)
+
+    def _hold(self, receipt: Receipt) -> None:
+        self._held[receipt.token] = _Held(receipt.shard, weakref.ref(receipt), monotonic())
+
+    def _renewals(self, link: Link) -> Iterator[Awaitable[object]]:
+        alive, now = {}, monotonic()
+        for token, held in self._held.copy().items():
+            if held.receipt():
+                alive[token], held.renewed_at = held, now
+            elif now > held.renewed_at + self._lease:
+                self._held.pop(token, None)
+        for shard, deliveries in _by_shard(alive).items():
+            shard = shard.through(link)
+            yield group_scripts.settle(
+                shard, self._group, "extend", deliveries, seconds=self._lease, retry_for=0
+            )
 
 
-async def _wait_for_result(shard: Shard, last: bytes) -> None:
-    read = ("XREAD", "COUNT", 1, "BLOCK", int(_LOOK_AGAIN_AFTER * 1000), "STREAMS")
-    with suppress(Unavailable):  # the next `deliver` call raises it, if Redis is still down
-        await shard.link.call(
-            shard.base, *read, shard.base + "results", last, blocks_for=_LOOK_AGAIN_AFTER
-        )
+def _by_shard(held: dict[str, _Held]) -> dict[Shard, list[tuple[str, bytes]]]:
+    """The rows for `settle`. Only an acknowledgement needs more than the token."""
+    rows = defaultdict(list)
+    for token, each in held.copy().items():
+        rows[each.shard].append((token, b""))
+    return rows
 
 
-def _missed(group: str, count: int, job_ids: list[str]) -> StreamLost:
-    some = ", ".join(job_ids[:_IDS_IN_A_MESSAGE]) + (", ..." if count > _IDS_IN_A_MESSAGE else "")
+def _missed(group: str, missed: Missed) -> StreamLost:
+    more = ", ..." if missed.total > _IDS_IN_A_MESSAGE else ""
+    some = ", ".join(missed.job_ids[:_IDS_IN_A_MESSAGE]) + more
     return StreamLost(
-        f"{count} results expired before the group {group!r} acknowledged them ({some}). This "
-        "error's `job_ids` lists them. Subscribe again to go on with those that are kept.",
-        job_ids,
+        f"{missed.total} deliveries expired before the group {group!r} acknowledged them ({some}). "
+        "This error's `job_ids` lists their jobs. Subscribe again to go on with the rest.",
+        missed.job_ids,
+        missed.total,
     )

@@ -75,6 +75,7 @@ class Link:
     def __init__(self, url: str, retry_for: float) -> None:
         self.address = without_password(url)
         self.retry_for = retry_for
+        self._url = url
         self.server_started_at = -float("inf")  # on the `monotonic` clock, once it is known
         self._servers = servers_at(url)
         self.is_one_server = isinstance(self._servers, OneServer)
@@ -82,6 +83,10 @@ class Link:
         self._limiters = defaultdict[str, _Limiter](_Limiter)
         self._down: set[_Limiter] = set()
         self._is_closed = False
+
+    def another(self) -> "Link":
+        """A link to the same Redis, for another event loop."""
+        return Link(self._url, self.retry_for)
 
     async def run(
         self,

@@ -1,6 +1,6 @@
 -- Count the jobs in each pool that ARGV names. Changes nothing.
 -- Returns {{lane...} for each pool, the number of live jobs in other pools, parser lag, the number
--- of dead letters, {name, queued, running} for each tenant}.
+-- of dead letters, {name, queued, running} for each tenant, the number of unread results}.
 -- A lane is {name, queued jobs, the oldest one's age in ms, running jobs}. Parser
 -- lag is {jobs waiting for a parser, the longest wait in ms, unparsed records of leased jobs}.
 
@@ -57,4 +57,4 @@ for i, tenant in ipairs(redis.call('HKEYS', base .. 'tenant_bytes')) do
 end
 
 local dead = redis.call('ZCOUNT', base .. 'dead', now, '+inf')
-return { pools, other_jobs, { waiting, longest_wait, records }, dead, tenants }
+return { pools, other_jobs, { waiting, longest_wait, records }, dead, tenants, redis.call('ZCARD', base .. 'unread') }

@@ -1,5 +1,6 @@
 -- Append entries of events for many jobs, one for each row. Returns the indexes of the refused
--- rows. `summary` and `result` are empty unless the entry has the job's terminal event.
+-- rows. `note` is empty unless the entry has an event that groups can subscribe to, or the terminal
+-- one: see `Note` in worker/outbox.py. `result` is empty unless it has the terminal one.
 local retention_interactive, retention_batch = unpack(ARGV, 1, 2)
 local retention = { interactive = retention_interactive, batch = retention_batch }
 
@@ -40,35 +41,35 @@ local function count_job(job, summary)
   end
 end
 
--- Store the result, add the job to the feed, update the counters, and set the job's keys to expire.
+-- Store the result, pass it to the groups, update the counters, and start the job's retention.
 local function store_result(id, summary, result)
   close(id, 'failed', 'parser_error', '') -- stops the generator, if the parser failed mid-job
   local job, key = job_of(id), job_key(id)
   leave_pool('generator', job) -- a job with a result is in no pool, whoever closed it
   leave_pool('parser', job)
-  local seed, dead_cause = unpack(redis.call('HMGET', key, 'seed', 'dead_cause'))
-  local expiry = now + setting('retention_' .. job.lane, retention[job.lane]) * 1000
-  local reference = redis.call('XADD', base .. 'results', '*', 'job', id, 'seed', seed)
-  redis.call('ZADD', base .. 'results:expiry', expiry, reference)
-  if dead_cause then redis.call('ZADD', base .. 'dead', expiry, id) end
-  redis.call('HSET', key, 'result', completed(result, job), 'reference', reference)
+  local dead_cause, is_unwanted = unpack(redis.call('HMGET', key, 'dead_cause', 'is_unwanted'))
+  local retained_until = now + setting('retention_' .. job.lane, retention[job.lane]) * 1000
+  if dead_cause then redis.call('ZADD', base .. 'dead', retained_until, id) end
+  redis.call('HSET', key, 'result', completed(result, job))
   set_state(job, summary.status)
-  expire_from_index(job, expiry)
   count_job(job, summary)
-  for _, each in ipairs({ key, tokens_key(id), events_key(id) }) do
-    redis.call('PEXPIREAT', each, expiry)
-  end
+  local stamp = next_stamp()
+  feed_result(job, stamp)
+  retain(job, stamp, retained_until, is_unwanted)
 end
 
-return for_each_job(3, 7, function(id, fence, position, sum, data, summary, result)
+return for_each_job(3, 7, function(id, fence, position, sum, data, note, result)
   local allowed = may_write('parser', id, fence, tonumber(position))
   if not allowed then return allowed end
-  summary = summary ~= '' and cjson.decode(summary)
-  local has_failed = summary and summary.status == 'failed'
+  local is_last = result ~= ''
+  note = (is_last or (has_groups and note ~= '')) and cjson.decode(note)
+  local has_failed = is_last and note.summary.status == 'failed'
   if not has_failed and redis.call('XLEN', tokens_key(id)) < tonumber(position) then
     requeue('parser', id) -- Redis lost the record that these events came from
     return false
   end
-  append(events_key(id), position, summary, sum, data)
-  if summary then store_result(id, summary, result) end
+  append(events_key(id), position, is_last, sum, data)
+  if note and has_groups then feed_events(job_of(id), note) end
+  if #watchers > 0 then feed_watchers(id, position, sum, data, is_last) end
+  if is_last then store_result(id, note.summary, result) end
 end)

@@ -1,5 +1,6 @@
--- Fail the jobs that are past a timeout, and remove what expired jobs have left. One call does a
--- limited amount of work, and returns 1 if it should be called again at once.
+-- Fail the jobs that are past a timeout, remove expired jobs and deliveries, and go on with
+-- a group's unfinished task. One call does a limited amount of work, and returns 1 if it should
+-- be called again at once.
 
 local function fail_overdue(set, message)
   local overdue = redis.call('ZRANGEBYSCORE', set, 0, now, 'LIMIT', 0, 200)
@@ -10,11 +11,16 @@ local function fail_overdue(set, message)
   return #overdue == 200
 end
 
+local busy_group = redis.call('HRANDFIELD', GROUP_TASKS)
 local has_more = {
   fail_overdue(base .. 'timeouts', 'The job did not end within its `timeout`.'),
   fail_overdue(base .. 'queue_timeouts', 'No generator took the job within its `queue_timeout`.'),
-  drop_expired_references(),
-  forget_expired_jobs(),
+  miss_overdue_deliveries(),
+  remove_expired_jobs(),
+  busy_group and continue_task(busy_group),
 }
 redis.call('ZREMRANGEBYSCORE', base .. 'dead', 0, now)
-return (has_more[1] or has_more[2] or has_more[3] or has_more[4]) and 1 or 0
+for _, is_unfinished in ipairs(has_more) do
+  if is_unfinished then return 1 end
+end
+return 0

@@ -1,7 +1,7 @@
 -- List up to `limit` jobs from the index, newest first, that were submitted at or before `latest`,
 -- in microseconds. Each row of the arguments is a scope (see index.lua), and an empty filter matches
--- all. Returns {{id, order, state, model, lane, tenant, submitted, started, ended}...}, or nil if it
--- removed entries of expired jobs, and should be called again.
+-- all. Returns {{id, order, state, model, lane, tenant, submitted, started, ended, retried_as}...}, or
+-- nil if it removed entries of expired jobs, and should be called again.
 local state, model, lane, latest, limit = unpack(ARGV, 1, 5)
 
 local found = {}
@@ -25,7 +25,7 @@ local rows, has_expired = {}, false
 for i = 1, math.min(#found, limit + 0) do
   local entry = found[i]
   local fields = redis.call('HMGET', job_key(entry.id),
-    'order', 'state', 'model', 'lane', 'tenant', 'submitted', 'started', 'ended')
+    'order', 'state', 'model', 'lane', 'tenant', 'submitted', 'started', 'ended', 'retried_as')
   if tonumber(fields[1]) == entry.order then
     rows[#rows + 1] = { entry.id, unpack(fields) }
   else -- housekeeping has yet to remove it, or Redis has evicted it

@@ -5,7 +5,7 @@
 local lost = {}
 for i = 1, #ARGV, 4 do
   local id, seed, position, sum = unpack(ARGV, i, i + 3)
-  local stored_seed, has_result = unpack(redis.call('HMGET', job_key(id), 'seed', 'reference'))
+  local stored_seed, has_result = unpack(redis.call('HMGET', job_key(id), 'seed', 'retained_until'))
   local is_intact = stored_seed == seed
   if is_intact and has_result then is_intact = redis.call('EXISTS', events_key(id)) == 1 end
   if is_intact and position ~= '0' then

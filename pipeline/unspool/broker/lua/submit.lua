@@ -42,7 +42,7 @@ add_tenant_bytes(tenant, size)
 redis.call('HSET', key,
   'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool, 'lane', lane,
   'tenant', tenant, 'priority', priority, 'turn', turn, 'size', size, 'reserve', reserve,
-  'order', clock[1] * 1000000 + clock[2], 'submitted', now, 'attempts', 0)
+  'order', now_us, 'submitted', now, 'attempts', 0)
 if preferred ~= '' then redis.call('HSET', key, 'preferred', preferred) end
 if allow_model_change == '1' then redis.call('HSET', key, 'allow_model_change', 1) end
 redis.call('ZADD', base .. 'timeouts', now + timeout, id)

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from contextlib import suppress
+from itertools import product
 from time import monotonic
 from typing import Literal
 from zlib import crc32
@@ -14,7 +15,7 @@ import msgspec
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.server_info import ServerInfo
 from unspool.broker.driver.servers import default_url
-from unspool.broker.store import scripts
+from unspool.broker.store import group_scripts, scripts
 from unspool.broker.store.health import ShardHealth
 from unspool.broker.store.layout import (
     Layout,
@@ -35,6 +36,7 @@ log = logging.getLogger("unspool")
 
 
 _LAYOUT_CHECK_INTERVAL = 1.0
+_LOOK_FOR_LAYOUT_AFTER = 0.1
 
 
 class Announcement(msgspec.Struct, frozen=True, kw_only=True):
@@ -113,13 +115,22 @@ class Deployment:
     async def ensure_layout(self, shards: int = 1) -> None:
         """Store a layout with this many shards, unless the deployment already has one.
 
-        Settings that were changed before there was a layout are copied to the new shards.
+        Settings and subscriber groups from before there was a layout are copied to the new shards.
         """
         if self.has_layout:
             return
         early_settings = await self._changed_settings() if shards > 1 else {}
+        early_groups = await group_scripts.census(self.shards[0], None) if shards > 1 else []
         await self._adopt(await store_layout(self.link, self.prefix, new_layout(shards)))
         await self.configure(**early_settings)
+        for shard, early in product(self.shards, early_groups):
+            await group_scripts.join(shard, early.group, early.settings)
+
+    async def wait_for_layout(self) -> None:
+        """For consumers. They store no layout, because that would fix the number of shards."""
+        while not self.has_layout:
+            await asyncio.sleep(_LOOK_FOR_LAYOUT_AFTER)
+            await self.look_for_layout()
 
     async def _adopt(self, layout: Layout) -> None:
         layout = await upgraded(self.link, self.prefix, layout, wait_for=self._upgrade_wait)
@@ -232,6 +243,8 @@ class Deployment:
         for shard in self.shards:
             for name, value in changes.items():
                 await scripts.configure(shard, name, value)
+            if "retention_unread" in changes:
+                await scripts.apply_retention(shard)
 
 
 async def _info_of_any_server(link: Link, key: str, retry_for: float) -> ServerInfo:

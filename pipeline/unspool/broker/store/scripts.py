@@ -1,5 +1,7 @@
 """One typed function for each script in ../lua/. The Lua file says what the script does.
 
+Those of subscriber groups are in group_scripts.py.
+
 Durations are in seconds here, and in milliseconds in Lua. Every script is safe to send twice,
 because `Link` sends a command again when its reply is lost.
 """
@@ -7,6 +9,8 @@ because `Link` sends a command again when its reply is lost.
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.node import Argument
@@ -21,30 +25,31 @@ Role = Literal["generator", "parser"]
 # The libraries in lua/lib/, each after those that it uses.
 _TENANTS = ("prelude", "tenants")
 _INDEX = (*_TENANTS, "index")
+_RETENTION = (*_INDEX, "retention")
+GROUPS = (*_RETENTION, "groups")
 LIFECYCLE = (*_INDEX, "queues", "lifecycle")
 
 ACCEPT_LOSS = Script("accept_loss")
-ACKNOWLEDGE = Script("acknowledge", "prelude")
 ADMIT = Script("admit", *LIFECYCLE, "room")
 ANNOUNCE = Script("announce", *LIFECYCLE)
-CANCEL = Script("cancel", *LIFECYCLE)
+APPLY_RETENTION = Script("apply_retention", *GROUPS)
+CANCEL = Script("cancel", *LIFECYCLE, "retention")
 CENSUS = Script("census", *_TENANTS)
 CLAIM = Script("claim", *LIFECYCLE, "choice")
-CLEAR_MISSED = Script("clear_missed", "prelude", "feed")
 CONFIGURE = Script("configure", "prelude")
-DELETE = Script("delete", *_INDEX, "feed")
-DELIVER = Script("deliver", "prelude", "feed")
+DELETE = Script("delete", *_RETENTION)
 DRAIN = Script("drain", "prelude")
-EMIT = Script("emit", *LIFECYCLE)
+EMIT = Script("emit", *LIFECYCLE, "retention", "groups", "feed")
 FIND_GENERATOR = Script("find_generator", "prelude")
 FORGET = Script("forget", "prelude")
-HOUSEKEEP = Script("housekeep", *LIFECYCLE, "feed")
+HOUSEKEEP = Script("housekeep", *LIFECYCLE, "retention", "groups")
 LAYOUT = Script("layout")
 LIST = Script("list", *_INDEX)
+MARK_READ = Script("mark_read", *_RETENTION)
+MARK_RETRIED = Script("mark_retried", *_RETENTION)
 OPEN = Script("open", "prelude")
 PROBE = Script("probe", "prelude")
 PUBLISH = Script("publish", *LIFECYCLE)
-REDELIVER = Script("redeliver", "prelude")
 RELEASE = Script("release", *LIFECYCLE)
 REMEMBER_TURNS = Script("remember_turns", "prelude")
 RENEW = Script("renew", *LIFECYCLE)
@@ -54,6 +59,7 @@ STAGE = Script("stage", "prelude")
 SUBMIT = Script("submit", *LIFECYCLE, "room")
 TAIL = Script("tail", "prelude")
 WAKE = Script("wake", "prelude")
+WATCH = Script("watch", "prelude")
 WATCH_TOKEN = Script("watch_token", "prelude")
 WORKERS = Script("workers", "prelude")
 
@@ -84,6 +90,13 @@ async def accept_loss(link: Link, key: str, *, ttl: float) -> None:
 
 async def configure(shard: Shard, name: str, value: int) -> None:
     await _run(CONFIGURE, shard, name=name, value=value)
+
+
+async def apply_retention(shard: Shard) -> None:
+    for which in ("unread", "deliveries"):
+        cursor = b"0"
+        while (cursor := await _run(APPLY_RETENTION, shard, set=which, cursor=cursor)) != b"0":
+            pass
 
 
 async def set_policy(shard: Shard, tenant: str, policy: bytes) -> None:
@@ -137,10 +150,11 @@ class Census(NamedTuple):
     unparsed_records: int
     dead_letters: int
     tenants: dict[str, tuple[int, int]]  # queued and running jobs
+    unread_results: int
 
 
 async def census(shard: Shard, models: Sequence[str]) -> Census:
-    pools, others, (waiting, longest_wait, records), dead, tenants = await _run(
+    pools, others, (waiting, longest_wait, records), dead, tenants, unread = await _run(
         CENSUS, shard, rows=[pool_for(model) for model in models]
     )
     lanes = {
@@ -148,7 +162,7 @@ async def census(shard: Shard, models: Sequence[str]) -> Census:
         for model, pool in zip(models, pools, strict=True)
     }
     by_tenant = {name.decode(): (queued, running) for name, queued, running in tenants}
-    return Census(lanes, others, waiting, longest_wait / 1000, records, dead, by_tenant)
+    return Census(lanes, others, waiting, longest_wait / 1000, records, dead, by_tenant, unread)
 
 
 # Submitting and ending jobs
@@ -182,11 +196,16 @@ class Room(NamedTuple):
 class Refusal(NamedTuple):
     cause: Literal["too_large", "too_many", "queue", "quota", "memory"]
     limit: int
+    # For "memory": the bytes that the lane may use, and what may be filling them.
+    lane_bytes: int = 0
+    unread_results: int = 0
+    largest_group: bytes = b""  # its id, or empty if the submitter may not know it
+    its_bytes: int = 0
 
 
 async def admit(shard: Shard, room: Room) -> Refusal | None:
     reply = await _run(ADMIT, shard, **room.arguments())
-    return Refusal(reply[0].decode(), reply[1]) if reply else None
+    return Refusal(reply[0].decode(), *reply[1:]) if reply else None
 
 
 async def stage(shard: Shard, key: str) -> None:
@@ -240,14 +259,31 @@ class Cancellation(NamedTuple):
 
 
 async def cancel(
-    shard: Shard, job_id: str, *, request: str, only_choice: str
+    shard: Shard, job_id: str, *, request: str, only_choice: str, reason: str, is_unwanted: bool
 ) -> Cancellation | None:
-    reply = await _run(CANCEL, shard, id=job_id, request=request, only_choice=only_choice)
+    reply = await _run(
+        CANCEL,
+        shard,
+        id=job_id,
+        request=request,
+        only_choice=only_choice,
+        reason=reason,
+        is_unwanted=int(is_unwanted),
+    )
     return Cancellation(bool(reply[0]), reply[1].decode()) if reply else None
 
 
 async def delete(shard: Shard, job_id: str) -> bool:
     return bool(await _run(DELETE, shard, id=job_id))
+
+
+async def mark_read(shard: Shard, jobs: Iterable[tuple[str, int]]) -> None:
+    """Each of `jobs` is a job's id and its checksum seed."""
+    await _run(MARK_READ, shard, rows=_flat(jobs), retry_for=1)
+
+
+async def mark_retried(shard: Shard, job_id: str, *, checksum_seed: int, new_id: str) -> None:
+    await _run(MARK_RETRIED, shard, id=job_id, seed=checksum_seed, new_id=new_id)
 
 
 async def housekeep(shard: Shard) -> bool:
@@ -269,28 +305,19 @@ async def list_jobs(
     latest: int | None,
     limit: int,
 ) -> list[Listed]:
-    def seconds(ms: bytes | None) -> float | None:
-        return int(ms) / 1000 if ms else None
-
     filters = {"state": state, "model": model, "lane": lane, "latest": latest or "+inf"}
     while (rows := await _run(LIST, shard, **filters, limit=limit, rows=scopes)) is None:
         pass
-    return [
-        Listed(
-            int(order),
-            JobSummary(
-                job_id=job_id.decode(),
-                state=its_state.decode(),
-                model=its_model.decode(),
-                lane=its_lane.decode(),
-                tenant=tenant.decode() or None,
-                submitted_at=int(submitted) / 1000,
-                started_at=seconds(started),
-                ended_at=seconds(ended),
-            ),
-        )
-        for job_id, order, its_state, its_model, its_lane, tenant, submitted, started, ended in rows
-    ]
+    return [Listed(int(order), _summary_of(job_id, *fields)) for job_id, order, *fields in rows]
+
+
+def _summary_of(job_id: bytes, *fields: bytes | None) -> JobSummary:
+    state, model, lane, tenant, *times, retried_as = (each and each.decode() for each in fields)
+    submitted_at, started_at, ended_at = (int(ms) / 1000 if ms else None for ms in times)
+    summary = {"job_id": job_id.decode(), "state": state, "model": model, "lane": lane}
+    summary |= {"tenant": tenant or None, "retried_as": retried_as}
+    times_by_name = {"submitted_at": submitted_at, "started_at": started_at, "ended_at": ended_at}
+    return msgspec.convert(summary | times_by_name, JobSummary)
 
 
 # Reading events
@@ -300,6 +327,7 @@ class OpenedStream(NamedTuple):
     checksum_seed: int
     state: str
     model: str
+    has_expired: bool  # the job is kept, but its streams are not
     entries: list[Entry]
 
 
@@ -307,8 +335,8 @@ async def open_events(shard: Shard, job_id: str, *, first: int, count: int) -> O
     reply = await _run(OPEN, shard, id=job_id, first=first, count=count)
     if reply is None:
         return None
-    seed, state, model, entries = reply
-    return OpenedStream(int(seed), state.decode(), model.decode(), entries)
+    seed, state, model, has_expired, entries = reply
+    return OpenedStream(int(seed), state.decode(), model.decode(), bool(has_expired), entries)
 
 
 async def probe(shard: Shard, readers: Iterable[tuple[str, int, StreamPosition]]) -> list[int]:
@@ -324,52 +352,16 @@ async def wake(shard: Shard, wakeup_key: str) -> None:
     await _run(WAKE, shard, wakeup_key=wakeup_key, retry_for=0)
 
 
+async def watch(shard: Shard, watcher: bytes, *, lease: float, is_new: bool = False) -> None:
+    retry_for = None if is_new else 0
+    await _run(
+        WATCH, shard, filter=watcher, lease=_ms(lease), is_new=int(is_new), retry_for=retry_for
+    )
+
+
 async def watch_token(shard: Shard, job_id: str, *, fresh: str) -> str | None:
     token: bytes | None = await _run(WATCH_TOKEN, shard, id=job_id, fresh=fresh)
     return None if token is None else token.decode()
-
-
-# Subscriber groups. A reference is the id of a result's entry in the feed.
-
-
-class Delivered(NamedTuple):
-    reference: bytes
-    result: bytes
-
-
-class Missed(NamedTuple):
-    total: int
-    job_ids: list[str]
-
-
-class NothingNew(NamedTuple):
-    last_reference: bytes
-
-
-async def deliver(
-    shard: Shard, group: str, *, redeliver_after: float
-) -> Delivered | Missed | NothingNew | None:
-    """Get the group's next result. None means that the script only cleaned up, so call again."""
-    match await _run(DELIVER, shard, group=group, redeliver_after=_ms(redeliver_after)):
-        case [b"result", reference, result]:
-            return Delivered(reference, result)
-        case [b"missed", total, job_ids]:
-            return Missed(int(total), [job_id.decode() for job_id in job_ids])
-        case [b"wait", last_reference]:
-            return NothingNew(last_reference)
-    return None
-
-
-async def acknowledge(shard: Shard, group: str, reference: bytes) -> None:
-    await _run(ACKNOWLEDGE, shard, group=group, reference=reference)
-
-
-async def redeliver(shard: Shard, group: str, reference: bytes) -> None:
-    await _run(REDELIVER, shard, group=group, reference=reference, retry_for=0)
-
-
-async def clear_missed(shard: Shard, group: str, count: int) -> None:
-    await _run(CLEAR_MISSED, shard, group=group, count=count)
 
 
 # Workers. A script that takes rows returns the indexes of those that it refused.
@@ -502,8 +494,7 @@ async def publish(shard: Shard, writes: Iterable[Write]) -> list[int]:
 async def emit(shard: Shard, writes: Iterable[Write]) -> list[int]:
     """Append entries of events. Return the indexes of the refused writes.
 
-    With a terminal event, a write's extra values are the job's summary and its result. Otherwise
-    they are empty.
+    A write's extra values are a note and the job's result. emit.lua says when each is empty.
     """
     refused = await _run(
         EMIT,

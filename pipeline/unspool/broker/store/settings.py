@@ -18,6 +18,9 @@ DEFAULT_TIMEOUT = 7 * 24 * 3600  # long enough to wait through downtime and any 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     retention_interactive: _Seconds = 3600
     retention_batch: _Seconds = 24 * 3600
+    # For results that nobody has read, and for what a group has not acknowledged. The default is
+    # also in lua/lib/retention.lua.
+    retention_unread: _Seconds = 7 * 24 * 3600
     max_queued_interactive: _Length = 10_000
     max_queued_batch: _Length = 1_000_000
     # The batch lane's limit is lower, so that batch jobs cannot fill the memory that interactive

@@ -1,5 +1,6 @@
 """One shard's keys. docs/protocol.md describes them."""
 
+from copy import copy
 from typing import Any
 from urllib.parse import quote
 
@@ -22,6 +23,12 @@ class Shard:
     def __init__(self, link: Link, prefix: str, tag: str) -> None:
         self.link = link
         self.base = f"{prefix}:{{{tag}}}:"
+
+    def through(self, link: Link) -> "Shard":
+        """The same shard, reached through another link."""
+        shard = copy(self)
+        shard.link = link
+        return shard
 
     def job_key(self, job_id: str) -> str:
         return f"{self.base}job:{job_id}"

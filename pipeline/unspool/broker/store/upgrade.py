@@ -4,12 +4,13 @@ The first process of this release that meets format 1 does the following:
 
 1. It waits until no old worker is announced.
 2. It marks the layout as format 2 and upgrading, so that no old process can connect.
-3. On each shard, it makes the old submit and claim scripts fail (lua/upgrade/shard.lua).
+3. On each shard, it makes the old submit, claim and deliver scripts fail (lua/upgrade/shard.lua).
 4. It gives each job its new fields, its place in the index, and its places in the new queues
-   (lua/upgrade/jobs.lua). Streams, results and subscriber groups stay as they are.
-5. It removes the mark.
+   (lua/upgrade/jobs.lua). Streams and results stay as they are.
+5. It gives each subscriber group a queue of what it has not acknowledged (lua/upgrade/groups.lua).
+6. It removes the mark.
 
-Every step is safe to repeat, and any process that finds the mark does steps 3 to 5 itself. So
+Every step is safe to repeat, and any process that finds the mark does steps 3 to 6 itself. So
 several processes can start together, and one can be killed at any point.
 """
 
@@ -20,14 +21,17 @@ from time import monotonic
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.script import Script
 from unspool.broker.store import scripts
+from unspool.broker.store.group_scripts import StoredGroup
 from unspool.broker.store.layout import FORMAT_VERSION, Layout, read_layout, store_layout
 from unspool.broker.store.shard import Shard, pool_for
 from unspool_schemas import Unavailable
 
 log = logging.getLogger("unspool")
 
-_SHARD = Script("upgrade/shard", "prelude")
-_JOBS = Script("upgrade/jobs", *scripts.LIFECYCLE)
+_SHARD = Script("upgrade/shard", "prelude", "format1")
+_JOBS = Script("upgrade/jobs", *scripts.LIFECYCLE, "retention", "format1")
+_GROUPS = Script("upgrade/groups", *scripts.GROUPS, "format1")
+_OLD_GROUP = StoredGroup(on="result", scopes=["*"], start="oldest", max_deliveries=5)
 _KEYS_PER_SCAN = 500
 _POLL_INTERVAL = 0.5
 _REMINDER_INTERVAL = 30.0
@@ -52,6 +56,8 @@ async def upgraded(link: Link, prefix: str, layout: Layout, *, wait_for: float) 
         await link.run(_SHARD, shard.base, [each for m in models for each in (m, pool_for(m))])
     for shard in shards:
         await _upgrade_jobs(shard)
+        while await link.run(_GROUPS, shard.base, settings=_OLD_GROUP.encoded()):
+            pass
     return await store_layout(link, prefix, done, in_place_of=marked)
 
 

@@ -14,10 +14,21 @@ from unspool.broker.store import scripts
 from unspool.broker.store.scripts import Write
 from unspool.broker.store.shard import Shard
 from unspool.broker.worker.queue import Claim
-from unspool_schemas import Event, Result
+from unspool_schemas import Event, Result, Started, ToolCallEnd
 from unspool_schemas.tokens import Closing, TokenRecord, encode_record
 
 _encode_json = msgspec.json.Encoder().encode
+_FOR_GROUPS = frozenset({Started, ToolCallEnd})
+
+
+class Note(msgspec.Struct):
+    """What emit.lua must know of an entry, so that it need not decode the entry's events."""
+
+    # Those that groups can subscribe to, each as its type, a field for it in the job's hash, and
+    # its JSON. JSON is passed as text, because Lua would change the numbers in it.
+    events: list[tuple[str, str, str]]
+    metadata: str
+    summary: dict[str, str | int] | None = None  # for the counters, with the terminal event
 
 
 class _Outbox(ABC):
@@ -89,15 +100,17 @@ class EventOutbox(_Outbox):
 
     _first_progress = 1
 
-    def put_events(self, claim: Claim, events: list[Event]) -> None:
-        self._put(claim, _encode_json(events), b"", b"")
+    def put_events(self, claim: Claim, events: list[Event], metadata: object) -> None:
+        note = _note_on(events, metadata)
+        self._put(claim, _encode_json(events), _encode_json(note) if note else b"", b"")
 
     def put_last_events(
         self, claim: Claim, events: list[Event], result: Result, tool_format: str
     ) -> None:
         """Queue the entry with the terminal event. Redis stores it and the result in one step."""
         broken = sum(not call.complete for call in result.tool_calls)
-        summary = {
+        note = _note_on(events, result.metadata) or Note([], "")
+        note.summary = {
             "status": result.status,
             "tokens": result.usage.completion_tokens,
             "prompt_tokens": result.usage.prompt_tokens,
@@ -107,7 +120,18 @@ class EventOutbox(_Outbox):
             # A call that was cut off says nothing about the format, so it is not counted as broken.
             "broken_calls": broken if result.finish_reason in ("stop", "tool_calls") else 0,
         }
-        self._put(claim, _encode_json(events), _encode_json(summary), _encode_json(result))
+        self._put(claim, _encode_json(events), _encode_json(note), _encode_json(result))
 
     async def _send(self, writes: list[Write]) -> list[int]:
         return await scripts.emit(self._shard, writes)
+
+
+def _note_on(events: list[Event], metadata: object) -> Note | None:
+    if _FOR_GROUPS.isdisjoint(map(type, events)):
+        return None
+    items = []
+    for event in events:
+        if isinstance(event, Started | ToolCallEnd):
+            name = event.index if isinstance(event, ToolCallEnd) else "started"
+            items.append((event.type, f"event:{name}", _encode_json(event).decode()))
+    return Note(items, _encode_json(metadata or {}).decode())

@@ -1,77 +1,74 @@
--- Prepended to every script that reads or trims the feed.
---
--- The feed is a shard's stream of ended jobs. emit.lua adds an entry, holding the job's id and
--- checksum seed, when it stores a result. The id of that entry is called a reference. Each
--- subscriber group is a Redis consumer group on the feed.
---
--- Acknowledging does not remove an entry, because other groups may still need it. An entry is
--- removed when its job is deleted or expires, and `results:expiry` holds the expiry times. If a
--- result expires before a group has acknowledged it, it is recorded as missed by that group, and
--- deliver.lua reports that to one of the group's subscribers.
+-- Passes what emit.lua writes on to subscriber groups and watchers, in the same step. A deployment
+-- that has neither pays one EXISTS for each call.
 
-local feed = base .. 'results'
-local MAX_IDS = 10000 -- how many ids are kept of expired jobs, and of each group's missed jobs
-local IDS_KEPT_FOR = 30 * 24 * 3600 * 1000 -- ms
+local WATCHERS = base .. 'watchers' -- their filters as JSON, by the ends of their leases
+local MAX_WATCHER_LAG = 100000 -- entries
 
-local function groups()
+local is_followed = redis.call('EXISTS', GROUPS, WATCHERS) > 0
+local has_groups = is_followed and redis.call('EXISTS', GROUPS) == 1
+
+local watchers = {}
+if is_followed then
+  for i, filter in ipairs(redis.call('ZRANGEBYSCORE', WATCHERS, now, '+inf')) do
+    watchers[i] = cjson.decode(filter)
+  end
+end
+
+-- The time in microseconds, but different at each call, so that it keeps things in order.
+local last_stamp
+local function next_stamp()
+  last_stamp = last_stamp or redis.call('ZRANGE', ENDED, -1, -1, 'WITHSCORES')[2] or 0
+  last_stamp = math.max(last_stamp + 1, now_us)
+  return last_stamp
+end
+
+local subscribed = {} -- each key's groups and their settings, decoded once
+local function groups_for(on, job)
   local found = {}
-  if redis.call('EXISTS', feed) == 1 then
-    for i, group in ipairs(redis.call('XINFO', 'GROUPS', feed)) do found[i] = as_table(group) end
+  for _, scope in ipairs(has_groups and { job.tenant, '*' } or {}) do
+    local key = subscribed_groups_key(on, scope)
+    if not subscribed[key] then
+      subscribed[key] = as_table(redis.call('HGETALL', key))
+      for group, stored in pairs(subscribed[key]) do subscribed[key][group] = cjson.decode(stored) end
+    end
+    for group, settings in pairs(subscribed[key]) do
+      if passes_filter(settings, job) then found[#found + 1] = group end
+    end
   end
   return found
 end
 
--- Whether the stream entry id `a` comes after `b`.
-local function is_after(a, b)
-  local a_time, a_count = a:match('(%d+)-(%d+)')
-  local b_time, b_count = b:match('(%d+)-(%d+)')
-  if a_time ~= b_time then return tonumber(a_time) > tonumber(b_time) end
-  return tonumber(a_count) > tonumber(b_count)
+local function feed_result(job, stamp)
+  for _, group in ipairs(groups_for('result', job)) do add_delivery(group, job, 'result', stamp) end
 end
 
-local function missed_ids_key(group) return feed .. ':missed:' .. group end
-
-local function forget_missed(group)
-  redis.call('HDEL', feed .. ':missed', group)
-  redis.call('DEL', missed_ids_key(group))
-end
-
-local function note_missed(group, id)
-  local missed = redis.call('HINCRBY', feed .. ':missed', group, 1)
-  if id and missed <= MAX_IDS then redis.call('RPUSH', missed_ids_key(group), id) end
-  redis.call('PEXPIRE', missed_ids_key(group), IDS_KEPT_FOR)
-end
-
--- Keep the ids of the jobs that expired most recently, so that a client can tell an expired job
--- from one that never existed.
-local function note_expired(id)
-  local expired = base .. 'expired'
-  redis.call('ZADD', expired, now, id)
-  redis.call('ZREMRANGEBYRANK', expired, 0, -MAX_IDS - 1)
-  redis.call('PEXPIRE', expired, IDS_KEPT_FOR)
-end
-
--- Remove an entry from the feed. With `has_expired`, also record it as missed by every group that
--- has not acknowledged it, whether or not it was delivered.
-local function drop_reference(reference, has_expired)
-  local all = groups()
-  local entry = has_expired and redis.call('XRANGE', feed, reference, reference)[1]
-  local id = entry and as_table(entry[2]).job
-  if id then note_expired(id) end
-  for _, group in ipairs(all) do
-    local was_pending = redis.call('XACK', feed, group.name, reference) == 1
-    if has_expired and (was_pending or is_after(reference, group['last-delivered-id'])) then
-      note_missed(group.name, id)
-    end
+-- See `Note` in worker/outbox.py. An event is copied into the job's hash, because a delivery can
+-- outlast the job's streams.
+local function feed_events(job, note)
+  for _, item in ipairs(note.events) do
+    local on, part, event = unpack(item)
+    local groups, stamp = groups_for(on, job), next_stamp()
+    if #groups > 0 then redis.call('HSET', job_key(job.id), part, event, 'metadata', note.metadata) end
+    for _, group in ipairs(groups) do add_delivery(group, job, part, stamp) end
   end
-  redis.call('XDEL', feed, reference)
-  redis.call('ZREM', feed .. ':expiry', reference)
-  if #all == 0 and redis.call('XLEN', feed) == 0 then redis.call('DEL', feed) end
 end
 
--- Remove up to 1000 expired entries. Returns whether there may be more.
-local function drop_expired_references()
-  local expired = redis.call('ZRANGEBYSCORE', feed .. ':expiry', 0, now, 'LIMIT', 0, 1000)
-  for _, reference in ipairs(expired) do drop_reference(reference, true) end
-  return #expired == 1000
+-- Each watcher has a stream of its own, which gets a copy of the entries of its jobs. So it misses
+-- nothing of a job that is deleted at once. A job's watchers are chosen at its first entry.
+local function feed_watchers(id, position, sum, data, is_last)
+  local tokens = redis.call('HGET', job_key(id), 'watchers') or ''
+  if position == '1' then
+    local job = job_of(id)
+    for _, watcher in ipairs(watchers) do
+      if passes_filter(watcher, job) then tokens = tokens .. ' ' .. watcher.token end
+    end
+    if tokens ~= '' then redis.call('HSET', job_key(id), 'watchers', tokens) end
+  end
+  for token in tokens:gmatch('%S+') do
+    local stream = base .. 'watch:' .. token
+    redis.call('XADD', stream, 'NOMKSTREAM', '*',
+      'sum', sum, 'data', data, 'job', id, 'position', position, 'last', is_last and 1 or 0)
+    -- The watcher notices that its stream is gone, and raises an error.
+    if redis.call('XLEN', stream) > MAX_WATCHER_LAG then redis.call('UNLINK', stream) end
+  end
 end

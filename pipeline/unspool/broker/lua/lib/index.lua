@@ -5,8 +5,6 @@
 -- steps over jobs that do not match. Each tenant has its own sets, and the scope '*' has the jobs of
 -- all named tenants once more. The key `index:SCOPE` lists the sets that a scope has.
 
-local INDEX_EXPIRY = base .. 'index_expiry'
-
 local function index_key(scope, part) return base .. 'index:' .. scope .. (part and ':' .. part or '') end
 
 local function scopes_of(tenant) return tenant == '' and { '' } or { tenant, '*' } end
@@ -30,28 +28,4 @@ local function set_state(job, state)
   end
   job.listed_as = part
   redis.call('HSET', job_key(job.id), 'state', state, 'listed_as', part)
-end
-
--- What `forget_job` needs to know of an ended job. Its hash has expired by then.
-local function remains_of(job)
-  local size = redis.call('HGET', job_key(job.id), 'size')
-  return table.concat({ job.id, job.order, job.tenant, size, job.listed_as }, ' ')
-end
-
-local function expire_from_index(job, expiry)
-  redis.call('ZADD', INDEX_EXPIRY, expiry, remains_of(job))
-end
-
-local function forget_job(remains)
-  if redis.call('ZREM', INDEX_EXPIRY, remains) == 0 then return end
-  local id, order, tenant, size, part = remains:match('^(%S+) (%S+) (%S*) (%S+) (.*)$')
-  for _, scope in ipairs(scopes_of(tenant)) do remove_from_index(scope, part, id, order) end
-  add_tenant_bytes(tenant, 0 - size)
-end
-
--- Returns whether more are left.
-local function forget_expired_jobs()
-  local expired = redis.call('ZRANGEBYSCORE', INDEX_EXPIRY, 0, now, 'LIMIT', 0, 500)
-  for _, remains in ipairs(expired) do forget_job(remains) end
-  return #expired == 500
 end

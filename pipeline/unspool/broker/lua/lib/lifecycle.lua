@@ -17,10 +17,6 @@
 -- letter. See `requeue`.
 local SUSPECT_DEATHS, MAX_DEATHS = 2, 5
 
-local function setting(name, default)
-  return tonumber(redis.call('HGET', base .. 'config', name) or default)
-end
-
 -- Add to a counter for metrics. The model's name comes last in the field, because it may contain
 -- any character. A job can name any model and counters never expire, so models that no generator
 -- serves share one name. Otherwise the hash could grow without limit.

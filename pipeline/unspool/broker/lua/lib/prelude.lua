@@ -14,6 +14,11 @@ end
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000) -- Unix time in ms
+local now_us = clock[1] * 1000000 + clock[2]
+
+local function setting(name, default)
+  return tonumber(redis.call('HGET', base .. 'config', name) or default)
+end
 
 local function job_key(id) return base .. 'job:' .. id end
 local function tokens_key(id) return base .. 'tokens:' .. id end

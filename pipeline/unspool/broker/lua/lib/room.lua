@@ -22,6 +22,15 @@ end
 -- a tenant that uses under SMALL_TENANT of maxmemory may also use HEADROOM of what lies above it.
 local SMALL_TENANT, HEADROOM = 0.02, 0.25
 
+-- What may be filling Redis, for the refusal's message: how many results are unread, the group that
+-- keeps the most memory, and how much that is. A tenant is not told the name of another's group.
+local function memory_users(tenant, shards)
+  local group, bytes = unpack(redis.call('ZRANGE', base .. 'groups:bytes', -1, -1, 'WITHSCORES'))
+  local owner = group and group:match('^[^:]*')
+  local is_shown = group and (tenant == '' or owner == '' or owner == tenant)
+  return redis.call('ZCARD', base .. 'unread') * shards, is_shown and group or '', (bytes or 0) * shards
+end
+
 -- Returns {cause, limit} if a pool's lane has no room for `jobs` more jobs of a tenant, which need
 -- `bytes` in total. Returns nil if it has. A gateway sends the tenant's `policy` along, and other
 -- producers send '-' to use the stored one. The last two arguments are defaults, which apply if the
@@ -55,5 +64,7 @@ local function refusal(pool, lane, tenant, policy, jobs, bytes, shards, max_queu
   -- Accepted jobs still need memory for their output. So new jobs are refused well below maxmemory,
   -- and the bytes reserved for that output count as used.
   local reserved = (redis.call('GET', base .. 'reserved') or 0) * shards
-  if used + reserved + bytes > share then return { 'memory', max_memory_percent } end
+  if used + reserved + bytes > share then
+    return { 'memory', max_memory_percent, share, memory_users(tenant, shards) }
+  end
 end

@@ -14,7 +14,11 @@ local function upgrade(id)
   local job = job_of(id)
   local state, attempts, result = unpack(redis.call('HMGET', key, 'state', 'attempts', 'reference'))
   set_state(job, state)
-  if result then return expire_from_index(job, redis.call('PEXPIRETIME', key)) end
+  if result then
+    -- Format 1 did not record reading, so its results keep the expiry that they were given.
+    retain(job, stamp_of(result), redis.call('PEXPIRETIME', key), true)
+    return redis.call('HDEL', key, 'reference')
+  end
 
   -- The old workers are gone, so their jobs need not wait for their leases. Removing their fences
   -- also keeps out one that was only frozen.

@@ -1,0 +1,211 @@
+"""Making, listing and managing subscriber groups. lua/lib/groups.lua says how they are stored."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Collection, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from unspool.broker.store import group_scripts
+from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.group_scripts import GroupCensus, GroupId, NothingNew, Parked, StoredGroup
+from unspool.broker.store.shard import Shard
+from unspool_schemas import GroupConflict, GroupNotFound, Unavailable
+from unspool_schemas.groups import (
+    DEFAULT_MAX_DELIVERIES,
+    GroupSettings,
+    GroupStatus,
+    ParkedDelivery,
+)
+from unspool_schemas.limits import MAX_GROUPS
+
+_T = TypeVar("_T")
+# A lease that runs out does not end a blocked read, so reads time out this soon.
+_LOOK_AGAIN_AFTER = 0.5
+_PAGE = 500
+
+
+def checked(kind: type[_T], name: str, value: object) -> _T:
+    """Check an argument against its type and bounds. Raises `ValueError`."""
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ValueError(f"Bad {name}: {error}") from None
+
+
+def group_not_found(group: GroupId) -> GroupNotFound:
+    return GroupNotFound(
+        f"There is no group {group.name[:300]!r}. It was never made, was removed, or Redis lost "
+        "it. Subscribing makes it anew."
+    )
+
+
+class Groups:
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self._waits: dict[tuple[Shard, GroupId], asyncio.Task[None]] = {}
+
+    async def aclose(self) -> None:
+        waits = list(self._waits.values())
+        for task in waits:
+            task.cancel()
+        await asyncio.gather(*waits, return_exceptions=True)
+
+    async def join(
+        self,
+        group: GroupId,
+        asked: GroupSettings,
+        shards: Sequence[Shard],
+        reached: Sequence[str] | None = None,
+    ) -> None:
+        """Make the group on these shards, where it is missing. Raises `GroupConflict`.
+
+        `reached` is the tenants whose jobs its owner may see, or None for all.
+        """
+        new = StoredGroup(
+            on=asked.on,
+            model=asked.model,
+            lane=asked.lane,
+            scopes=[asked.tenant] if asked.tenant else list(reached or ["*"]),
+            start=asked.start or "oldest" if asked.on == "result" else "new",
+            max_deliveries=asked.max_deliveries or DEFAULT_MAX_DELIVERIES,
+        )
+        # The first shard decides, if two subscribers make one group with different settings.
+        for shard in shards:
+            if (stored := await group_scripts.join(shard, group, new)) is None:
+                raise GroupConflict(
+                    f"There are {MAX_GROUPS} groups already, which is the limit. Remove one."
+                )
+            _check_agreement(asked, new, stored)
+            new = stored
+
+    async def statuses(
+        self, owner: str | None = None, shards: Sequence[Shard] | None = None
+    ) -> list[GroupStatus]:
+        """The groups of one owner, or with None those of all."""
+        parts = defaultdict[GroupId, list[GroupCensus]](list)
+        for shard in shards or self.deployment.shards:
+            for part in await group_scripts.census(shard, owner):
+                parts[part.group].append(part)
+        return [_status_of(parts[group]) for group in sorted(parts)]
+
+    async def status(self, group: GroupId) -> GroupStatus:
+        for status in await self.statuses(group.owner):
+            if status.group == group.name:
+                return status
+        raise group_not_found(group)
+
+    async def remove(self, group: GroupId) -> None:
+        """Remove the group, with all that it has not acknowledged."""
+        for shard in self.deployment.shards:
+            await group_scripts.remove(shard, group)
+
+    async def rewind(self, group: GroupId) -> None:
+        """Have the group get every result that is still stored once more."""
+        if (await self.status(group)).on != "result":
+            raise GroupConflict(
+                f"The group {group.name!r} is on events. Those are kept only until they are "
+                "acknowledged, so only a group on results can be rewound."
+            )
+        for shard in self.deployment.shards:
+            await group_scripts.rewind(shard, group)
+
+    async def parked(self, group: GroupId) -> AsyncGenerator[ParkedDelivery]:
+        await self.status(group)
+        for shard in self.deployment.shards:
+            async for each in _parked_on(shard, group):
+                yield ParkedDelivery(
+                    job_id=group_scripts.job_id_in(each.entry),
+                    count=each.deliveries,
+                    reason=each.reason.decode(),
+                    parked_at=each.parked_at_ms / 1000,
+                )
+
+    async def replay(self, group: GroupId, job_ids: Collection[str] | None = None) -> int:
+        """Deliver the parked deliveries of these jobs again, or of all. Return their number."""
+        await self.status(group)
+        count, wanted = 0, None if job_ids is None else set(job_ids)
+        for shard in self.deployment.shards:
+            # All are listed first, or one that is parked again at once would be replayed for ever.
+            entries = [
+                each.entry
+                async for each in _parked_on(shard, group)
+                if wanted is None or group_scripts.job_id_in(each.entry) in wanted
+            ]
+            for start in range(0, len(entries), _PAGE):
+                await group_scripts.replay(shard, group, entries[start : start + _PAGE])
+            count += len(entries)
+        return count
+
+    def wait(self, shard: Shard, group: GroupId, last: NothingNew) -> asyncio.Task[None]:
+        """A task that ends when the group may have something new on this shard.
+
+        Cancelling a blocked read closes its connection. So the task belongs to no subscriber, and
+        all of this process's subscribers of the group share it.
+        """
+        task = self._waits.get((shard, group))
+        if task is None or task.done():
+            task = self._waits[shard, group] = asyncio.create_task(self._wait(shard, group, last))
+        return task
+
+    async def _wait(self, shard: Shard, group: GroupId, last: NothingNew) -> None:
+        seconds = min(last.due_in or _LOOK_AGAIN_AFTER, _LOOK_AGAIN_AFTER)
+        key = f"{shard.base}group:bell:{group.stored}"
+        read = ("XREAD", "BLOCK", max(int(seconds * 1000), 1), "STREAMS", key, last.last_wakeup)
+        try:
+            with suppress(Unavailable):  # the next `take` raises it, if Redis is still down
+                await shard.link.call(shard.base, *read, blocks_for=seconds)
+        finally:
+            del self._waits[shard, group]
+
+
+def _check_agreement(asked: GroupSettings, new: StoredGroup, stored: StoredGroup) -> None:
+    names = ["on", "model", "lane", "scopes"]
+    names += [name for name in ("start", "max_deliveries") if getattr(asked, name) is not None]
+    for name in names:
+        if getattr(new, name) != getattr(stored, name):
+            name, has = (
+                ("tenant", _tenant_of(stored))
+                if name == "scopes"
+                else (name, getattr(stored, name))
+            )
+            raise GroupConflict(
+                f"The group {asked.group!r} has {name}={has!r}, and this subscriber asks for "
+                f"{getattr(asked, name)!r}. Ask for the same, choose another name, or remove the "
+                "group."
+            )
+
+
+def _tenant_of(stored: StoredGroup) -> str | None:
+    return stored.scopes[0] if len(stored.scopes) == 1 and stored.scopes != ["*"] else None
+
+
+def _status_of(parts: list[GroupCensus]) -> GroupStatus:
+    group, settings = parts[0].group, parts[0].settings
+    return GroupStatus(
+        group=group.name,
+        owner=group.owner or None,
+        on=settings.on,
+        model=settings.model,
+        lane=settings.lane,
+        tenant=_tenant_of(settings),
+        start=settings.start,
+        max_deliveries=settings.max_deliveries,
+        waiting=sum(part.waiting for part in parts),
+        pending=sum(part.pending for part in parts),
+        parked=sum(part.parked for part in parts),
+        missed=sum(part.missed for part in parts),
+        oldest_seconds=max(part.oldest_ms for part in parts) / 1000,
+        kept_bytes=sum(part.kept_bytes for part in parts),
+        idle_seconds=min(part.idle_ms for part in parts) / 1000,
+    )
+
+
+async def _parked_on(shard: Shard, group: GroupId) -> AsyncGenerator[Parked]:
+    first = 0
+    while page := await group_scripts.parked(shard, group, first=first, limit=_PAGE):
+        first += len(page)
+        for each in page:
+            yield each

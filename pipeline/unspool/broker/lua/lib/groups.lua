@@ -1,0 +1,204 @@
+-- Subscriber groups. A group's id is its owner, which is a tenant or '', a colon, and its name.
+--
+-- Each group has its own queue of deliveries on each shard, and feed.lua adds to it. A delivery is
+-- named by an *entry*: "ID ORDER PART BYTES". The first two name the job. PART is the field of the
+-- job's hash that is delivered, and BYTES is the memory that the delivery keeps in use.
+--
+-- Until it is acknowledged, an entry is in exactly one of a group's three sorted sets:
+--
+-- waiting   by the time from which it may be delivered, in microseconds
+-- pending   a subscriber holds it, by the end of its lease
+-- parked    it is set aside until someone replays it, by the time at which it was parked
+--
+-- The group's hash `state` has, for each entry that has been delivered, "COUNT TOKEN". The token
+-- is a random value that its holder chose, and is empty unless the entry is pending. The hash also
+-- maps each token back to its entry, and "reason ENTRY" to why that was parked.
+
+local GROUPS = base .. 'groups' -- a hash of each group's settings: see `StoredGroup`
+local GROUP_BYTES = base .. 'groups:bytes' -- a sorted set of groups, by the memory that they keep
+local GROUP_TASKS = base .. 'groups:tasks' -- a hash of unfinished work: see `continue_task`
+local DELIVERIES = base .. 'deliveries' -- "ENTRY GROUP" for all groups, by the time of its adding
+local MAX_MISSED_IDS = 100000 -- that one group has yet to be told of
+local CHUNK = 500 -- how many entries one call handles, so that no script holds Redis up
+
+local function group_key(part, group) return base .. 'group:' .. part .. ':' .. group end
+local function owner_of(group) return group:match('^[^:]*') end
+local function owned_groups_key(owner) return base .. 'groups:of:' .. owner end
+
+-- The groups that subscribe to `on` for one tenant's jobs, or with the scope '*' for all jobs.
+local function subscribed_groups_key(on, scope) return base .. 'groups:on:' .. on .. ':' .. scope end
+
+local function settings_of(group)
+  local stored = redis.call('HGET', GROUPS, group)
+  return stored and cjson.decode(stored) or nil
+end
+
+local function passes_filter(filter, job)
+  if (filter.model or job.model) ~= job.model or (filter.lane or job.lane) ~= job.lane then return false end
+  for _, scope in ipairs(filter.scopes) do
+    if scope == '*' or scope == job.tenant then return true end
+  end
+  return false
+end
+
+-- The key of the hash that has an entry's data, or nil if Redis no longer has it.
+local function hash_of(entry)
+  local id, order = entry:match('^(%S+) (%S+)')
+  if redis.call('HGET', job_key(id), 'order') == order then return job_key(id) end
+  return redis.call('EXISTS', kept_key(id, order)) == 1 and kept_key(id, order) or nil
+end
+
+local woken = {}
+local function wake_group(group)
+  if not woken[group] then wake(group_key('bell', group)) end
+  woken[group] = true
+end
+
+local function add_group_bytes(group, bytes)
+  if tonumber(redis.call('ZINCRBY', GROUP_BYTES, bytes, group)) <= 0 then
+    redis.call('ZREM', GROUP_BYTES, group)
+  end
+  add_tenant_bytes(owner_of(group), bytes)
+end
+
+-- Does nothing if the group has this delivery already.
+local function add_delivery(group, job, part, stamp)
+  local key = job_key(job.id)
+  local bytes = redis.call('HSTRLEN', key, part)
+  if part == 'result' or part == 'event:started' or part == 'event:0' then
+    bytes = bytes + redis.call('HSTRLEN', key, 'body') -- counted once for each job
+  end
+  local entry = table.concat({ job.id, job.order, part, bytes }, ' ')
+  if redis.call('ZADD', DELIVERIES, 'NX', now, entry .. ' ' .. group) == 0 then return end
+  redis.call('ZADD', group_key('waiting', group), stamp, entry)
+  redis.call('HINCRBY', key, 'holds', 1)
+  update_ttl(key)
+  add_group_bytes(group, bytes)
+  wake_group(group)
+end
+
+-- Take an entry out of whichever set it is in, and forget its holder. Returns its count.
+local function unlist(group, entry)
+  local state = group_key('state', group)
+  local count, token = (redis.call('HGET', state, entry) or '0 '):match('^(%d+) (.*)$')
+  redis.call('HDEL', state, entry, token, 'reason ' .. entry)
+  for _, set in ipairs({ 'pending', 'waiting', 'parked' }) do
+    if redis.call('ZREM', group_key(set, group), entry) == 1 then break end
+  end
+  return tonumber(count)
+end
+
+local function move(group, entry, set, score, count, token)
+  redis.call('ZADD', group_key(set, group), score, entry)
+  redis.call('HSET', group_key('state', group), entry, count .. ' ' .. (token or ''))
+  if token then redis.call('HSET', group_key('state', group), token, entry) end
+end
+
+local function park(group, entry, count, reason)
+  move(group, entry, 'parked', now, count)
+  redis.call('HSET', group_key('state', group), 'reason ' .. entry, reason)
+end
+
+-- Let an unlisted entry be delivered again in `delay` ms, unless it has had all its deliveries.
+-- `how` says how the last one ended.
+local function deliver_again(group, entry, count, delay, how)
+  if count >= settings_of(group).max_deliveries then
+    return park(group, entry, count, 'Delivered ' .. count .. ' times. The last subscriber ' .. how .. '.')
+  end
+  local added = redis.call('ZSCORE', DELIVERIES, entry .. ' ' .. group)
+  move(group, entry, 'waiting', delay > 0 and now_us + delay * 1000 or math.min(added, now) * 1000, count)
+  wake_group(group)
+end
+
+-- Returns false if the group has no such delivery.
+local function remove_delivery(group, entry)
+  if redis.call('ZREM', DELIVERIES, entry .. ' ' .. group) == 0 then return false end
+  unlist(group, entry)
+  add_group_bytes(group, 0 - entry:match('%d+$'))
+  local key = hash_of(entry)
+  if key and redis.call('HINCRBY', key, 'holds', -1) <= 0 then
+    redis.call('HDEL', key, 'holds')
+    update_ttl(key)
+  end
+  return true
+end
+
+-- groups/take.lua tells a subscriber of these.
+local function note_missed(group, id)
+  local missed = redis.call('HINCRBY', group_key('figures', group), 'missed', 1)
+  local reported = redis.call('HGET', group_key('figures', group), 'reported') or 0
+  if missed - reported <= MAX_MISSED_IDS then redis.call('RPUSH', group_key('missed', group), id) end
+  wake_group(group)
+end
+
+local function miss(group, entry)
+  if remove_delivery(group, entry) then note_missed(group, entry:match('^%S+')) end
+end
+
+-- Returns whether more are left.
+local function miss_overdue_deliveries()
+  if redis.call('EXISTS', DELIVERIES) == 0 then return false end
+  local kept_for = retention_unread()
+  local overdue = redis.call('ZRANGEBYSCORE', DELIVERIES, 0, now - kept_for, 'LIMIT', 0, CHUNK)
+  for _, delivery in ipairs(overdue) do
+    local entry, group = delivery:match('^(%S+ %S+ %S+ %S+) (.*)$')
+    local key = hash_of(entry)
+    local retained_until, expires =
+      unpack(key and redis.call('HMGET', key, 'retained_until', 'expires') or {})
+    if retained_until and math.min(retained_until, expires) > now then
+      -- The lane's retention is longer, and nothing is gained while the job is stored anyway.
+      redis.call('ZADD', DELIVERIES, retained_until - kept_for, delivery)
+    else
+      miss(group, entry)
+    end
+  end
+  return #overdue == CHUNK
+end
+
+-- Have the group get the results that are stored now. Later ones reach it through feed.lua.
+local function start_backfill(group)
+  local newest = redis.call('ZRANGE', ENDED, -1, -1, 'WITHSCORES')[2]
+  if newest then redis.call('HSET', GROUP_TASKS, group, 'backfill 0 ' .. newest) end
+end
+
+local function backfill(group, after, up_to)
+  local settings = settings_of(group)
+  local ended = redis.call('ZRANGEBYSCORE', ENDED, '(' .. after, up_to, 'WITHSCORES', 'LIMIT', 0, CHUNK)
+  for i = 1, #ended, 2 do
+    local job = job_from(ended[i])
+    if job and passes_filter(settings, job) then add_delivery(group, job, 'result', ended[i + 1]) end
+  end
+  return #ended == 2 * CHUNK and 'backfill ' .. ended[#ended] .. ' ' .. up_to
+end
+
+local function clear(group)
+  for _, set in ipairs({ 'waiting', 'pending', 'parked' }) do
+    local entries = redis.call('ZRANGE', group_key(set, group), 0, CHUNK - 1)
+    for _, entry in ipairs(entries) do
+      if not remove_delivery(group, entry) then unlist(group, entry) end
+    end
+    if #entries == CHUNK then return 'clear' end
+  end
+  redis.call('DEL', group_key('state', group), group_key('figures', group), group_key('missed', group))
+end
+
+-- Backfilling a group and clearing a removed one can each involve millions of entries. So they are
+-- stored as tasks, and done a chunk at a time. Housekeeping finishes any that a client left.
+-- Returns whether the group's task needs another call.
+local function continue_task(group)
+  local task = redis.call('HGET', GROUP_TASKS, group)
+  if not task then return false end
+  if task == 'clear' then task = clear(group) else task = backfill(group, task:match('(%S+) (%S+)$')) end
+  if task then redis.call('HSET', GROUP_TASKS, group, task) else redis.call('HDEL', GROUP_TASKS, group) end
+  return task and true or false
+end
+
+local function create_group(group, stored)
+  local settings = cjson.decode(stored)
+  redis.call('HSET', GROUPS, group, stored)
+  redis.call('SADD', owned_groups_key(owner_of(group)), group)
+  redis.call('HSET', group_key('figures', group), 'seen', now)
+  for _, scope in ipairs(settings.scopes) do
+    redis.call('HSET', subscribed_groups_key(settings.on, scope), group, stored)
+  end
+end

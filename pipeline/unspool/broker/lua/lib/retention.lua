@@ -1,0 +1,105 @@
+-- How long an ended job is kept.
+--
+-- Its streams expire when its lane's retention is over, at the time in `retained_until`. So does its
+-- hash, if someone has read the result. If not, the hash stays for up to `retention_unread`. The
+-- field `expires` says when the job goes.
+--
+-- A subscriber group may still need the hash after that, or after a `delete`. The field `holds`
+-- counts such deliveries. A hash that has any is renamed and not deleted, so that the job is gone
+-- for everyone else and its id is free.
+
+local DEFAULT_RETENTION_UNREAD = 604800 -- seconds, as in store/settings.py
+local MAX_EXPIRED_IDS, EXPIRED_IDS_TTL = 10000, 30 * 24 * 3600 * 1000
+
+-- These sorted sets have the same members: see `remains_of`.
+local ENDED = base .. 'ended' -- every job with a result, by the time of that in microseconds
+local UNREAD = base .. 'unread' -- those that nobody has read, by the same time in ms
+local EXPIRY = base .. 'expiry' -- all of them again, by `expires`
+
+local function kept_key(id, order) return base .. 'kept:' .. order .. ':' .. id end
+
+local function retention_unread() return setting('retention_unread', DEFAULT_RETENTION_UNREAD) * 1000 end
+
+-- What `remove_job` needs to know of an ended job, whose hash may have expired by then.
+local function remains_of(job)
+  local size = redis.call('HGET', job_key(job.id), 'size')
+  return table.concat({ job.id, job.order, job.tenant, size, job.listed_as }, ' ')
+end
+
+-- The job that `remains` describes, or nil if it is gone. A later job may have its id.
+local function job_from(remains)
+  local id, order = remains:match('^(%S+) (%S+)')
+  local job = job_of(id)
+  return job and job.order == order and job or nil
+end
+
+-- Call this whenever a hash's `expires` or `holds` has changed. A live job's hash never expires.
+local function update_ttl(key)
+  local expires, holds = unpack(redis.call('HMGET', key, 'expires', 'holds'))
+  if not expires then return end
+  redis.call('PEXPIREAT', key, holds and math.max(expires, now + retention_unread()) or expires)
+end
+
+local function set_expiry(id, remains, expires)
+  redis.call('ZADD', EXPIRY, expires, remains)
+  redis.call('ZADD', base .. 'dead', 'XX', expires, id)
+  redis.call('HSET', job_key(id), 'expires', expires)
+  update_ttl(job_key(id))
+end
+
+-- Start the retention of a job that has just got its result, at the time `stamp` in microseconds.
+local function retain(job, stamp, retained_until, is_read)
+  local id, remains = job.id, remains_of(job)
+  redis.call('HSET', job_key(id), 'retained_until', retained_until)
+  redis.call('PEXPIREAT', tokens_key(id), retained_until)
+  redis.call('PEXPIREAT', events_key(id), retained_until)
+  redis.call('ZADD', ENDED, stamp, remains)
+  if not is_read then redis.call('ZADD', UNREAD, now, remains) end
+  set_expiry(id, remains, is_read and retained_until or math.max(retained_until, now + retention_unread()))
+end
+
+-- A dead letter counts as unread until it is retried, so that an operator can still find it.
+local function mark_read(job, is_retried)
+  local retained_until, dead_cause =
+    unpack(redis.call('HMGET', job_key(job.id), 'retained_until', 'dead_cause'))
+  if not retained_until or (dead_cause and not is_retried) then return end
+  local remains = remains_of(job)
+  if redis.call('ZREM', UNREAD, remains) == 0 then return end
+  -- A result that is first read late gets a whole retention from now, as its reader may ask again.
+  local is_late = retained_until + 0 <= now
+  set_expiry(job.id, remains, is_late and now + retained_until - job.ended or retained_until)
+end
+
+local function remove_job(remains)
+  if redis.call('ZREM', EXPIRY, remains) == 0 then return end
+  redis.call('ZREM', ENDED, remains)
+  redis.call('ZREM', UNREAD, remains)
+  local id, order, tenant, size, part = remains:match('^(%S+) (%S+) (%S*) (%S+) (.*)$')
+  for _, scope in ipairs(scopes_of(tenant)) do remove_from_index(scope, part, id, order) end
+  add_tenant_bytes(tenant, 0 - size)
+
+  local key = job_key(id)
+  local its_order, holds = unpack(redis.call('HMGET', key, 'order', 'holds'))
+  if its_order ~= order then return end
+  if holds then
+    redis.call('HSET', key, 'expires', 0) -- so that the last delivery to go deletes it
+    redis.call('RENAME', key, kept_key(id, order))
+  end
+  redis.call('DEL', key, tokens_key(id), events_key(id))
+  redis.call('ZREM', base .. 'dead', id)
+end
+
+-- Returns whether more are left. The latest ids are kept, so that a client can tell an expired job
+-- from one that never existed.
+local function remove_expired_jobs()
+  local expired = redis.call('ZRANGEBYSCORE', EXPIRY, 0, now, 'LIMIT', 0, 500)
+  for _, remains in ipairs(expired) do
+    remove_job(remains)
+    redis.call('ZADD', base .. 'expired', now, remains:match('^%S+'))
+  end
+  if #expired > 0 then
+    redis.call('ZREMRANGEBYRANK', base .. 'expired', 0, -MAX_EXPIRED_IDS - 1)
+    redis.call('PEXPIRE', base .. 'expired', EXPIRED_IDS_TTL)
+  end
+  return #expired == 500
+end
