@@ -37,8 +37,9 @@ async def main(model: str, question: str) -> None:
         for choice in ("auto", "auto", "none"):  # the last round has to answer
             job = Job(model=model, messages=messages, tools=[TOOL], tool_choice=choice)
             result = await client.result(await client.submit(job))
-            if result.error:
-                sys.exit(result.error.message)
+            # A cancelled or failed job can hold complete calls too, and nobody wants those run.
+            if result.status != "finished":
+                sys.exit(result.error.message if result.error else "The job was cancelled.")
             calls = [call for call in result.tool_calls if call.complete]
             if not calls:
                 break

@@ -6,12 +6,14 @@ from collections import Counter
 import pytest
 
 from tests.support.claims import begin, generator_queue, set_age, take, take_ids
-from tests.support.fleet import BASE
-from tests.support.servers import echo_job, wait_until
+from tests.support.fleet import BASE, results
+from tests.support.servers import echo_job, echo_pipeline, wait_until
 from unspool import QueueFull
 from unspool.broker.store.affinity import remember_turns
 from unspool.broker.store.scripts import Offer
 from unspool.broker.store.settings import TenantPolicy
+from unspool.broker.worker.outbox import TokenOutbox
+from unspool_schemas.tokens import Closing, Opening
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
 
@@ -95,6 +97,62 @@ async def test_waiting_tenants_start_jobs_in_the_ratio_of_their_weights(deployme
     await submit(*numbered("a", 40), tenant="a")
     starts = Counter(job_id[0] for job_id in await take_ids(queue, 40))
     assert starts["a"] == pytest.approx(30, abs=1)
+
+
+async def finish(queue, claim, prompt_tokens):
+    outbox = TokenOutbox(queue.shard)
+    outbox.put_record(claim, Opening(prompt_tokens), b"a plan")
+    outbox.put_record(claim, Closing("finished", "stop"))
+    await outbox.flush()
+
+
+async def shares_of_a(queue, submit):
+    """Its starts among each ten, when it and `b` have equal backlogs."""
+    await submit(*numbered("a", 60), tenant="a")
+    await submit(*numbered("b", 60), tenant="b")
+    return [sum(each[0] == "a" for each in await take_ids(queue, 10)) for _ in range(6)]
+
+
+async def test_what_a_lone_tenant_used_leaves_it_neither_debt_nor_credit(
+    deployment, client, queue, submit
+):
+    async def run(tenant, text, count, prompt_tokens):
+        job_ids = [await client.submit(echo_job(text, tenant=tenant)) for _ in range(count)]
+        for claim in await take(queue, count):
+            await finish(queue, claim, prompt_tokens)
+        await results(client, job_ids)
+
+    async with running(ParserWorker(deployment)):
+        await run("b", "x", 1, 20)
+        await run("a", "x" * 400_000, 1, 100_000)
+        await run("a", "x", 32, 20)
+    assert set(await shares_of_a(queue, submit)) <= {4, 5, 6}
+
+
+async def test_a_higher_weight_clears_the_debt_from_a_low_one(deployment, queue, submit):
+    await deployment.set_policy("a", TenantPolicy(weight=0.001))
+    await submit("dear", tenant="a")
+    await submit("cheap", tenant="b")
+    assert await take_ids(queue, 2) == ["dear", "cheap"]
+    await deployment.set_policy("a", TenantPolicy())
+    assert set(await shares_of_a(queue, submit)) <= {4, 5, 6}
+
+
+async def test_a_tenant_cannot_slow_listing_with_endless_model_names(client, queue):
+    await take(queue)  # so that `echo` has a live generator
+    with pytest.raises(QueueFull, match="No generator serves 'model-200'"):
+        for number in range(300):
+            await client.submit(echo_job("x", model=f"model-{number}", tenant="a"))
+    await take(queue)
+    await client.submit(echo_job("x", tenant="a"))
+
+
+async def test_a_tenants_counters_go_after_a_month_without_jobs(server, deployment, client, shard):
+    async with echo_pipeline(server.url):
+        await results(client, [await client.submit(echo_job("x", tenant=each)) for each in "ab"])
+        server.redis.zincrby(f"{BASE}tenants_seen", -31 * 24 * 3600 * 1000, "a")
+        await wait_until(lambda: server.redis.zcard(f"{BASE}tenants_seen") == 1)
+    assert {field[-1:] for field in server.redis.hkeys(f"{BASE}tenant_counters")} == {b"b"}
 
 
 async def test_priority_orders_one_tenants_jobs_and_gains_it_nothing(queue, submit):
@@ -223,6 +281,16 @@ class TestAffinity:
         await submit("stranger")
         set_age(server, shard, ["turn"], 7 * 600)
         assert await take_ids(pair[1], 2) == ["turn", "stranger"]
+
+    @pytest.mark.parametrize("deadline", ["timeout", "queue_timeout"])
+    async def test_a_turn_with_a_short_deadline_waits_only_a_moment(
+        self, pair, client, server, shard, deadline
+    ):
+        await client.submit(self.next_turn("turn", **{deadline: 50}))
+        set_age(server, shard, ["turn"], -600)
+        assert await take_ids(pair[1]) == []
+        set_age(server, shard, ["turn"], 600.2)
+        assert await take_ids(pair[1]) == ["turn"]
 
     async def test_it_does_not_wait_for_a_generator_that_has_gone(self, pair, client, server):
         await client.submit(self.next_turn("turn"))

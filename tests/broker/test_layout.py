@@ -84,15 +84,9 @@ def read_events(redis, job_id, cursor=None):
                 has_ended = entry_id.startswith(b"1-")
 
 
-def read_feed(redis, group):
-    for base in bases(redis):
-        redis.xgroup_create(f"{base}results", group, 0, mkstream=True)
-        while found := redis.xreadgroup(group, "any", {f"{base}results": ">"}, count=1):
-            ((_, [(reference, fields)]),) = found
-            seed, result = redis.hmget(f"{base}job:{fields[b'job'].decode()}", "seed", "result")
-            assert seed == fields[b"seed"]
-            yield json.loads(result)
-            redis.xack(f"{base}results", group, reference)
+def read_result(redis, job_id):
+    base = bases(redis)[zlib.crc32(job_id.encode()) % len(bases(redis))]
+    return json.loads(redis.hget(f"{base}job:{job_id}", "result"))
 
 
 async def test_a_consumer_needs_nothing_but_the_protocol_page(sharded, server, client):
@@ -107,10 +101,10 @@ async def test_a_consumer_needs_nothing_but_the_protocol_page(sharded, server, c
         assert plain == ours
         for seen, (cursor, _) in enumerate(plain, start=1):
             assert list(read_events(server.redis, job_id, cursor)) == plain[seen:]
-    feed = {result["job_id"]: result for result in read_feed(server.redis, "go")}
-    assert feed == {
-        each.job_id: msgspec.to_builtins(each) for each in await results(client, job_ids)
-    }
+    for result in await results(client, job_ids):
+        assert {"cancel_reason": None} | read_result(server.redis, result.job_id) == (
+            msgspec.to_builtins(result)
+        )
 
 
 @pytest.mark.slow

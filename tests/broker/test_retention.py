@@ -2,11 +2,15 @@
 
 import json
 
+import httpx2
 import pytest
 
 from tests.support.fleet import BASE, ENDLESS, Watcher, exited, results, watch
-from tests.support.servers import echo_job, wait_until
-from unspool import JobConflict, JobNotFound, StreamLost
+from tests.support.gateway import ask, job_ids, running_gateway
+from tests.support.groups import make_group, take
+from tests.support.servers import echo_job, echo_pipeline, wait_until
+from unspool import Cancelled, JobConflict, JobNotFound, StreamLost
+from unspool.broker.store.settings import DEFAULTS
 
 
 def lasting_keys(server):
@@ -23,6 +27,7 @@ async def test_retention_is_set_for_each_lane(fleet, client, server, processes):
     for lane, seconds in (("interactive", 500), ("batch", 24 * 3600)):
         (result,) = await results(client, [await client.submit(echo_job("kept", lane=lane))])
         keys = server.redis.keys(f"*{result.job_id}")
+        await wait_until(lambda: not server.redis.exists(f"{BASE}unread"))
         (expiry,) = {server.redis.pexpiretime(key) for key in keys}
         assert (len(keys), shown[f"retention_{lane}"]) == (3, seconds)
         assert 0 <= expiry / 1000 - seconds - result.timings.ended_at + 0.01 < 60
@@ -31,7 +36,7 @@ async def test_retention_is_set_for_each_lane(fleet, client, server, processes):
 
 @pytest.mark.slow
 async def test_no_key_outlives_its_job(fleet, client, server, deployment):
-    await deployment.configure(retention_interactive=1, retention_batch=1)
+    await deployment.configure(retention_interactive=1, retention_batch=1, retention_unread=1)
     fleet.parser()
     await client.submit(echo_job("poison"))
     for _ in range(5):
@@ -96,3 +101,74 @@ async def test_an_id_that_is_used_again_splices_nothing(fleet, client, server, d
     for cursor in old.cursors:
         with pytest.raises(StreamLost):
             await Watcher(client, "again", after=cursor).end()
+
+
+def days_left(server, job_id):
+    return round(server.redis.ttl(f"{BASE}job:{job_id}") / (24 * 3600))
+
+
+@pytest.mark.slow
+async def test_an_unread_result_outlives_its_streams_until_it_is_read(client, server, deployment):
+    await deployment.configure(retention_interactive=1)
+    async with echo_pipeline(server.url):
+        await client.submit(echo_job("kept", id="a"))
+        await wait_until(lambda: server.redis.exists(f"{BASE}unread"))
+        await wait_until(lambda: server.redis.keys("*:a") == [f"{BASE}job:a".encode()])
+        assert days_left(server, "a") == DEFAULTS.retention_unread / (24 * 3600) == 7
+        with pytest.raises(StreamLost, match="Its result is still kept"):
+            await anext(client.events("a"))
+
+        assert (await client.result("a")).content == "kept"
+        await wait_until(lambda: not server.redis.exists(f"{BASE}expiry"))
+        with pytest.raises(JobNotFound, match="has expired"):
+            await client.result("a")
+
+
+async def test_each_way_of_reading_a_result_ends_its_keeping(client, server, deployment):
+    async with (
+        echo_pipeline(server.url, rate=200),
+        running_gateway(server.url) as gateway,
+        httpx2.AsyncClient(base_url=gateway.url, trust_env=False) as http,
+    ):
+        await client.submit(echo_job("x", id="unread"))
+        async for _ in client.stream(echo_job("x")):
+            pass
+        await make_group(deployment, "g", tenant="a")
+        await client.submit(echo_job("x", tenant="a"))
+        await take(client, "g", 1, tenant="a")
+        for is_streamed in (False, True):
+            await http.post("/v1/chat/completions", json=ask("x", stream=is_streamed))
+        async with http.stream("POST", "/v1/chat/completions", json=ask(ENDLESS, stream=True)):
+            pass  # and hang up
+        await wait_until(lambda: server.redis.zcard(f"{BASE}ended") == 6)
+        await wait_until(lambda: server.redis.zcard(f"{BASE}unread") == 1)
+
+    days = {job_id: days_left(server, job_id) for job_id in job_ids(server)}
+    assert days.pop("unread") == 7 and set(days.values()) == {0}
+
+
+async def test_a_new_retention_applies_to_what_is_kept_already(client, server, deployment):
+    await make_group(deployment, "g", lane="batch")
+    async with echo_pipeline(server.url):
+        await client.submit(echo_job("x", id="unread"))
+        await client.result(await client.submit(echo_job("x", id="held", lane="batch")))
+        await wait_until(lambda: server.redis.zcard(f"{BASE}unread") == 1)
+    for days in (30, 2):
+        await deployment.configure(retention_unread=days * 24 * 3600)
+        assert (days_left(server, "unread"), days_left(server, "held")) == (days, days)
+
+
+async def test_any_ended_job_can_be_retried_and_names_its_retry(client, server):
+    job_id = await client.submit(echo_job("again", tenant="a", metadata={"n": 1}))
+    with pytest.raises(JobConflict, match="no result yet"):
+        await client.retry(job_id)
+    await client.cancel(job_id, reason="by mistake é")
+    async with echo_pipeline(server.url):
+        assert [event async for _, event in client.events(job_id)] == [Cancelled("by mistake é")]
+        assert (await client.result(job_id)).cancel_reason == "by mistake é"
+        new_id = await client.retry(job_id)
+        result = await client.result(new_id)
+    assert await client.retry(job_id) == new_id
+    assert (result.content, result.tenant) == ("again", "a")
+    assert result.metadata == {"n": 1, "retry_of": job_id}
+    assert [job.retried_as async for job in client.jobs()] == [None, new_id]

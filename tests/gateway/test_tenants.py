@@ -10,9 +10,10 @@ import httpx2
 import pytest
 
 from tests.support.claims import generator_queue, take_ids
-from tests.support.fleet import logged
+from tests.support.fleet import BASE, logged
 from tests.support.gateway import ask, running_gateway, url_of
-from tests.support.servers import echo_job, wait_until
+from tests.support.servers import echo_job, free_port, wait_until
+from unspool.broker.store.settings import TenantPolicy
 from unspool_workers.gateway.tenants import read_tenants
 from unspool_workers.runtime.errors import SetupError
 
@@ -62,12 +63,18 @@ async def test_no_route_shows_or_changes_another_tenants_job(echo, http, client,
         body = ask(secret, id=job_id, model=model)
         assert (await http.post("/v1/jobs", json=body, headers=key(owner))).status_code == 202
     result = await client.result("ended")
+    await http.post("/v1/groups", json={"group": "secret"}, headers=key(owner))
+    (taken,) = (await http.post("/v1/groups/secret/receive", headers=key(owner))).json()["data"]
+    receipt = taken["receipt"]
 
     paths = (await http.get("/openapi.json")).json()["paths"]
     operations = [(path, method) for path in paths for method in paths[path]]
     for (path, method), job_id in product(operations, ("ended", "waiting")):
         # A route with another kind of parameter needs its own case here.
-        assert set(re.findall(r"{(\w+)}", path)) <= {"id", "model"}
+        assert set(re.findall(r"{(\w+)}", path)) <= {"id", "model", "group"}
+        if path.startswith("/v1/groups") and (path, method) != ("/v1/groups", "get"):
+            await try_a_group_route(http, method, path, key(stranger), result.tenant, receipt)
+            continue
         has_body = "requestBody" in paths[path][method]
         body = ask(secret, id=job_id) if has_body else None
         url = path.format(id=job_id, model="echo")
@@ -79,6 +86,22 @@ async def test_no_route_shows_or_changes_another_tenants_job(echo, http, client,
     assert await client.status("waiting") == "queued" and await client.result("ended") == result
     for reader in (owner, "admin"):
         assert secret in (await http.get("/v1/jobs/ended", headers=key(reader))).text
+        group = await http.get(f"/v1/groups/secret?owner={result.tenant}", headers=key(reader))
+        assert (group.json()["waiting"], group.json()["pending"]) == (0, 1)
+
+
+async def try_a_group_route(http, method, path, headers, owner, receipt):
+    """First as the owner's group, and then as the stranger's own, with the owner's receipt."""
+    bodies = {"groups": {"group": "own", "tenant": owner}, "receive": {"wait": 0}, "replay": {}}
+    body = bodies.get(path.rpartition("/")[2], {"receipts": [receipt]})
+    url, query = path.format(group="secret"), {"receipt": receipt, "owner": owner}
+    reply = await http.request(method, url, json=body, params=query, headers=headers)
+    assert reply.status_code == (404 if "{group}" in path else 400), url
+
+    await http.post("/v1/groups", json={"group": "secret"}, headers=headers)
+    reply = await http.request(method, url, json=body, params={"receipt": receipt}, headers=headers)
+    assert reply.status_code < 500 and not re.search("secret prompt|ended", reply.text), url
+    await http.delete("/v1/groups/secret", headers=headers)
 
 
 async def test_anothers_job_reads_like_one_that_does_not_exist(http, client):
@@ -218,3 +241,27 @@ def test_a_bad_file_names_its_line_and_no_key(file, text, words):
     with pytest.raises(SetupError, match=words) as refusal:
         read_tenants(file)
     assert "s3cret" not in str(refusal.value)
+
+
+async def test_a_new_gateway_removes_the_quotas_of_a_tenant_that_left_the_file(
+    server, deployment, file
+):
+    await deployment.set_policy("gone", TenantPolicy(max_running=1))
+    async with running_gateway(server.url, tenants=file):
+        await wait_until(lambda: server.redis.hkeys(f"{BASE}tenants") == [b"island"])
+
+
+async def test_sighup_does_not_end_a_gateway_that_waits_for_redis(processes, file):
+    nowhere = f"redis://127.0.0.1:{free_port()}"
+    gateway = processes.start("gateway", "--port", 0, "--tenants", file, UNSPOOL_REDIS_URL=nowhere)
+    await logged(gateway, "Cannot reach Redis")
+    gateway.send_signal(signal.SIGHUP)
+    await logged(gateway, "again")
+    assert gateway.poll() is None
+
+
+@pytest.mark.parametrize("line", ['keys = ["a,b"]', 'keys = "a"\nmodels = "m,n"'])
+def test_a_list_written_as_one_text_is_refused(file, line):
+    file.write_text(f"[a]\n{line}")
+    with pytest.raises(SetupError, match="not with a comma"):
+        read_tenants(file)

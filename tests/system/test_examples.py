@@ -1,5 +1,6 @@
 """The Python client's examples, and those in its docs, run as they stand on the echo engine."""
 
+import asyncio
 import re
 import sqlite3
 import sys
@@ -7,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.fleet import exited
 from tests.support.servers import ROOT, Processes, RedisServer, echo_job, wait_until
 from unspool import Client, Job
 from unspool_schemas.openai import _HARMLESS_VALUES, _IGNORED
@@ -43,6 +45,17 @@ def test_the_tool_loop_runs_calls_until_it_gets_an_answer(shell):
     call = '<tool_call>{"name": "high_tide", "arguments": {"port": "Cork"}}</tool_call>'
     rounds = ['high_tide({"port": "Cork"}) -> 14:05'] * 2  # an echo asks again and again
     assert run(shell, "tool_loop.py", "echo", call).splitlines() == [*rounds, call]
+
+
+async def test_the_tool_loop_runs_no_call_of_a_cancelled_job(shell):
+    call = '<tool_call>{"name": "high_tide", "arguments": {"port": "Cork"}}</tool_call>'
+    async with Client(shell.env["UNSPOOL_REDIS_URL"]) as client:
+        calls = asyncio.ensure_future(anext(client.subscribe("moderator", on="tool_call_end")))
+        await wait_until(lambda: "moderator" in shell.run("groups").stdout or asyncio.sleep(0.1))
+        loop = start(shell, "tool_loop.py", "echo", call + " and on" * 5000)
+        await client.cancel((await calls).job_id)
+        assert await exited(loop) == 1
+    assert loop.log.read_text() == "The job was cancelled.\n"
 
 
 def test_the_blocking_client_answers_in_order(shell):

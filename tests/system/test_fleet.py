@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 from contextlib import aclosing
+from functools import partial
 
 import pytest
 
@@ -83,15 +85,49 @@ async def test_a_batch_stops_when_its_models_version_has_changed(deployment, tmp
     assert [row["model_version"] for row in rows_in(out)] == ["old", "new"]
 
 
-async def test_a_batch_keeps_to_one_version_while_two_are_alive(deployment, tmp_path):
+async def test_a_batch_stops_while_two_versions_are_alive_and_goes_on_with_its_own(
+    deployment, tmp_path
+):
     source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text("".join(request_line(str(n), "x" * 20) for n in range(12)))
-    generators = [echo_generator(deployment, rate=400, slots=2, version=v) for v in "12"]
-    async with running(*generators, ParserWorker(deployment)):
-        with source.open("rb") as file:
-            assert await run_batch(deployment, file, out, False, 8) == 0
-    assert len(rows_in(out)) == 12 and len({row["model_version"] for row in rows_in(out)}) == 1
-    assert all(generator.tokens().total() for generator in generators)
+
+    async def run(versions, lines):
+        source.write_text("".join(request_line(str(n), "x" * 20) for n in range(lines)))
+        generators = [echo_generator(deployment, rate=400, slots=2, version=v) for v in versions]
+        async with running(*generators, ParserWorker(deployment)):
+            with source.open("rb") as file:
+                return await run_batch(deployment, file, out, False, 8)
+
+    with pytest.raises(BatchError, match=r"too\. Serve only") as stop:
+        await run("12", 40)
+    wanted = re.search(r"the version '(.)'", str(stop.value))[1]
+    assert await run(wanted, 40) == 0
+    assert [row["model_version"] for row in rows_in(out)] == [wanted] * 40
+
+
+async def test_a_drained_version_also_finishes_the_jobs_that_it_preempted(deployment, client):
+    old = echo_generator(deployment, rate=200, slots=1, version="old")
+    async with running(old, ParserWorker(deployment)):
+        bulk = await client.submit(echo_job(TEXT * 2, lane="batch"))
+        await anext(events := client.events(bulk))
+        await events.aclose()
+        await (await watch(client, echo_job(TEXT))).sees()
+        await deployment.drain(old.name)
+        later = await client.submit(echo_job("later"))
+
+        await old.has_exited.wait()
+        assert await client.status(later) == "queued"
+        result = await asyncio.wait_for(client.result(bulk), 10)
+    assert (result.content, result.attempts) == (TEXT * 2, 2)
+
+
+async def test_a_version_that_two_models_share_is_not_drained_by_accident(deployment, processes):
+    generators = [echo_generator(deployment, version="v1", served_name=name) for name in "ab"]
+    async with running(*generators):
+        drain = partial(asyncio.to_thread, processes.run, "drain", "--model-version", "v1")
+        assert "a, b all have that version. Add --model" in (await drain()).stderr
+        await drain("--model", "a")
+        await generators[0].has_exited.wait()
+        assert not generators[1].is_draining
 
 
 @pytest.mark.parametrize("shards", [1, 4])

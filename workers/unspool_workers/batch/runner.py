@@ -201,6 +201,8 @@ class _Runner:
             job_log(first_id).warning(
                 "Redis lost line %d's job. It will run again.", input_line.line
             )
+            with suppress(JobConflict):  # its result may have outlived the events that it needs
+                await _delete(self._jobs, first_id, count)
             self._window.release()
             return
         self._queue_row(row, count)

@@ -17,28 +17,27 @@ class VersionCheck:
     async def accepts(self, results: Sequence[Result]) -> bool:
         """False if another version gave one of these results, and the line should run again.
 
-        That happens while a rollout has both versions alive. Once the file's version is gone, this
-        raises `BatchError`.
+        While another version is alive, this raises `BatchError` instead: running lines until the
+        right one happens to get them could waste most of the fleet's work.
         """
         for result in results:
             model, version = result.model, next(reversed(result.model_versions), None)
             if version and version != self._versions.setdefault(model, version):
-                await self._check(model, seen=version)
+                await self._check(model)
                 return False
         return True
 
     async def check_fleet(self) -> None:
-        """Raise `BatchError` if only other versions of a model in the file are alive."""
+        """Raise `BatchError` if another version of a model in the file is alive."""
         for model in self._versions:
-            await self._check(model, seen=None)
+            await self._check(model)
 
-    async def _check(self, model: str, seen: str | None) -> None:
-        workers = await self._deployment.workers()
+    async def _check(self, model: str) -> None:
+        workers, wanted = await self._deployment.workers(), self._versions[model]
         live = {w.model_version for w in workers if w.model == model and not w.is_draining}
-        wanted, other = self._versions[model], seen or min(live, default=None)
-        if other and wanted not in live:
+        if others := live - {wanted}:
             raise BatchError(
                 f"The output's answers came from the version {wanted!r} of {model!r}, which is now "
-                f"served as {other!r}. Serve {wanted!r} again, choose another -o, or pass "
-                "--allow-model-change to mix them."
+                f"served as {min(others)!r}{' too' * (wanted in live)}. Serve only {wanted!r}, "
+                "choose another -o, or pass --allow-model-change to mix them."
             )

@@ -5,6 +5,7 @@ import click
 from unspool_workers.cli.commands import (
     admin,
     batch,
+    groups,
     jobs,
     monitoring,
     parse,
@@ -40,6 +41,7 @@ for command in (
     jobs.result,
     jobs.cancel,
     jobs.jobs,
+    groups.groups,
     batch.batch,
     parse.parse,
     schema.schema,

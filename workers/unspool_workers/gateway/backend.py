@@ -20,6 +20,7 @@ class Backend:
         # show them.
         self.connection = Connection(deployment, warns=False)
         self.jobs, self.events = self.connection.jobs, self.connection.events
+        self.groups = self.connection.groups
         self.monitor = Monitor(deployment)
         self.models = KnownModels(deployment)
         self.pending = PendingResponses()

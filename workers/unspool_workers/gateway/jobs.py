@@ -11,6 +11,7 @@ from unspool.broker.client.jobs import not_found
 from unspool.broker.client.listing import JobFilter, list_page, position_of
 from unspool.broker.client.submission import Submission
 from unspool_schemas import InvalidJob, Job, JobSummary, Result, Unavailable
+from unspool_schemas.groups import Reason
 from unspool_schemas.json_checks import shown
 from unspool_schemas.results import JobState
 from unspool_workers.dialects.base import sse_data
@@ -46,6 +47,12 @@ class JobList(msgspec.Struct, tag_field="object", tag="list"):
 
     data: list[ListedJob]
     has_more: bool
+
+
+class Cancel(msgspec.Struct):
+    """The job's `cancelled` event carries the `reason`."""
+
+    reason: Reason | None = None
 
 
 class CancelReport(msgspec.Struct):
@@ -103,8 +110,9 @@ async def get_job(backend: Backend, request: Request) -> Response:
 
 async def cancel_job(backend: Backend, request: Request) -> Response:
     """End a job, or all choices of a chat request. What it has produced is kept."""
-    job_id = request.path_params["id"]
-    return wire.json_response(CancelReport(job_id, await backend.jobs.cancel(job_id)))
+    job_id, body = request.path_params["id"], await wire.read_struct(request, Cancel)
+    await check_job_access(backend.jobs, request)  # again, as the body may have taken long to come
+    return wire.json_response(CancelReport(job_id, await backend.jobs.cancel(job_id, body.reason)))
 
 
 async def delete_job(backend: Backend, request: Request) -> Response:

@@ -15,9 +15,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from unspool.broker.client.monitoring import UNSERVED, Queue, Status, TenantStatus
+from unspool_schemas.groups import GroupStatus
 from unspool_schemas.job_fields import LANES
 from unspool_workers.gateway.access import caller_of
 from unspool_workers.gateway.backend import Backend
+from unspool_workers.gateway.tenants import Caller
 from unspool_workers.gateway.wire import json_response
 
 _TEXT_FORMAT = "text/plain; version=0.0.4"  # a later version is only for scrapers that ask for it
@@ -42,6 +44,14 @@ _COUNTERS = {
     "tool_calls": (["format"], "Tool calls that models began."),
     "broken_tool_calls": (["format"], "Those that were malformed, rather than cut off."),
 }
+_GROUP_METRICS: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
+    "waiting": (GaugeMetricFamily, "Deliveries that wait for a subscriber: the group's lag."),
+    "oldest_seconds": (GaugeMetricFamily, "For how long the oldest of those has been due."),
+    "pending": (GaugeMetricFamily, "Deliveries that subscribers hold."),
+    "parked": (GaugeMetricFamily, "Deliveries that were set aside."),
+    "missed": (CounterMetricFamily, "Deliveries that expired unacknowledged."),
+    "kept_bytes": (GaugeMetricFamily, "Requests and results that Redis keeps for the group."),
+}
 _FIRST_TOKEN_BUCKETS_MS = [10 * 2**power for power in range(18)]  # must match publish.lua
 
 
@@ -54,13 +64,19 @@ async def metrics(backend: Backend, request: Request) -> Response:
     """Give the metrics that the key may see, in Prometheus's text format."""
     caller, status = caller_of(request), await backend.monitor.status()
     own = [each for each in status.tenants if caller.is_operator or each.name == caller.tenant]
-    text = generate_latest(_Tenants(own))
+    groups = [each for each in status.groups if _sees(caller, each)]
+    text = generate_latest(_Tenants(own)) + generate_latest(_Groups(groups))
     # The deployment's totals would tell a tenant of the others' load. A key from --api-key sees
     # them all the same, since a gateway with only such keys has no operator to scrape it.
     if caller.is_operator or caller.reaches_unowned:
         status.queues = _merge_unserved_queues(status, await backend.deployment.known_models())
         text = generate_latest(_Snapshot(status, await backend.monitor.totals())) + text
     return Response(text, media_type=_TEXT_FORMAT)
+
+
+def _sees(caller: Caller, group: GroupStatus) -> bool:
+    is_unowned = group.owner is None and caller.reaches_unowned
+    return caller.is_operator or is_unowned or group.owner == caller.tenant
 
 
 def _merge_unserved_queues(status: Status, known_models: list[str]) -> list[Queue]:
@@ -103,6 +119,18 @@ class _Tenants(Collector):
         yield from (queued, running, jobs, tokens)
 
 
+class _Groups(Collector):
+    def __init__(self, groups: list[GroupStatus]) -> None:
+        self._groups = groups
+
+    def collect(self) -> Iterator[Metric]:
+        for field, (kind, meaning) in _GROUP_METRICS.items():
+            metric = kind(f"unspool_group_{field}", meaning, labels=["group", "owner"])
+            for group in self._groups:
+                metric.add_metric([group.group, group.owner or ""], getattr(group, field))
+            yield metric
+
+
 class _Snapshot(Collector):
     def __init__(self, status: Status, totals: Mapping[tuple[str, str, str], int]) -> None:
         self._status, self._totals = status, totals
@@ -142,6 +170,9 @@ class _Snapshot(Collector):
         yield gauge
         yield GaugeMetricFamily(
             "unspool_shards_away", "Shards that these figures leave out.", status.shards_away
+        )
+        yield GaugeMetricFamily(
+            "unspool_unread_results", "Results that nobody has read.", status.unread_results
         )
         yield GaugeMetricFamily(
             "unspool_dead_letters", "Jobs that kept killing workers.", status.dead_letters

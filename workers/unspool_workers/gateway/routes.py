@@ -9,25 +9,28 @@ from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from unspool_schemas import Event, Job
+from unspool_schemas.groups import GroupSettings, GroupStatus
 from unspool_workers.dialects.base import Dialect
 from unspool_workers.dialects.openai_chat.dialect import OpenAiChat
-from unspool_workers.gateway import jobs, metrics, models
+from unspool_workers.gateway import groups, jobs, metrics, models
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.relay import relay
 
 DIALECTS: tuple[Dialect[Any], ...] = (OpenAiChat(),)
 
 JSON, SSE = "application/json", "text/event-stream"
+Handler = Callable[[Backend, Request], Awaitable[ASGIApp]]
+Place = Literal["header", "query"]
 
 
 @dataclass(frozen=True)
 class Operation:
     method: str
     pattern: str  # the path, in Starlette's syntax
-    handler: Callable[[Backend, Request], Awaitable[ASGIApp]]
+    handler: Handler
     replies: dict[int, dict[str, Any]]  # status -> media type -> type of the body
     body: Any = None
-    parameters: dict[str, Literal["header", "query"]] = field(default_factory=dict)
+    parameters: dict[str, Place] = field(default_factory=dict)
     needs: Literal["key", "key or token", "nothing"] = "key"
     dialect: Dialect[Any] | None = None  # if set, it describes the operation and writes its errors
 
@@ -41,6 +44,14 @@ def _operation_of(dialect: Dialect[Any]) -> Operation:
         parameters={"Idempotency-Key": "header"},
         dialect=dialect,
     )
+
+
+def _on_a_group(
+    method: str, end: str, handler: Handler, reply: Any, body: Any = None, *more_parameters: str
+) -> Operation:
+    replies: dict[int, dict[str, Any]] = {200: {JSON: reply}} if reply else {204: {}}
+    parameters: dict[str, Place] = dict.fromkeys(("owner", *more_parameters), "query")
+    return Operation(method, "/v1/groups/{group}" + end, handler, replies, body, parameters)
 
 
 OPERATIONS = (
@@ -71,6 +82,7 @@ OPERATIONS = (
         "/v1/jobs/{id}/cancel",
         jobs.cancel_job,
         {200: {JSON: jobs.CancelReport}},
+        body=jobs.Cancel,
         needs="key or token",
     ),
     Operation(
@@ -81,6 +93,19 @@ OPERATIONS = (
         parameters={"Last-Event-ID": "header", "after": "query"},
         needs="key or token",
     ),
+    Operation("POST", "/v1/groups", groups.create_group, {200: {JSON: GroupStatus}}, GroupSettings),
+    Operation("GET", "/v1/groups", groups.list_groups, {200: {JSON: groups.GroupList}}),
+    _on_a_group("GET", "", groups.get_group, GroupStatus),
+    _on_a_group("DELETE", "", groups.remove_group, None),
+    _on_a_group("POST", "/receive", groups.receive, groups.Deliveries, groups.Poll),
+    _on_a_group("POST", "/ack", groups.acknowledge, groups.Settled, groups.Receipts),
+    _on_a_group("POST", "/extend", groups.extend, groups.Settled, groups.Extension),
+    _on_a_group("POST", "/retry", groups.retry, groups.Settled, groups.Retry),
+    _on_a_group("POST", "/park", groups.park, groups.Settled, groups.Parking),
+    _on_a_group("GET", "/job", groups.get_request, Job, None, "receipt"),
+    _on_a_group("GET", "/parked", groups.list_parked, groups.ParkedList),
+    _on_a_group("POST", "/replay", groups.replay, groups.Replayed, groups.Replay),
+    _on_a_group("POST", "/rewind", groups.rewind, GroupStatus),
     Operation("GET", "/health", metrics.health, {200: {JSON: dict[str, str]}}, needs="nothing"),
     Operation("GET", "/metrics", metrics.metrics, {200: {"text/plain": str}}),
 )

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 import uvicorn
 
 from unspool.broker.store.deployment import Deployment
-from unspool.broker.store.settings import TenantPolicy
 from unspool_schemas import Unavailable
 from unspool_workers.gateway.access import Access
 from unspool_workers.gateway.app import build_app
@@ -22,6 +21,7 @@ from unspool_workers.runtime.errors import SetupError
 log = logging.getLogger("unspool")
 
 _MAX_OPEN_FILES = 65536
+_RETRY_POLICIES_AFTER = 1.0
 _IDLE_CONNECTION_TIMEOUT = 75  # longer than a proxy's, so that the proxy closes first
 
 
@@ -45,7 +45,6 @@ class Gateway:
     def __init__(self, deployment: Deployment, listener: socket.socket, access: Access) -> None:
         self._backend = Backend(deployment)
         self._listener, self._keys = listener, access.keys
-        self._has_new_policies = asyncio.Event()
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
@@ -86,27 +85,16 @@ class Gateway:
             storing.cancel()
             await self._backend.connection.aclose()
 
-    def reload_tenants(self) -> None:
-        try:
-            self._keys.reload()
-        except SetupError as error:
-            log.error("%s The tenants from before stay in force.", error)
-        else:
-            log.info("Read %s again.", self._keys.file)
-            self._has_new_policies.set()
-
     async def _keep_storing_policies(self) -> None:
         """Each job brings its tenant's policy along. This applies a change to jobs that wait."""
-        stored: dict[str, TenantPolicy] = {}
-        while True:
-            self._has_new_policies.clear()
-            policies = self._keys.policies()
-            with suppress(Unavailable):
-                for name, policy in (dict.fromkeys(stored, TenantPolicy()) | policies).items():
-                    if stored.get(name) != policy:
-                        await self._backend.deployment.set_policy(name, policy)
-                stored = policies
-            await self._has_new_policies.wait()
+        while self._keys.file:
+            self._keys.has_changed.clear()
+            try:
+                await self._backend.deployment.replace_policies(self._keys.policies())
+            except Unavailable:
+                await asyncio.sleep(_RETRY_POLICIES_AFTER)
+            else:
+                await self._keys.has_changed.wait()
 
     def stop(self) -> None:
         self._backend.pending.close()

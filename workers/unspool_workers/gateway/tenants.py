@@ -1,5 +1,7 @@
 """Who a request's key belongs to, and the tenants file that says so."""
 
+import asyncio
+import logging
 import re
 import tomllib
 from collections.abc import Sequence
@@ -17,7 +19,10 @@ from unspool_schemas.json_checks import shown
 from unspool_schemas.validation import TENANT_RULE, is_tenant_name
 from unspool_workers.runtime.errors import SetupError
 
+log = logging.getLogger("unspool")
+
 MAX_FILE_BYTES = 16 << 20
+_ABOUT_DOTS = 'A tenant is written [NAME], with nothing before it, or ["a.b"] if it has a dot.'
 _KEY = re.compile(r"[!-~]{1,1024}")
 _DIGEST = re.compile(r"sha256:([0-9a-fA-F]{64})")
 
@@ -56,6 +61,7 @@ class Keys:
 
     def __init__(self, api_keys: Sequence[str] = (), file: Path | None = None) -> None:
         self.file = file
+        self.has_changed = asyncio.Event()
         self.are_required = bool(api_keys or file)
         self._of_flags = {
             digest: Caller(tenant=f"key-{digest.hex()[:12]}", reaches_unowned=True)
@@ -71,9 +77,15 @@ class Keys:
         return {c.tenant: c.policy for c in self._of_file.values() if c.tenant and c.policy}
 
     def reload(self) -> None:
-        """Read the file again. If it is bad, this raises `SetupError` and changes nothing."""
-        if self.file:
+        """Read the file again. If it is bad, this logs why and changes nothing."""
+        assert self.file
+        try:
             self._of_file = read_tenants(self.file)
+        except SetupError as error:
+            log.error("%s The tenants from before stay in force.", error)
+        else:
+            log.info("Read %s again.", self.file)
+            self.has_changed.set()
 
 
 _Limit = Annotated[int, Meta(ge=1, le=10**9)]
@@ -139,13 +151,16 @@ def _read_tenant(name: str, table: Any) -> tuple[Caller, list[bytes]]:
         raise _Fault(f"A tenant's name must be {TENANT_RULE}.")
     for field in table.keys() - set(_Tenant.__struct_fields__):
         known = ", ".join(_Tenant.__struct_fields__)
-        advice = 'Put a name that has a dot in quotes: ["a.b"].' * isinstance(table[field], dict)
+        advice = _ABOUT_DOTS * isinstance(table[field], dict)
         raise _Fault(f"`{shown(field)}` is none of: {known}. {advice}".rstrip(), field)
     try:
         tenant = msgspec.convert(table, _Tenant)
     except msgspec.ValidationError as error:
         at = re.search(r"`\$\.(\w+)", str(error))
         raise _Fault(f"{error}.", at[1] if at else "") from None
+    for field, value in (("keys", tenant.keys), ("models", tenant.models)):
+        if any("," in each for each in _as_list(value or [])):
+            raise _Fault(f'Write several {field} as ["a", "b"], not with a comma in one.', field)
     caller = Caller(
         tenant=name,
         is_operator=tenant.operator,

@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from unspool_schemas import (
+    GroupConflict,
+    GroupNotFound,
     InvalidJob,
     JobConflict,
     JobNotFound,
@@ -16,6 +19,7 @@ from unspool_schemas import (
     StreamLost,
     Unavailable,
 )
+from unspool_schemas.json_checks import shown
 from unspool_schemas.json_text import read_json
 from unspool_schemas.limits import MAX_JOB_BYTES
 from unspool_workers.dialects.errors import ApiError
@@ -23,12 +27,15 @@ from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.runtime import large_json
 from unspool_workers.runtime.escaping import json_line
 
+_T = TypeVar("_T")
 BODY_TIMEOUT = 30.0  # the longest wait for the next piece of a request's body
 
 _REFUSALS = {
     InvalidJob: (400, "invalid_request"),
     JobNotFound: (404, "job_not_found"),
     JobConflict: (409, "job_conflict"),
+    GroupNotFound: (404, "group_not_found"),
+    GroupConflict: (409, "group_conflict"),
     StreamLost: (410, "stream_lost"),
     QueueFull: (429, "queue_full"),
 }
@@ -45,6 +52,16 @@ async def read_body(request: Request) -> tuple[Any, int]:
     """The request's JSON, and its size in bytes."""
     body = await _receive(request)
     return await large_json.step(len(body), lambda: _decode(body)), len(body)
+
+
+async def read_struct(request: Request, kind: type[_T]) -> _T:
+    """A small body of a known shape. An empty one counts as {}."""
+    body = await _receive(request)
+    fields = await large_json.step(len(body), lambda: _decode(body)) if body.strip() else {}
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidJob(shown(error, 300)) from None
 
 
 async def _receive(request: Request) -> bytearray:

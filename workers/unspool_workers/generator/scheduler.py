@@ -136,4 +136,7 @@ class Scheduler:
         return policy.preemptible(self._running)
 
     def _is_drained(self) -> bool:
-        return self._worker.is_draining and not self._running
+        if not self._worker.is_draining or self._running or self._claiming:
+            return False
+        backlogs = [queue.view.backlog for queue in self._queues]
+        return all(each.is_draining and not each.must_finish for each in backlogs)

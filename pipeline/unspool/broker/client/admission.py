@@ -162,6 +162,11 @@ def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolEr
             f"The tenant {job.tenant!r} is at its `max_queued` of {limit:,} waiting jobs. "
             "Try again when some have started."
         )
+    if cause == "models":
+        return QueueFull(
+            f"No generator serves {job.model!r}, and the tenant {job.tenant!r} has jobs in {limit} "
+            "combinations of model, lane and state already. Check the model's name, or delete jobs."
+        )
     if cause == "queue":
         return QueueFull(
             f"The {job.lane} queue of {job.model!r} is at its limit of {limit:,} jobs. "

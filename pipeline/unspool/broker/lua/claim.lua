@@ -34,6 +34,20 @@ local worker = {
 }
 local is_draining = redis.call('EXISTS', base .. 'draining:' .. name) == 1
 
+-- A draining generator still takes the begun jobs of its version, such as those that it pre-empted,
+-- if no other generator can. They would otherwise fail with `model_changed`.
+local function must_finish_pinned_jobs()
+  if redis.call('EXISTS', pool .. ':pinned' .. worker.version_tag) == 0 then return false end
+  for _, other in ipairs(redis.call('ZRANGEBYSCORE', registry, now, '+inf')) do
+    local announcement = redis.call('GET', base .. 'worker:' .. other)
+    if announcement and cjson.decode(announcement).model_version == version
+      and redis.call('EXISTS', base .. 'draining:' .. other) == 0 then
+      return false
+    end
+  end
+  return true
+end
+
 local function register()
   for _, gone in ipairs(redis.call('ZRANGEBYSCORE', registry, 0, now)) do
     redis.call('ZREM', registry, gone)
@@ -89,7 +103,9 @@ local function take_jobs()
     if preempts then job = may_preempt(interactive) and interactive end
     if not job then break end
     local is_for_anyone = job.preferred ~= name and not job.is_suspect
-    if #taken >= fair_share and is_for_anyone and waited(job) < DEFER_FOR then
+    -- An urgent turn does not wait for its generator, but gives it this one chance.
+    local is_anothers = job.is_urgent and job.preferred and worker.affinity_wait > 0
+    if (#taken >= fair_share or is_anothers) and is_for_anyone and waited(job) < DEFER_FOR then
       retry_in(worker, RETRY_DEFERRED)
       return taken, true
     end
@@ -127,6 +143,7 @@ local function backlog(has_none_now)
     worker.retry_in or 0,
     redis.call('ZCARD', registry),
     is_draining and 1 or 0,
+    worker.only_pinned and 1 or 0,
   }
 end
 
@@ -158,6 +175,9 @@ local function lease_and_describe(taken)
 end
 
 register()
+worker.only_pinned = is_draining and must_finish_pinned_jobs()
+local takes_nothing = is_draining and not worker.only_pinned
+if is_draining then preemptible, has_room = 0, false end
 
 -- The worker's last claim is kept, in case its reply was lost. A worker changes its fence only
 -- after it gets a reply. So the same fence means that it needs that reply again, and a new fence
@@ -166,10 +186,10 @@ local last_claim_key = base .. 'claim:' .. name
 local last_claim = redis.call('GET', last_claim_key)
 last_claim = last_claim and cmsgpack.unpack(last_claim)
 if last_claim and last_claim.fence == fence then
-  return { now, lease_and_describe(last_claim.taken), backlog(is_draining) }
+  return { now, lease_and_describe(last_claim.taken), backlog(takes_nothing) }
 end
 if last_claim then redis.call('DEL', last_claim_key) end
-if is_draining then return { now, {}, backlog(true) } end
+if takes_nothing then return { now, {}, backlog(true) } end
 
 requeue_expired()
 local taken, has_deferred = take_jobs()

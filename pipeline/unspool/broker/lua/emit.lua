@@ -30,8 +30,9 @@ local function count_job(job, summary)
     count(id, summary.calls, 'tool_calls', summary.tool_format)
     count(id, summary.broken_calls, 'broken_tool_calls', summary.tool_format)
   end
-  charge_rest(job, summary.prompt_tokens + summary.tokens)
+  charge_rest(job, summary.prompt_tokens, summary.tokens)
   if job.tenant == '' then return end
+  redis.call('ZADD', base .. 'tenants_seen', now, job.tenant)
   for field, amount in pairs({
     ['jobs|' .. summary.status] = 1,
     ['tokens|prompt'] = summary.prompt_tokens,

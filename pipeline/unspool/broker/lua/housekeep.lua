@@ -11,6 +11,19 @@ local function fail_overdue(set, message)
   return #overdue == 200
 end
 
+-- Any name can be a tenant's, so the counters of those that are no longer used must go.
+local function forget_idle_tenants()
+  local IDLE_FOR = 30 * 24 * 3600 * 1000 -- ms
+  local seen = base .. 'tenants_seen'
+  for _, tenant in ipairs(redis.call('ZRANGEBYSCORE', seen, 0, now - IDLE_FOR, 'LIMIT', 0, 200)) do
+    redis.call('ZREM', seen, tenant)
+    for _, counter in ipairs(TENANT_COUNTERS) do
+      redis.call('HDEL', base .. 'tenant_counters', counter .. '|' .. tenant)
+    end
+  end
+end
+
+forget_idle_tenants()
 local busy_group = redis.call('HRANDFIELD', GROUP_TASKS)
 local has_more = {
   fail_overdue(base .. 'timeouts', 'The job did not end within its `timeout`.'),

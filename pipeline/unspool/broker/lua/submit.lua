@@ -43,7 +43,14 @@ redis.call('HSET', key,
   'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool, 'lane', lane,
   'tenant', tenant, 'priority', priority, 'turn', turn, 'size', size, 'reserve', reserve,
   'order', now_us, 'submitted', now, 'attempts', 0)
-if preferred ~= '' then redis.call('HSET', key, 'preferred', preferred) end
+if preferred ~= '' then
+  redis.call('HSET', key, 'preferred', preferred)
+  -- Affinity can hold a job back for half a minute, and must not be the reason that it times out.
+  local URGENT_WITHIN = 60000 -- ms
+  if math.min(timeout, tonumber(queue_timeout) or timeout) < URGENT_WITHIN then
+    redis.call('HSET', key, 'is_urgent', 1)
+  end
+end
 if allow_model_change == '1' then redis.call('HSET', key, 'allow_model_change', 1) end
 redis.call('ZADD', base .. 'timeouts', now + timeout, id)
 if queue_timeout ~= '' then redis.call('ZADD', base .. 'queue_timeouts', now + queue_timeout, id) end

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import product
 from time import monotonic
@@ -216,9 +217,21 @@ class Deployment:
         await asyncio.gather(*(scripts.drain(shard, worker) for shard in self.shards))
 
     async def set_policy(self, tenant: str, policy: TenantPolicy) -> None:
-        """Shards that are away are left out. A gateway also sends the policy with each job."""
-        for shard in await self.health.usable(self.shards):
+        for shard in self.shards:
             await scripts.set_policy(shard, tenant, policy.for_one_of(len(self.shards)))
+
+    async def replace_policies(self, policies: Mapping[str, TenantPolicy]) -> None:
+        """Store these, and remove all others. A shard that is away holds up only itself."""
+
+        async def replace_on(shard: Shard) -> None:
+            stored = await shard.call("HGETALL", shard.base + "tenants")
+            old = dict(zip(map(bytes.decode, stored[::2]), stored[1::2], strict=True))
+            for tenant in old.keys() | policies.keys():
+                new = policies.get(tenant, TenantPolicy()).for_one_of(len(self.shards))
+                if new != old.get(tenant, b""):
+                    await scripts.set_policy(shard, tenant, new)
+
+        await asyncio.gather(*map(replace_on, self.shards))
 
     async def known_models(self) -> list[str]:
         """Every model that a generator has announced, and that has not been forgotten since."""

@@ -194,7 +194,7 @@ class Room(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    cause: Literal["too_large", "too_many", "queue", "quota", "memory"]
+    cause: Literal["too_large", "too_many", "queue", "quota", "models", "memory"]
     limit: int
     # For "memory": the bytes that the lane may use, and what may be filling them.
     lane_bytes: int = 0
@@ -391,6 +391,7 @@ class Backlog(NamedTuple):
     retry_in_ms: int = 0  # when a job that it could not take may be free for it; 0 for none
     workers: int = 1  # how many take jobs from this pool
     is_draining: int = 0
+    must_finish: int = 0  # while it drains, begun jobs wait that no other generator can continue
 
 
 class Claimed(NamedTuple):

@@ -6,22 +6,27 @@ import click
 import msgspec
 
 from unspool.broker.client.connection import connected
+from unspool.broker.client.jobs import Jobs
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.layout import MAX_SHARDS
 from unspool.broker.store.settings import DEFAULTS
+from unspool_schemas import InvalidJob, Job, JobNotFound
 from unspool_workers.cli.common import async_command, json_option, options
 from unspool_workers.runtime.escaping import json_line, one_line
 
 _MEANINGS = {
     "retention": "Seconds for which an ended {} job is kept",
+    "retention_unread": "Seconds for which unread results and unacknowledged deliveries are kept",
     "max_queued": "Jobs that may wait in a model's {} queue",
     "max_memory_percent": "The share of maxmemory at which the {} lane closes",
 }
 
 
 @click.command()
-@click.option("--retry", multiple=True, metavar="JOB", help="Submit it again, as a new job.")
+@click.option(
+    "--retry", multiple=True, metavar="JOB", help="Submit any ended job again, as a new one."
+)
 @click.option("--retry-all", is_flag=True, help="Submit them all again.")
 @json_option
 @async_command
@@ -41,7 +46,24 @@ async def dead(
         else:
             for letter in letters:
                 line = f"{letter.job_id}  {letter.model}  {letter.error and letter.error.message}"
-                click.echo(json_line(letter) if as_json else one_line(line))
+                if as_json:
+                    request = await _request_of(jobs, letter.job_id)
+                    click.echo(json_line(msgspec.to_builtins(letter) | {"request": request}))
+                else:
+                    click.echo(one_line(line))
+
+
+async def _request_of(jobs: Jobs, job_id: str) -> Job | None:
+    """None if this version cannot read the request, which may be why the job killed workers."""
+    try:
+        return await jobs.request(job_id)
+    except (InvalidJob, JobNotFound):
+        return None
+
+
+def _meaning_of(setting: str) -> str:
+    start, _, lane = setting.rpartition("_")
+    return _MEANINGS.get(setting) or _MEANINGS[start].format(lane)
 
 
 @click.command()
@@ -55,8 +77,7 @@ async def dead(
         click.option(
             "--" + name.replace("_", "-"),
             type=int,
-            help=f"{_MEANINGS[name.rpartition('_')[0]].format(name.rpartition('_')[2])}; "
-            f"by default {default}.",
+            help=f"{_meaning_of(name)}; by default {default}.",
         )
         for name, default in msgspec.structs.asdict(DEFAULTS).items()
     )
@@ -105,8 +126,11 @@ async def forget(model: str, redis_url: str, prefix: str) -> None:
 @click.option(
     "--model-version", help="Drain every live generator of this version, in place of one."
 )
+@click.option("--model", help="With --model-version, if several models have that version.")
 @async_command
-async def drain(worker: str | None, model_version: str | None, redis_url: str, prefix: str) -> None:
+async def drain(
+    worker: str | None, model_version: str | None, model: str | None, redis_url: str, prefix: str
+) -> None:
     """Retire WORKER: it takes no more jobs, finishes those that it has, and exits with 0.
 
     `unspool status` shows the workers' names and versions.
@@ -114,7 +138,7 @@ async def drain(worker: str | None, model_version: str | None, redis_url: str, p
     if (worker is None) == (model_version is None):
         raise click.UsageError("Give either WORKER or --model-version.")
     async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
-        live = await deployment.workers()
+        live = [w for w in await deployment.workers() if model in (None, w.model)]
         chosen = [
             w for w in live if w.name == worker or (w.model and w.model_version == model_version)
         ]
@@ -123,6 +147,10 @@ async def drain(worker: str | None, model_version: str | None, redis_url: str, p
             what = f"worker {worker!r}" if worker else f"generator of the version {model_version!r}"
             known = ", ".join(sorted(names)[:20]) or "none"
             raise click.ClickException(one_line(f"There is no live {what}. Live ones: {known}."))
+        if len(models := sorted({each.model for each in chosen})) > 1:
+            raise click.ClickException(
+                one_line(f"The models {', '.join(models)} all have that version. Add --model.")
+            )
         for each in chosen:
             await deployment.drain(each.name)
             jobs = sum(each.jobs.values())

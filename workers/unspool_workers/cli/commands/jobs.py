@@ -11,6 +11,7 @@ from unspool import Client, Job, JobSummary, UnspoolError
 from unspool.broker.client.connection import connected
 from unspool.broker.client.listing import STATES
 from unspool_schemas.job_fields import LANES
+from unspool_schemas.limits import MAX_REASON_LENGTH
 from unspool_workers.cli.common import async_command, json_option
 from unspool_workers.cli.display import Display
 from unspool_workers.cli.json_files import read_object
@@ -70,11 +71,14 @@ async def result(job: str, as_json: bool, redis_url: str, prefix: str) -> int:
 
 @click.command()
 @click.argument("job")
+@click.option("--reason", help="Its `cancelled` event carries this.")
 @async_command
-async def cancel(job: str, redis_url: str, prefix: str) -> None:
+async def cancel(job: str, reason: str | None, redis_url: str, prefix: str) -> None:
     """End a job, wherever it is. What it has produced is kept."""
+    if reason and len(reason) > MAX_REASON_LENGTH:
+        raise click.UsageError(f"--reason can have {MAX_REASON_LENGTH:,} characters at most.")
     async with Client(redis_url, prefix=prefix) as client:
-        click.echo("Cancelled." if await client.cancel(job) else "It had already ended.")
+        click.echo("Cancelled." if await client.cancel(job, reason) else "It had already ended.")
 
 
 @click.command()
@@ -110,4 +114,5 @@ async def jobs(limit: int, as_json: bool, redis_url: str, prefix: str, **filters
 def _line_for(job: JobSummary) -> str:
     submitted = datetime.fromtimestamp(job.submitted_at).isoformat(" ", "seconds")
     tenant = f"  {job.tenant}" if job.tenant else ""
-    return one_line(f"{job.job_id}  {submitted}  {job.state:9}  {job.lane:11}  {job.model}{tenant}")
+    line = f"{job.job_id}  {submitted}  {job.state:9}  {job.lane:11}  {job.model}{tenant}"
+    return one_line(f"{line}  retried as {job.retried_as}" if job.retried_as else line)

@@ -9,13 +9,16 @@ import click
 
 from unspool.broker.client.monitoring import CacheStatus, Monitor, Status, TenantStatus
 from unspool.broker.store.deployment import Deployment
+from unspool_schemas.groups import GroupStatus
 from unspool_workers.cli.common import async_command, json_option
+from unspool_workers.cli.tables import age, groups_table, plain_console, table
 from unspool_workers.runtime.escaping import json_line, one_line, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _WATCH_INTERVAL = 1.0
+_ABANDONED_AFTER = 60.0  # seconds without a subscriber
 
 
 @click.command()
@@ -23,11 +26,10 @@ _WATCH_INTERVAL = 1.0
 @json_option
 @async_command
 async def status(watch: bool, as_json: bool, redis_url: str, prefix: str) -> None:
-    """Show queues, throughput, workers, parser lag and dead letters."""
-    from rich.console import Console
+    """Show queues, throughput, workers, groups, parser lag and dead letters."""
     from rich.live import Live
 
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     deployment = await Deployment.connect(redis_url, prefix, shards=None)
     async with aclosing(deployment):
         monitor = Monitor(deployment)
@@ -70,7 +72,7 @@ def _render(now: Status) -> "RenderableType":
     queues = [
         [
             *(queue.model, queue.lane, f"{queue.queued:,}"),
-            _age(queue.oldest_seconds) if queue.queued else "-",
+            age(queue.oldest_seconds) if queue.queued else "-",
             *(f"{queue.running:,}", f"{queue.tokens_per_second:,.0f}"),
         ]
         for queue in now.queues
@@ -86,12 +88,15 @@ def _render(now: Status) -> "RenderableType":
         for worker in now.workers
     ]
     lag = now.parser_lag
-    oldest = f" (the oldest for {_age(lag.oldest_seconds)})" if lag.waiting_jobs else ""
+    oldest = f" (the oldest for {age(lag.oldest_seconds)})" if lag.waiting_jobs else ""
     lines = [
         f"Parser lag: {lag.waiting_jobs:,} jobs waiting{oldest}, "
         f"{lag.unparsed_records:,} records unparsed",
         f"Dead letters: {now.dead_letters:,}" + " (see `unspool dead`)" * bool(now.dead_letters),
     ]
+    if now.unread_results:
+        lines.append(f"Results that nobody has read: {now.unread_results:,}")
+    lines += filter(None, (_group_warning(each, bool(now.closed_lanes)) for each in now.groups))
     lines += [_cache_line(cache) for cache in now.caches if cache.prompt_tokens]
     if now.shards_away:
         lines.append(f"Shards that do not answer, and are left out above: {now.shards_away}.")
@@ -107,11 +112,12 @@ def _render(now: Status) -> "RenderableType":
     if not any(worker.role == "parser" for worker in now.workers):
         lines.append("No parser is alive, so no job can end. Start one: unspool parser")
     return Group(
-        _table(["Model", "Lane"], ["Queued", "Oldest", "Running", "Tokens/s"], queues),
+        table(["Model", "Lane"], ["Queued", "Oldest", "Running", "Tokens/s"], queues),
         "",
-        _table(["Worker", "Role", "Model", "Version"], ["Jobs", "Tokens/s"], workers),
+        table(["Worker", "Role", "Model", "Version"], ["Jobs", "Tokens/s"], workers),
         "",
         *([_tenants_table(now.tenants), ""] if now.tenants else []),
+        *([groups_table(now.groups), ""] if now.groups else []),
         *lines,
     )
 
@@ -121,7 +127,16 @@ def _tenants_table(tenants: list[TenantStatus]) -> "RenderableType":
     for each in tenants:
         ended, tokens = sum(each.jobs.values()), (each.prompt_tokens, each.completion_tokens)
         rows.append([each.name, *(f"{n:,}" for n in (each.queued, each.running, ended, *tokens))])
-    return _table(["Tenant"], ["Queued", "Running", "Ended", "Tokens in", "Tokens out"], rows)
+    return table(["Tenant"], ["Queued", "Running", "Ended", "Tokens in", "Tokens out"], rows)
+
+
+def _group_warning(group: GroupStatus, is_redis_full: bool) -> str | None:
+    if not group.kept_bytes or (group.idle_seconds < _ABANDONED_AFTER and not is_redis_full):
+        return None
+    return one_line(
+        f"The group {group.group!r} keeps {group.kept_bytes / 1e6:,.1f} MB in Redis, and last had "
+        f"a subscriber {age(group.idle_seconds)} ago. Start one, or see `unspool groups --help`."
+    )
 
 
 def _cache_line(cache: CacheStatus) -> str:
@@ -130,23 +145,3 @@ def _cache_line(cache: CacheStatus) -> str:
     if turns := cache.turns_kept + cache.turns_moved:
         line += f"; {cache.turns_kept / turns:.0%} of later turns stayed on their generator"
     return line
-
-
-def _table(names: list[str], figures: list[str], rows: list[list[str]]) -> "RenderableType":
-    from rich.table import Column, Table
-
-    table = Table(
-        *(Column(name, overflow="fold") for name in names),
-        *(Column(name, justify="right") for name in figures),
-        box=None,
-        pad_edge=False,
-    )
-    for row in rows:
-        table.add_row(*(one_line(cell) for cell in row))
-    return table
-
-
-def _age(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -2,8 +2,8 @@
 
 import asyncio
 import signal
+import socket
 from contextlib import AsyncExitStack, aclosing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -25,6 +25,7 @@ from unspool_workers.runtime.watchdog import watched
 from unspool_workers.runtime.worker import running
 
 if TYPE_CHECKING:
+    from unspool_workers.gateway.access import Access
     from unspool_workers.gateway.server import Gateway
 
 
@@ -37,10 +38,10 @@ async def gateway(redis_url: str, prefix: str, **given: Any) -> None:
     from unspool_workers.gateway.server import Gateway, bound_socket
 
     with bound_socket(given["host"], given["port"]) as listener:
-        access = access_for(listener, given)
+        access = _access_for(listener, given)
         deployment = await connect(redis_url, prefix, given["allow_lossy_redis"])
         async with aclosing(deployment):
-            await _serve_until_signalled(Gateway(deployment, listener, access), given["tenants"])
+            await _serve_until_signalled(Gateway(deployment, listener, access))
 
 
 @click.command()
@@ -58,7 +59,7 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
 
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bound_socket(given["host"], given["port"]))
-        access = access_for(listener, given)
+        access = _access_for(listener, given)
         if not redis_url:
             redis_url = stack.enter_context(durable_redis())
             click.echo(f"Redis is at {redis_url}")
@@ -73,12 +74,18 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
             # `unspool drain` ends the generator, and the rest is of no use without it.
             drained = asyncio.create_task(generator.has_exited.wait())
             drained.add_done_callback(lambda _: server.stop())
-            await _serve_until_signalled(server, given["tenants"])
+            await _serve_until_signalled(server)
 
 
-async def _serve_until_signalled(server: "Gateway", tenants: Path | None) -> None:
-    if tenants:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, server.reload_tenants)
+def _access_for(listener: socket.socket, given: dict[str, Any]) -> "Access":
+    """From here on SIGHUP reads the tenants again. It must not end a process that is starting."""
+    access = access_for(listener, given)
+    if given["tenants"]:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, access.keys.reload)
+    return access
+
+
+async def _serve_until_signalled(server: "Gateway") -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, server.stop)
     await server.run()

@@ -106,11 +106,15 @@ local function best_for_generator(worker, lane, takes_suspect)
   if redis.call('EXISTS', lane) == 0 then return nil end
   local function best_of_kind(kind)
     local queue = lane .. ':' .. kind
-    return better(best_in_queue(worker, queue), best_in_queue(worker, queue .. worker.version_tag))
+    local pinned = best_in_queue(worker, queue .. worker.version_tag)
+    if worker.only_pinned then return pinned end
+    return better(best_in_queue(worker, queue), pinned)
   end
   local suspect = takes_suspect and best_of_kind('suspect')
   if suspect then suspect.is_suspect = true end
-  return suspect or best_of_kind('interrupted') or best_in_queue(worker, lane .. ':new')
+  local begun = suspect or best_of_kind('interrupted')
+  if begun or worker.only_pinned then return begun end
+  return best_in_queue(worker, lane .. ':new')
 end
 
 -- A parser has thousands of slots, and holds only jobs that a generator has already been given. So

@@ -41,10 +41,10 @@ end
 -- The fields of a job that decide where it is queued and listed, or nil if there is no such job.
 local function job_of(id)
   local f = redis.call('HMGET', job_key(id), 'order', 'pool', 'lane', 'model', 'tenant', 'priority',
-    'preferred', 'queue', 'listed_as', 'submitted', 'ended')
+    'preferred', 'queue', 'listed_as', 'submitted', 'ended', 'is_urgent')
   return f[1] and {
     id = id, order = f[1], pool = base .. f[2], lane = f[3], model = f[4], tenant = f[5],
     priority = tonumber(f[6]), preferred = f[7], queue = f[8], listed_as = f[9],
-    submitted = tonumber(f[10]), ended = f[11],
+    submitted = tonumber(f[10]), ended = f[11], is_urgent = f[12],
   } or nil
 end

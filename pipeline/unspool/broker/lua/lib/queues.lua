@@ -5,8 +5,8 @@
 -- `interrupted@VERSION`. For a queue Q:
 --
 -- Q                      its tenants, by their `served` scores (see tenants.lua)
--- Q/TENANT               the tenant's jobs that prefer no generator
--- Q/TENANT/preferring    those that prefer one
+-- Q/TENANT               the tenant's jobs that wait for no particular generator
+-- Q/TENANT/preferring    those that do
 -- Q/TENANT/for/WORKER    those again, by the generator that they prefer
 --
 -- In the last three, a job's score is its priority, and its member is its submission time and then
@@ -28,7 +28,7 @@ end
 
 local function sets_of(job)
   local jobs = tenant_jobs(job.queue, job.tenant)
-  if not job.preferred then return { jobs } end
+  if not job.preferred or job.is_urgent then return { jobs } end
   return { jobs .. '/preferring', jobs .. '/for/' .. job.preferred }
 end
 

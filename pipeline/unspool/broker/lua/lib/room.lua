@@ -21,6 +21,7 @@ end
 -- One tenant's jobs can fill Redis up to a lane's limit. So that this does not lock the others out,
 -- a tenant that uses under SMALL_TENANT of maxmemory may also use HEADROOM of what lies above it.
 local SMALL_TENANT, HEADROOM = 0.02, 0.25
+local MAX_INDEX_SETS = 200 -- of one tenant, past which its jobs need a live generator
 
 -- What may be filling Redis, for the refusal's message: how many results are unread, the group that
 -- keeps the most memory, and how much that is. A tenant is not told the name of another's group.
@@ -54,6 +55,12 @@ local function refusal(pool, lane, tenant, policy, jobs, bytes, shards, max_queu
   if policy.max_queued then
     queued = redis.call('SCARD', tenant_key(tenant, 'queued'))
     if queued + jobs_here > policy.max_queued then return { 'quota', policy.max_queued_in_all } end
+  end
+
+  -- A job may name any model, and each name makes every page of jobs slower (see index.lua).
+  if tenant ~= '' and redis.call('SCARD', index_key(tenant)) >= MAX_INDEX_SETS
+    and redis.call('EXISTS', base .. pool .. ':workers') == 0 then
+    return { 'models', MAX_INDEX_SETS }
   end
 
   if maxmemory == 0 then return nil end

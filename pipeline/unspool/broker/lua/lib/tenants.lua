@@ -7,11 +7,15 @@
 -- estimate when it starts, and the difference is settled when it ends.
 --
 -- The lane's `clock` is the score at which its latest job started. A tenant that begins to wait is
--- raised to the clock, so that time spent idle earns it nothing.
+-- raised to the clock, so that time spent idle earns it nothing. Tokens that no other tenant was
+-- waiting for cost nothing either: they leave neither a debt nor a credit.
 
 local SHARE_TTL = 3600000 -- ms after which the scores of an idle lane are forgotten
 local BYTES_PER_TOKEN, USUAL_ANSWER = 4, 256 -- for the estimate of a tenant's first job
-local NEWEST_JOB_WEIGHT = 0.25 -- in the running average of a tenant's tokens per job
+local NEWEST_JOB_WEIGHT = 0.25 -- in the running averages of a tenant's jobs
+local TENANT_COUNTERS = { -- see `count_job` in emit.lua
+  'jobs|finished', 'jobs|failed', 'jobs|cancelled', 'tokens|prompt', 'tokens|completion',
+}
 
 local function tenant_key(tenant, name) return base .. 'tenant:' .. tenant .. ':' .. name end
 local function lane_key(job) return job.pool .. ':' .. job.lane end
@@ -35,8 +39,10 @@ local function add_tenant(queue, tenant)
   local share = share_key(lane, tenant)
   local lane_clock = redis.call('GET', lane .. ':clock')
     or redis.call('ZRANGE', lane .. ':new', 0, 0, 'WITHSCORES')[2]
-  local served = math.max(tonumber(redis.call('HGET', share, 'served') or 0), lane_clock or 0)
-  redis.call('ZADD', queue, served, tenant)
+  local served = tonumber(redis.call('HGET', share, 'served') or 0)
+  lane_clock = tonumber(lane_clock or 0)
+  if served < lane_clock then redis.call('HDEL', share, 'credit') end
+  redis.call('ZADD', queue, math.max(served, lane_clock), tenant)
 end
 
 -- Take a tenant that is at `max_running` out of a queue, so that claims need not step over it.
@@ -55,56 +61,87 @@ local function unblock_tenant(tenant)
   redis.call('DEL', blocked)
 end
 
+-- Let a tenant start level with the others, in each lane where it may be behind them.
+local function clear_debts(tenant)
+  for _, lane in ipairs(redis.call('SMEMBERS', tenant_key(tenant, 'lanes'))) do
+    redis.call('HDEL', share_key(lane, tenant), 'served', 'credit')
+    redis.call('ZADD', lane .. ':new', 'XX', redis.call('GET', lane .. ':clock') or 0, tenant)
+  end
+end
+
 -- `policy` is JSON, or '' for the default one.
 local function set_policy(tenant, policy)
   if (redis.call('HGET', base .. 'tenants', tenant) or '') == policy then return end
+  local old_weight = policy_of(tenant).weight
   if policy == '' then
     redis.call('HDEL', base .. 'tenants', tenant)
   else
     redis.call('HSET', base .. 'tenants', tenant, policy)
   end
+  if policy_of(tenant).weight > old_weight then clear_debts(tenant) end
   unblock_tenant(tenant)
 end
 
--- Raise a tenant's score by `tokens`, and store the other `fields` of its share.
-local function charge(job, tokens, ...)
-  local lane, tenant = lane_key(job), job.tenant
-  local share = share_key(lane, tenant)
-  local served = math.max(
-    tonumber(redis.call('HGET', share, 'served') or 0),
-    tonumber(redis.call('ZSCORE', lane .. ':new', tenant) or 0),
-    job.served or 0
-  ) + tokens / policy_of(tenant).weight
+local function others_wait(lane, tenant)
+  local queue = lane .. ':new'
+  return redis.call('ZCARD', queue) > (redis.call('ZSCORE', queue, tenant) and 1 or 0)
+end
+
+-- Store a tenant's score, and the other `fields` of its share.
+local function set_served(job, served, ...)
+  local lane = lane_key(job)
+  local share = share_key(lane, job.tenant)
   redis.call('HSET', share, 'served', served, ...)
-  redis.call('ZADD', lane .. ':new', 'XX', served, tenant)
+  redis.call('ZADD', lane .. ':new', 'XX', served, job.tenant)
   redis.call('PEXPIRE', share, SHARE_TTL)
   redis.call('PEXPIRE', lane .. ':clock', SHARE_TTL)
 end
 
 -- Charge a new job's estimate as it starts. `job.served` is the score at which it was chosen.
 local function charge_estimate(job)
-  local lane = lane_key(job)
-  local usual, credit = unpack(redis.call('HMGET', share_key(lane, job.tenant), 'usual', 'credit'))
-  local estimate = tonumber(usual)
-    or redis.call('HSTRLEN', job_key(job.id), 'body') / BYTES_PER_TOKEN + USUAL_ANSWER
-  credit = tonumber(credit) or 0
+  local lane, tenant, key = lane_key(job), job.tenant, job_key(job.id)
+  local tokens_per_byte, answer, credit =
+    unpack(redis.call('HMGET', share_key(lane, tenant), 'tokens_per_byte', 'answer', 'credit'))
+  local estimate = redis.call('HSTRLEN', key, 'body') * (tokens_per_byte or 1 / BYTES_PER_TOKEN)
+    + (answer or USUAL_ANSWER)
+  local is_contended, weight = others_wait(lane, tenant), policy_of(tenant).weight
+  credit = is_contended and tonumber(credit) or 0
   local due = math.max(estimate - credit, 1) -- every start counts, or the clock could stand still
-  local lane_clock = math.max(tonumber(redis.call('GET', lane .. ':clock') or 0), job.served)
-  redis.call('SET', lane .. ':clock', lane_clock)
-  redis.call('HSET', job_key(job.id), 'estimate', estimate)
-  charge(job, due, 'credit', credit + due - estimate)
+  local served = job.served + due / weight
+  -- A lone tenant takes the clock along, which pays off what absent tenants owe. The clock stays one
+  -- token behind it, so that a newcomer goes first.
+  local lane_clock = is_contended and job.served or served - 1 / weight
+  redis.call('SET', lane .. ':clock', math.max(redis.call('GET', lane .. ':clock') or 0, lane_clock))
+  set_served(job, served, 'credit', math.max(credit + due - estimate, 0))
+  if not is_contended then return end
+  redis.call('HSET', key, 'estimate', estimate)
+  redis.call('SADD', tenant_key(tenant, 'lanes'), lane)
+  redis.call('PEXPIRE', tenant_key(tenant, 'lanes'), SHARE_TTL)
 end
 
--- Settle an ended job's estimate against its real tokens. What was charged too much becomes credit
--- for the tenant's next jobs. Lowering its score instead could put it ahead of a newcomer.
-local function charge_rest(job, tokens)
-  local estimate = tonumber(redis.call('HGET', job_key(job.id), 'estimate'))
-  if not estimate then return end
-  local share = share_key(lane_key(job), job.tenant)
-  local usual, credit = unpack(redis.call('HMGET', share, 'usual', 'credit'))
-  usual = usual and usual + (tokens - usual) * NEWEST_JOB_WEIGHT or tokens
-  local due = tokens - estimate - (credit or 0)
-  charge(job, math.max(due, 0), 'usual', usual, 'credit', math.max(-due, 0))
+local function running_average(average, newest)
+  return average and average + (newest - average) * NEWEST_JOB_WEIGHT or newest
+end
+
+-- Settle an ended job's estimate against its real tokens. What was charged too much lowers the
+-- tenant's score, but not to the clock, where it could pass a newcomer. The rest of it becomes credit
+-- for the tenant's next jobs.
+local function charge_rest(job, prompt_tokens, completion_tokens)
+  local lane, tenant, key = lane_key(job), job.tenant, job_key(job.id)
+  local share, estimate = share_key(lane, tenant), redis.call('HGET', key, 'estimate')
+  local tokens_per_byte, answer, served, credit =
+    unpack(redis.call('HMGET', share, 'tokens_per_byte', 'answer', 'served', 'credit'))
+  if prompt_tokens > 0 then
+    redis.call('HSET', share, 'answer', running_average(answer, completion_tokens), 'tokens_per_byte',
+      running_average(tokens_per_byte, prompt_tokens / redis.call('HSTRLEN', key, 'body')))
+    redis.call('PEXPIRE', share, SHARE_TTL)
+  end
+  if not (estimate and others_wait(lane, tenant)) then return end
+  local weight = policy_of(tenant).weight
+  served = math.max(served or 0, redis.call('ZSCORE', lane .. ':new', tenant) or 0)
+  local settled = served + (prompt_tokens + completion_tokens - estimate - (credit or 0)) / weight
+  local lowest = math.min(served, (redis.call('GET', lane .. ':clock') or 0) + 1 / weight)
+  set_served(job, math.max(settled, lowest), 'credit', math.max(lowest - settled, 0) * weight)
 end
 
 -- Track how many bytes a tenant's jobs take on this shard. The fields of that hash are also the

@@ -1,0 +1,69 @@
+"""Conversations for examples/tool_executor.py, and the check of what it made of them."""
+
+import asyncio
+import json
+from collections import Counter
+from contextlib import aclosing
+
+from tests.support.servers import echo_job, wait_until
+from unspool import Client
+from unspool.broker.client.connection import connected
+from unspool.broker.client.monitoring import Monitor
+
+TURNS = 3  # the executor's MAX_TURNS: an echo asks for its calls again in every turn
+CALL = json.dumps({"name": "wait", "arguments": {"seconds": 0.4}})
+WITH_TOOLS = {
+    "tools": [{"type": "function", "function": {"name": "wait"}}],
+    "tool_call_parser": "hermes",
+}
+
+
+def job_with_two_calls(**fields):
+    return echo_job(f"<tool_call>{CALL}</tool_call>" * 2, **WITH_TOOLS | fields)
+
+
+async def executor_group(url):
+    async with connected(url, None) as connection:
+        groups = await connection.groups.statuses()
+    return next((each for each in groups if each.group == "tool-executor"), None)
+
+
+async def check_conversations(url, count, seconds):
+    """Start `count` conversations over `seconds`, on a deployment that has had no other jobs.
+
+    Assert that every call ran, and that each turn was submitted exactly once.
+    """
+    await wait_until(lambda: executor_group(url), 120)
+    firsts = [f"chat-{number}" for number in range(count)]
+    turns = {each: [each, *(f"{each}.turn{n + 1}" for n in range(1, TURNS))] for each in firsts}
+    expected = Counter(job_id for ids in turns.values() for job_id in ids)
+    async with Client(url) as client, connected(url, None) as connection:
+
+        async def start_all():
+            for job_id in firsts:
+                await client.submit(job_with_two_calls(id=job_id))
+                await asyncio.sleep(seconds / count)
+
+        starting, ended = asyncio.create_task(start_all()), {}
+        async with asyncio.timeout(seconds + 150), aclosing(client.subscribe("check")) as results:
+            while len(ended) < len(expected):
+                delivery = await anext(results)
+                ended[delivery.job_id] = delivery.result
+                await delivery.ack()
+        await starting
+
+        async def is_idle():
+            group = await executor_group(url)
+            return not (group.waiting or group.pending) and group
+
+        group = await wait_until(is_idle, 120)
+        assert (group.parked, group.missed) == (0, 0)
+        assert Counter([job.job_id async for job in client.jobs()]) == expected
+        totals = await Monitor(connection.deployment).totals()
+        assert totals["jobs", "interactive:finished", "echo"] == len(expected)
+        for ids in turns.values():
+            calls = [call.id for job_id in ids[:-1] for call in ended[job_id].tool_calls]
+            messages = (await connection.jobs.request(ids[-1])).messages
+            answers = [each for each in messages if each["role"] == "tool"]
+            assert [each["tool_call_id"] for each in answers] == calls
+            assert [each["content"][:9] for each in answers] == ["It is now"] * 2 * (TURNS - 1)
