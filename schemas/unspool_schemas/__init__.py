@@ -2,6 +2,7 @@
 
 from unspool_schemas.errors import (
     InvalidJob,
+    InvalidOutput,
     JobConflict,
     JobNotFound,
     QueueFull,
@@ -35,6 +36,7 @@ __all__ = [
     "Failed",
     "Finished",
     "InvalidJob",
+    "InvalidOutput",
     "Job",
     "JobConflict",
     "JobNotFound",

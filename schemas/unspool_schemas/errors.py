@@ -18,6 +18,10 @@ class UnknownField(InvalidJob):
     """
 
 
+class InvalidOutput(UnspoolError, ValueError):
+    """`parse` has no whole answer or call to read, or its JSON does not fit the class."""
+
+
 class JobConflict(UnspoolError):
     """The id is taken by a job with another body, or the job is not in a state that allows this."""
 

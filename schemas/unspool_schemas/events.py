@@ -1,10 +1,15 @@
 """The events that consumers receive for a job."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal, TypeAlias, get_args
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, overload
 
 import msgspec
 from msgspec import Meta
+
+from unspool_schemas.classes import parsed
+from unspool_schemas.json_checks import shown
+
+_T = TypeVar("_T")
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 FailureCode = Literal[
@@ -72,6 +77,14 @@ class ToolCallEnd(_Event, frozen=True, tag="tool_call_end"):
     id: str
     name: str
     arguments: str
+
+    @overload
+    def parse(self, kind: type[_T]) -> _T: ...  # type: ignore[overload-overlap]
+    @overload
+    def parse(self, kind: Callable[..., Any]) -> dict[str, Any]: ...
+    def parse(self, kind: Any) -> Any:
+        """The arguments as a `kind`, or as keywords for a function. Raises `InvalidOutput`."""
+        return parsed(self.arguments, kind, f"the call to `{shown(self.name)}`")
 
 
 class TokenChoice(msgspec.Struct, frozen=True):

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from unspool_schemas import limits
 from unspool_schemas.chat import Message, NamedToolChoice, ResponseFormat, StructuredOutputs, Tool
+from unspool_schemas.given import Accepting, GivenFormat, GivenOutputs, GivenTools
 
 Lane = Literal["interactive", "batch"]
 LANES: tuple[Lane, ...] = ("interactive", "batch")
@@ -31,6 +32,10 @@ Salt = Annotated[str, Meta(min_length=1, max_length=limits.MAX_SALT_LENGTH)]
 Stop = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 TokenId = Annotated[int, Meta(ge=0, le=limits.MAX_TOKENS)]
 Bias = dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]]
+Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
+
+# The default of an `Accepting` field. Type checkers would take a plain None for the field itself.
+_NONE: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +58,10 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
     # OpenAI's
     model: Name
     messages: Annotated[list[Message], Meta(min_length=1)]
-    tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
+    tools: Accepting[Tools | None, GivenTools] = _NONE
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    response_format: ResponseFormat | None = None
+    response_format: Accepting[ResponseFormat | None, GivenFormat] = _NONE
     max_tokens: Annotated[PositiveCount | None, Setting(limits.MAX_TOKENS)] = None
     temperature: Annotated[Temperature | None, Setting(1.0, from_model=True)] = None
     top_p: Annotated[PositiveProbability | None, Setting(1.0, from_model=True)] = None
@@ -74,7 +79,7 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
     repetition_penalty: Annotated[PenaltyFactor | None, Setting(1.0, from_model=True)] = None
     chat_template_kwargs: dict[str, Any] | None = None
     thinking_token_budget: Annotated[CountOrOff | None, Setting(None)] = None
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs: Accepting[StructuredOutputs | None, GivenOutputs] = _NONE
     continue_final_message: bool = False
     cache_salt: Annotated[Salt | None, Setting(None)] = None
 

@@ -64,6 +64,12 @@ def check_values(value: Any, path: tuple[Any, ...] = (), room: int = MAX_VALUES 
     elif isinstance(value, int):
         if abs(value) >= _TOO_LARGE:
             raise _invalid(f"Expected a number of at most {MAX_DIGITS} digits", path)
+    elif isinstance(value, type):
+        raise _invalid(
+            f"Expected JSON data, got the class `{shown(value.__name__)}`; a class can stand only "
+            "for a schema, for `response_format`, or for one entry in the list of `tools`",
+            path,
+        )
     elif value is not None:
         try:
             plain = msgspec.to_builtins(value, builtin_types=_BINARY)

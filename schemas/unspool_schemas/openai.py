@@ -7,6 +7,7 @@ import msgspec
 
 from unspool_schemas import openai_parts
 from unspool_schemas.chat import NamedToolChoice
+from unspool_schemas.class_fields import with_schemas
 from unspool_schemas.errors import InvalidJob
 from unspool_schemas.job_fields import FIELD_TYPES, JobFields
 from unspool_schemas.json_checks import check_values, shown
@@ -68,6 +69,7 @@ def job_from_request(kind: type[JobT], body: Mapping[str, Any]) -> JobT:
     _translate_names(fields)
     _translate_thinking(fields)
     _translate_unset_values(fields)
+    fields = with_schemas(fields)  # before an instance in place of a class is turned into a dict
     for name, translate in _PARTS.items():
         if name in fields:
             fields[name] = translate(fields[name])

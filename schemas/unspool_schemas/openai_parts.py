@@ -133,7 +133,7 @@ def _text_in(reasoning: Any, depth: int = 6) -> str:
 
 def _tidy(value: Any, depth: int = 5) -> Any:
     """Copy part of a request without nulls and `_ECHOED` keys. The user's own JSON is untouched."""
-    if not depth or isinstance(value, str):
+    if not depth or isinstance(value, str | type):
         return value
     if hasattr(value, "model_dump"):  # a reply object, appended to the history as it is
         value = value.model_dump()

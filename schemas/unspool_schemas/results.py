@@ -1,12 +1,14 @@
 """A job's result, and how it is built from the job's events."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, TypeVar, overload
 
 import msgspec
 from msgspec import Meta
 
 from unspool_schemas.chat import Message
+from unspool_schemas.classes import parsed
+from unspool_schemas.errors import InvalidOutput
 from unspool_schemas.events import (
     Cancelled,
     Content,
@@ -20,6 +22,9 @@ from unspool_schemas.events import (
     ToolCallStart,
     Usage,
 )
+from unspool_schemas.json_checks import shown
+
+_T = TypeVar("_T")
 
 JobState = Literal["queued", "running", "finished", "failed", "cancelled"]
 
@@ -31,6 +36,16 @@ class ToolCall(msgspec.Struct):
     name: str
     arguments: str
     complete: bool
+
+    @overload
+    def parse(self, kind: type[_T]) -> _T: ...  # type: ignore[overload-overlap]
+    @overload
+    def parse(self, kind: Callable[..., Any]) -> dict[str, Any]: ...
+    def parse(self, kind: Any) -> Any:
+        """The arguments as a `kind`, or as keywords for a function. Raises `InvalidOutput`."""
+        if not self.complete:
+            raise InvalidOutput(f"The call to `{shown(self.name)}` is incomplete.")
+        return parsed(self.arguments, kind, f"the call to `{shown(self.name)}`")
 
 
 class Timings(msgspec.Struct, frozen=True):
@@ -61,6 +76,29 @@ class Result(msgspec.Struct, kw_only=True):
     generator: str | None = None  # the name of the last one that held the job
     model_versions: list[str] = []  # all that wrote to the job, in order
     cancel_reason: Annotated[str | None, Meta(description="The `cancelled` event's reason.")] = None
+
+    def parse(self, kind: type[_T]) -> _T:
+        """The content as a `kind`. Raises `InvalidOutput` unless it is whole, and fits."""
+        if problem := self._why_no_answer():
+            raise InvalidOutput(f"Job {self.job_id} has no answer to parse: {problem}")
+        answer: _T = parsed(self.content, kind, f"the answer of job {self.job_id}")
+        return answer
+
+    def _why_no_answer(self) -> str | None:
+        if self.error:
+            return f"it failed with `{self.error.code}`: {self.error.message}"
+        if self.status != "finished":
+            reason = f" ({shown(self.cancel_reason, 200)})" if self.cancel_reason else ""
+            return f"it was {self.status}{reason}."
+        if self.finish_reason == "length":  # even valid JSON may be cut short, as 12 is of 125
+            return "it was cut off at its token limit. Raise `max_tokens`, or shorten the prompt."
+        if self.tool_calls and not self.content.strip():
+            return "the model called a tool instead. Use `parse` on each of `tool_calls`."
+        return None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result's JSON, as plain values that share nothing with it."""
+        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
 
     def to_message(self) -> Message:
         """The assistant turn to append to the history, without incomplete calls."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from unspool_schemas import limits
+from unspool_schemas.class_fields import with_schemas
 from unspool_schemas.errors import InvalidJob, UnknownField
 from unspool_schemas.job_fields import JobFields
 from unspool_schemas.json_checks import check_names, check_values, shown
@@ -22,6 +23,7 @@ _TOOL_NAME = re.compile(r"[\w.-]+")
 
 def job_from_fields(kind: type[JobT], fields: dict[str, Any]) -> JobT:
     """Validate Python values as a job, limits included. Raises `InvalidJob`."""
+    fields = with_schemas(fields)
     check_values(fields)
     try:
         texts = {name: msgspec.json.encode(value) for name, value in fields.items()}
