@@ -4,74 +4,111 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
+from unspool_schemas.describing import about
 from unspool_schemas.limits import MAX_NAME_LENGTH
 
 ToolName = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
 
 class TextPart(TypedDict):
-    type: Literal["text"]
-    text: str
+    """One piece of a message's text."""
+
+    type: Annotated[Literal["text"], about("Only text is supported.")]
+    text: Annotated[str, about("The text. Parts are joined with newlines.")]
 
 
 class CalledFunction(TypedDict):
-    name: str
-    arguments: NotRequired[str | dict[str, Any]]
+    """The tool and the arguments of an earlier call."""
+
+    name: Annotated[str, about("The tool's name.")]
+    arguments: NotRequired[Annotated[str | dict[str, Any], about("An object, or its JSON text.")]]
 
 
 class PastToolCall(TypedDict):
-    id: NotRequired[str]
-    type: NotRequired[Literal["function"]]
-    function: CalledFunction
+    """A call in an assistant turn of the history."""
+
+    id: NotRequired[Annotated[str, about("What the answering message gives as `tool_call_id`.")]]
+    type: NotRequired[Annotated[Literal["function"], about("Only functions are supported.")]]
+    function: Annotated[CalledFunction, about("What was called.")]
 
 
 class Message(TypedDict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: NotRequired[str | list[TextPart] | None]
-    name: NotRequired[str]
-    reasoning: NotRequired[str | None]
-    reasoning_content: NotRequired[str | None]
-    tool_calls: NotRequired[list[PastToolCall]]
-    tool_call_id: NotRequired[str]
+    """One turn of the conversation."""
+
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool"],
+        about("Who speaks. Roles may come in any order."),
+    ]
+    content: NotRequired[
+        Annotated[
+            str | list[TextPart] | None, about("The text. Only an assistant message may lack it.")
+        ]
+    ]
+    name: NotRequired[Annotated[str, about("The speaker's name, for the chat template.")]]
+    reasoning: NotRequired[Annotated[str | None, about("An assistant turn's reasoning.")]]
+    reasoning_content: NotRequired[
+        Annotated[str | None, about("Another name for `reasoning`, which wins.")]
+    ]
+    tool_calls: NotRequired[Annotated[list[PastToolCall], about("An assistant turn's calls.")]]
+    tool_call_id: NotRequired[Annotated[str, about("The call that a `tool` message answers.")]]
 
 
 class Function(TypedDict):
-    name: ToolName
-    description: NotRequired[str]
-    parameters: NotRequired[dict[str, Any]]
-    strict: NotRequired[bool]
+    """What the model is told about a tool."""
+
+    name: Annotated[ToolName, about("Letters, digits or `_.-`, distinct within the job.")]
+    description: NotRequired[Annotated[str, about("What the tool does, for the model.")]]
+    parameters: NotRequired[Annotated[dict[str, Any], about("The JSON Schema of the arguments.")]]
+    strict: NotRequired[Annotated[bool, about("Whether every call is held to `parameters`.")]]
 
 
 class Tool(TypedDict):
-    type: Literal["function"]
-    function: Function
+    """A tool that the model may call."""
+
+    type: Annotated[Literal["function"], about("Only functions are supported.")]
+    function: Annotated[Function, about("The tool's name and arguments.")]
 
 
 class ChosenFunction(TypedDict):
-    name: str
+    """The tool that must be called."""
+
+    name: Annotated[str, about("The name of one of the job's tools.")]
 
 
 class NamedToolChoice(TypedDict):
-    type: Literal["function"]
-    function: ChosenFunction
+    """Forces one call, to one tool."""
+
+    type: Annotated[Literal["function"], about("Only functions are supported.")]
+    function: Annotated[ChosenFunction, about("The tool to call.")]
 
 
 class NamedSchema(TypedDict):
-    name: NotRequired[str]
-    description: NotRequired[str]
-    schema: dict[str, Any]
-    strict: NotRequired[bool]
+    """An answer's schema, in OpenAI's wrapper."""
+
+    name: NotRequired[Annotated[str, about("Has no effect.")]]
+    description: NotRequired[Annotated[str, about("Has no effect: the model does not see it.")]]
+    schema: Annotated[dict[str, Any], about("The JSON Schema that the answer must fit.")]
+    strict: NotRequired[Annotated[bool, about("Has no effect: the schema is always enforced.")]]
 
 
 class ResponseFormat(TypedDict):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NotRequired[NamedSchema]
+    """The form of the answer, as OpenAI spells it."""
+
+    type: Annotated[
+        Literal["text", "json_object", "json_schema"],
+        about("Any text, any JSON object, or JSON that fits a schema."),
+    ]
+    json_schema: NotRequired[
+        Annotated[NamedSchema, about("Given if and only if `type` is `json_schema`.")]
+    ]
 
 
 class StructuredOutputs(TypedDict, total=False):
-    json: dict[str, Any]
-    regex: str
-    choice: Annotated[list[str], Meta(min_length=1)]
+    """The form of the answer, as vLLM spells it. Give exactly one key."""
+
+    json: Annotated[dict[str, Any], about("A JSON Schema that the answer must fit.")]
+    regex: Annotated[str, about("A pattern that the whole answer must match.")]
+    choice: Annotated[list[str], Meta(min_length=1), about("The answer is one of these.")]
 
 
 def text_of(message: Message) -> str:

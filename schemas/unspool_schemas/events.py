@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, overload
 
 import msgspec
-from msgspec import Meta
 
 from unspool_schemas.classes import parsed
+from unspool_schemas.describing import about
 from unspool_schemas.json_checks import shown
 
 _T = TypeVar("_T")
@@ -26,11 +26,11 @@ FailureCode = Literal[
 class Usage(msgspec.Struct, frozen=True, kw_only=True):
     """`reasoning_tokens` are part of the completion, `cached_tokens` of the prompt."""
 
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    total_tokens: int = 0
-    reasoning_tokens: int = 0
-    cached_tokens: int = 0
+    prompt_tokens: Annotated[int, about("The prompt's length in tokens.")] = 0
+    completion_tokens: Annotated[int, about("The tokens that the model wrote.")] = 0
+    total_tokens: Annotated[int, about("The prompt's and the completion's together.")] = 0
+    reasoning_tokens: Annotated[int, about("The completion's tokens that are reasoning.")] = 0
+    cached_tokens: Annotated[int, about("The prompt's tokens that came from a cache.")] = 0
 
     def __post_init__(self) -> None:
         total = self.prompt_tokens + self.completion_tokens
@@ -44,39 +44,47 @@ class _Event(msgspec.Struct, frozen=True, gc=False, tag_field="type"):
 
 
 class Started(_Event, frozen=True, tag="started"):
-    job_id: str
-    model: str
-    prompt_tokens: int
+    """A generator began the job. It comes first, and once."""
+
+    job_id: Annotated[str, about("The job's id.")]
+    model: Annotated[str, about("The name that the job asked for.")]
+    prompt_tokens: Annotated[int, about("The prompt's length in tokens.")]
 
 
 class Reasoning(_Event, frozen=True, tag="reasoning"):
-    text: str
+    """The next piece of the model's reasoning."""
+
+    text: Annotated[str, about("One or more whole characters.")]
 
 
 class Content(_Event, frozen=True, tag="content"):
-    text: str
+    """The next piece of the answer."""
+
+    text: Annotated[str, about("One or more whole characters.")]
 
 
 class ToolCallStart(_Event, frozen=True, tag="tool_call_start"):
-    index: int
-    id: str
-    name: str
+    """The model began a call."""
+
+    index: Annotated[int, about("The call's place among the job's calls, from 0.")]
+    id: Annotated[str, about("The call's id, for the answering `tool_call_id`.")]
+    name: Annotated[str, about("The tool's name, which may be one that was not declared.")]
 
 
 class ToolCallArguments(_Event, frozen=True, tag="tool_call_arguments"):
     """The next piece of one JSON text."""
 
-    index: int
-    text: str
+    index: Annotated[int, about("The `index` of the call that this belongs to.")]
+    text: Annotated[str, about("The next piece of the arguments' JSON text.")]
 
 
 class ToolCallEnd(_Event, frozen=True, tag="tool_call_end"):
     """The call is whole, and `arguments` is a valid JSON object. A started call may never end."""
 
-    index: int
-    id: str
-    name: str
-    arguments: str
+    index: Annotated[int, about("The call's place among the job's calls, from 0.")]
+    id: Annotated[str, about("The call's id, for the answering `tool_call_id`.")]
+    name: Annotated[str, about("The tool's name, which may be one that was not declared.")]
+    arguments: Annotated[str, about("The whole JSON text. It may not fit the tool's schema.")]
 
     @overload
     def parse(self, kind: type[_T]) -> _T: ...  # type: ignore[overload-overlap]
@@ -88,17 +96,19 @@ class ToolCallEnd(_Event, frozen=True, tag="tool_call_end"):
 
 
 class TokenChoice(msgspec.Struct, frozen=True):
-    token: str
-    id: int
-    probability: float
+    """A token that the model could write."""
+
+    token: Annotated[str, about("The token's text.")]
+    id: Annotated[int, about("The token's id in the model's vocabulary.")]
+    probability: Annotated[float, about("Its probability before the constraint was applied.")]
 
 
 class Enforcement(_Event, frozen=True, tag="enforcement"):
     """At output token `position`, the constraint forbade the model's `leading` token."""
 
-    position: int
-    generated: TokenChoice
-    leading: TokenChoice  # the token that the model ranked highest
+    position: Annotated[int, about("The token's place in the output, from 0.")]
+    generated: Annotated[TokenChoice, about("The token that was written.")]
+    leading: Annotated[TokenChoice, about("The token that the model ranked highest.")]
 
 
 # An event about one output token, which a job gets only if it asks. Each has that token's
@@ -108,19 +118,27 @@ TokenDetail: TypeAlias = Enforcement
 
 
 class Finished(_Event, frozen=True, tag="finished"):
-    finish_reason: FinishReason
-    usage: Usage | None = None
+    """The model ended its reply, or reached the token limit. This is the job's last event."""
+
+    finish_reason: Annotated[
+        FinishReason,
+        about("`length` at the token limit; else `tool_calls` if a call is complete, or `stop`."),
+    ]
+    usage: Annotated[Usage | None, about("The job's token counts.")] = None
 
 
 class Failed(_Event, frozen=True, tag="failed"):
-    message: str
-    code: str  # a FailureCode; a plain string, so that a code from a later version still decodes
+    """The job failed. This is its last event."""
+
+    message: Annotated[str, about("What went wrong, for people.")]
+    # A FailureCode, but typed as a string, so that a code from a later version still decodes.
+    code: Annotated[str, about("The kind of failure, such as `timeout`. More may be added.")]
 
 
 class Cancelled(_Event, frozen=True, tag="cancelled", omit_defaults=True):
     """The job was cancelled. This is its last event."""
 
-    reason: Annotated[str | None, Meta(description="Why, if whoever cancelled it said so.")] = None
+    reason: Annotated[str | None, about("Why, if whoever cancelled it said so.")] = None
 
 
 Event = (

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from unspool_schemas import limits
 from unspool_schemas.chat import Message, NamedToolChoice, ResponseFormat, StructuredOutputs, Tool
+from unspool_schemas.describing import about
 from unspool_schemas.given import Accepting, GivenFormat, GivenOutputs, GivenTools
 
 Lane = Literal["interactive", "batch"]
@@ -56,45 +57,134 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
     """The data of a `Job`. `None` means unset."""
 
     # OpenAI's
-    model: Name
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    tools: Accepting[Tools | None, GivenTools] = _NONE
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    response_format: Accepting[ResponseFormat | None, GivenFormat] = _NONE
-    max_tokens: Annotated[PositiveCount | None, Setting(limits.MAX_TOKENS)] = None
-    temperature: Annotated[Temperature | None, Setting(1.0, from_model=True)] = None
-    top_p: Annotated[PositiveProbability | None, Setting(1.0, from_model=True)] = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
-    seed: Annotated[Seed | None, Setting(0)] = None
-    presence_penalty: Annotated[Penalty | None, Setting(0.0, from_model=True)] = None
-    frequency_penalty: Annotated[Penalty | None, Setting(0.0, from_model=True)] = None
-    logit_bias: Annotated[Bias | None, Setting({})] = None
-    metadata: dict[str, Any] | None = None
+    model: Annotated[Name, about("The name that a generator serves.")]
+    messages: Annotated[list[Message], Meta(min_length=1), about("The conversation so far.")]
+    tools: Annotated[
+        Accepting[Tools | None, GivenTools], about("The tools that the model may call.")
+    ] = _NONE
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | NamedToolChoice | None,
+        about("Whether the model may or must call a tool, or which one. Unset means `auto`."),
+    ] = None
+    parallel_tool_calls: Annotated[
+        bool | None, about("If false, only the first call is reported.")
+    ] = None
+    response_format: Annotated[
+        Accepting[ResponseFormat | None, GivenFormat], about("The form that the answer must take.")
+    ] = _NONE
+    max_tokens: Annotated[
+        PositiveCount | None,
+        Setting(limits.MAX_TOKENS),
+        about("The most tokens to write, reasoning included."),
+    ] = None
+    temperature: Annotated[
+        Temperature | None,
+        Setting(1.0, from_model=True),
+        about("How random sampling is; 0 is greedy."),
+    ] = None
+    top_p: Annotated[
+        PositiveProbability | None,
+        Setting(1.0, from_model=True),
+        about("Sample from the likeliest tokens whose probabilities add up to this."),
+    ] = None
+    stop: Annotated[
+        Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOP_STRINGS)] | None,
+        about("The output ends just before the first match in the answer."),
+    ] = None
+    seed: Annotated[Seed | None, Setting(0), about("Makes sampling repeatable; -1 for none.")] = (
+        None
+    )
+    presence_penalty: Annotated[
+        Penalty | None,
+        Setting(0.0, from_model=True),
+        about("Lowers the logit of each token already written, once."),
+    ] = None
+    frequency_penalty: Annotated[
+        Penalty | None,
+        Setting(0.0, from_model=True),
+        about("Lowers a token's logit for each time that it was written."),
+    ] = None
+    logit_bias: Annotated[
+        Bias | None, Setting({}), about("Token ids, each with a number to add to its logit.")
+    ] = None
+    metadata: Annotated[
+        dict[str, Any] | None, about("Comes back in the result. The model never sees it.")
+    ] = None
 
     # vLLM's
-    top_k: Annotated[CountOrOff | None, Setting(0, from_model=True)] = None
-    min_p: Annotated[Probability | None, Setting(0.0, from_model=True)] = None
-    min_tokens: Annotated[Count | None, Setting(0)] = None
-    repetition_penalty: Annotated[PenaltyFactor | None, Setting(1.0, from_model=True)] = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    thinking_token_budget: Annotated[CountOrOff | None, Setting(None)] = None
-    structured_outputs: Accepting[StructuredOutputs | None, GivenOutputs] = _NONE
-    continue_final_message: bool = False
-    cache_salt: Annotated[Salt | None, Setting(None)] = None
+    top_k: Annotated[
+        CountOrOff | None,
+        Setting(0, from_model=True),
+        about("Sample from this many tokens; 0 or -1 for no limit."),
+    ] = None
+    min_p: Annotated[
+        Probability | None,
+        Setting(0.0, from_model=True),
+        about("Skip tokens below this share of the top token's probability."),
+    ] = None
+    min_tokens: Annotated[
+        Count | None, Setting(0), about("No stop token or stop string ends the output earlier.")
+    ] = None
+    repetition_penalty: Annotated[
+        PenaltyFactor | None,
+        Setting(1.0, from_model=True),
+        about("Above 1, makes tokens of the prompt and the output less likely."),
+    ] = None
+    chat_template_kwargs: Annotated[
+        dict[str, Any] | None, about("Variables for the chat template, such as `enable_thinking`.")
+    ] = None
+    thinking_token_budget: Annotated[
+        CountOrOff | None, Setting(None), about("The most tokens of reasoning; -1 for no limit.")
+    ] = None
+    structured_outputs: Annotated[
+        Accepting[StructuredOutputs | None, GivenOutputs],
+        about("A schema, a pattern or a list of choices for the answer."),
+    ] = _NONE
+    continue_final_message: Annotated[
+        bool, about("Continue the last message, which must be the assistant's.")
+    ] = False
+    cache_salt: Annotated[
+        Salt | None,
+        Setting(None),
+        about("A secret. Only jobs with the same one share cached prompts."),
+    ] = None
 
     # unspool's own
-    id: str | None = None
-    lane: Lane = "interactive"
-    timeout: Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT)] | None = None
-    queue_timeout: Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT)] | None = None
-    tenant: str | None = None
-    priority: Annotated[int, Meta(ge=-limits.MAX_PRIORITY, le=limits.MAX_PRIORITY)] = 0
-    allow_model_change: bool = False
-    explain: Annotated[bool, Setting(False, gives_details=True)] = False
+    id: Annotated[
+        str | None, about("Submitting the same id and body again does nothing. Random if unset.")
+    ] = None
+    lane: Annotated[Lane, about("Batch jobs give way to interactive ones.")] = "interactive"
+    timeout: Annotated[
+        Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT)] | None,
+        about("Seconds from submission in which the job must end. Seven days if unset."),
+    ] = None
+    queue_timeout: Annotated[
+        Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT)] | None,
+        about("Seconds from submission in which a generator must take the job."),
+    ] = None
+    tenant: Annotated[str | None, about("Whose job it is. At a gateway, the API key decides.")] = (
+        None
+    )
+    priority: Annotated[
+        int,
+        Meta(ge=-limits.MAX_PRIORITY, le=limits.MAX_PRIORITY),
+        about("Among one tenant's waiting jobs in one lane, lower starts first."),
+    ] = 0
+    allow_model_change: Annotated[
+        bool, about("Whether a begun job may continue on another version of its model.")
+    ] = False
+    explain: Annotated[
+        bool,
+        Setting(False, gives_details=True),
+        about("Asks for `enforcement` events, where a constraint overrode the model."),
+    ] = False
     extra_args: Annotated[dict[str, Any] | None, Setting({})] = None
-    reasoning_parser: Name | None = None
-    tool_call_parser: Name | None = None
+    reasoning_parser: Annotated[
+        Name | None, about("A reasoning format's name, or `none`. The generator's if unset.")
+    ] = None
+    tool_call_parser: Annotated[
+        Name | None, about("A tool format's name, or `none`. The generator's if unset.")
+    ] = None
 
     @property
     def asks_for_details(self) -> bool:

@@ -102,9 +102,8 @@ def _checker(kind: inspect.Type) -> _Checker:
 
     A value of the wrong type is let through, because msgspec's own message for that is clear.
     """
-    kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
     fields = items = choices = None
-    for each in kinds:
+    for each in _members_of(kind):
         if isinstance(each, inspect.StructType | inspect.TypedDictType):
             fields = {field.name: _checker(field.type) for field in each.fields}
         elif isinstance(each, inspect.ListType):
@@ -128,6 +127,15 @@ def _checker(kind: inspect.Type) -> _Checker:
             )
 
     return check
+
+
+def _members_of(kind: inspect.Type) -> list[inspect.Type]:
+    """The types in a union, or the one type, without any descriptions."""
+    if isinstance(kind, inspect.Metadata):
+        return _members_of(kind.type)
+    if isinstance(kind, inspect.UnionType):
+        return [member for each in kind.types for member in _members_of(each)]
+    return [kind]
 
 
 def _is_plain(value: Any) -> bool:

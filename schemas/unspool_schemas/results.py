@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, TypeVar, overload
 
 import msgspec
-from msgspec import Meta
 
 from unspool_schemas.chat import Message
 from unspool_schemas.classes import parsed
+from unspool_schemas.describing import about
 from unspool_schemas.errors import InvalidOutput
 from unspool_schemas.events import (
     Cancelled,
@@ -32,10 +32,10 @@ JobState = Literal["queued", "running", "finished", "failed", "cancelled"]
 class ToolCall(msgspec.Struct):
     """Unless `complete`, `arguments` is only as much JSON as the model wrote."""
 
-    id: str
-    name: str
-    arguments: str
-    complete: bool
+    id: Annotated[str, about("The call's id, for the answering `tool_call_id`.")]
+    name: Annotated[str, about("The tool's name, which may be one that was not declared.")]
+    arguments: Annotated[str, about("The arguments' JSON text.")]
+    complete: Annotated[bool, about("Whether the call ended, so that `arguments` is an object.")]
 
     @overload
     def parse(self, kind: type[_T]) -> _T: ...  # type: ignore[overload-overlap]
@@ -51,31 +51,42 @@ class ToolCall(msgspec.Struct):
 class Timings(msgspec.Struct, frozen=True):
     """Unix times in seconds, by Redis's clock. None where the job never got that far."""
 
-    submitted_at: float
-    ended_at: float
-    started_at: float | None = None
-    first_token_at: float | None = None
+    submitted_at: Annotated[float, about("When the job was stored.")]
+    ended_at: Annotated[float, about("When the job ended.")]
+    started_at: Annotated[float | None, about("When a generator first took it.")] = None
+    first_token_at: Annotated[float | None, about("When its first token was published.")] = None
 
 
 class Result(msgspec.Struct, kw_only=True):
     """A failed or cancelled job keeps what it had produced."""
 
-    job_id: str
-    model: str  # the name that the job asked for
-    status: Literal["finished", "failed", "cancelled"]
-    reasoning: str  # the text of all `Reasoning` events, joined
-    content: str  # the text of all `Content` events, joined
-    tool_calls: list[ToolCall]  # every call that started; check `complete` before running one
-    finish_reason: FinishReason | None  # None unless `status` is "finished"
-    usage: Usage  # token counts, also for a failed or cancelled job
-    error: Failed | None  # None unless `status` is "failed"
-    metadata: dict[str, Any]  # the job's own, or {} if it had none
-    attempts: int = 0  # how many times a generator took the job up, takeovers included
-    timings: Timings | None = None  # added by Redis, so None only before the result is stored
-    tenant: str | None = None
-    generator: str | None = None  # the name of the last one that held the job
-    model_versions: list[str] = []  # all that wrote to the job, in order
-    cancel_reason: Annotated[str | None, Meta(description="The `cancelled` event's reason.")] = None
+    job_id: Annotated[str, about("The job's id.")]
+    model: Annotated[str, about("The name that the job asked for.")]
+    status: Annotated[
+        Literal["finished", "failed", "cancelled"],
+        about("The type of the job's last event. There will never be a fourth."),
+    ]
+    reasoning: Annotated[str, about("The text of all `reasoning` events, joined.")]
+    content: Annotated[str, about("The text of all `content` events, joined.")]
+    tool_calls: Annotated[
+        list[ToolCall], about("Every call that started. Check `complete` before running one.")
+    ]
+    finish_reason: Annotated[
+        FinishReason | None, about("As in the `finished` event, or null if there is none.")
+    ]
+    usage: Annotated[Usage, about("Token counts, also for a failed or cancelled job.")]
+    error: Annotated[Failed | None, about("The `failed` event, or null if there is none.")]
+    metadata: Annotated[dict[str, Any], about("The job's own, or {} if it had none.")]
+    attempts: Annotated[
+        int, about("How often a generator took the job up, takeovers included.")
+    ] = 0
+    timings: Annotated[Timings | None, about("Null only before the result is stored.")] = None
+    tenant: Annotated[str | None, about("Whose job it is, if anyone's.")] = None
+    generator: Annotated[str | None, about("The last generator that held the job.")] = None
+    model_versions: Annotated[
+        list[str], about("All versions that wrote to the job, in order.")
+    ] = []
+    cancel_reason: Annotated[str | None, about("The `cancelled` event's reason.")] = None
 
     def parse(self, kind: type[_T]) -> _T:
         """The content as a `kind`. Raises `InvalidOutput` unless it is whole, and fits."""
@@ -120,16 +131,16 @@ class Result(msgspec.Struct, kw_only=True):
 class JobSummary(msgspec.Struct, kw_only=True):
     """One line of a list of jobs. Times are Unix seconds, or None if the job is not that far."""
 
-    job_id: str
-    state: JobState
-    model: str
-    lane: str
-    tenant: str | None
-    submitted_at: float
-    started_at: float | None
-    ended_at: float | None
+    job_id: Annotated[str, about("The job's id.")]
+    state: Annotated[JobState, about("How far the job has got.")]
+    model: Annotated[str, about("The name that the job asked for.")]
+    lane: Annotated[str, about("`interactive` or `batch`.")]
+    tenant: Annotated[str | None, about("Whose job it is, if anyone's.")]
+    submitted_at: Annotated[float, about("When the job was stored.")]
+    started_at: Annotated[float | None, about("When a generator first took it.")]
+    ended_at: Annotated[float | None, about("When the job ended.")]
     retried_as: Annotated[
-        str | None, Meta(description="The id of the job that `retry` made of this one, if any.")
+        str | None, about("The id of the job that `retry` made of this one, if any.")
     ] = None
 
 

@@ -4,10 +4,10 @@ from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
 
-import msgspec
 from starlette.routing import compile_path
 
 from unspool_schemas import Job
+from unspool_schemas.wire_schema import schema_components
 from unspool_workers.dialects.openai_chat.errors import ErrorBody
 from unspool_workers.gateway.routes import DIALECTS, JSON, OPERATIONS, Operation
 
@@ -22,7 +22,7 @@ _SECURITY: dict[str, list[dict[str, list[str]]]] = {
 def openapi_document() -> dict[str, Any]:
     replies = (kind for op in OPERATIONS for by in op.replies.values() for kind in by.values())
     kinds = [Job, ErrorBody, *(dialect.error_type for dialect in DIALECTS), *replies]
-    references, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
+    references, components = schema_components(kinds, _REFERENCE)
     schemas = dict(zip(kinds, references, strict=True))
     for dialect in DIALECTS:
         components = dialect.request_schemas(_REFERENCE) | components
