@@ -178,7 +178,9 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
         Setting(False, gives_details=True),
         about("Asks for `enforcement` events, where a constraint overrode the model."),
     ] = False
-    extra_args: Annotated[dict[str, Any] | None, Setting({})] = None
+    extra_args: Annotated[dict[str, Any] | None, Setting({}), about("For logits processors.")] = (
+        None
+    )
     reasoning_parser: Annotated[
         Name | None, about("A reasoning format's name, or `none`. The generator's if unset.")
     ] = None
