@@ -13,7 +13,7 @@ from unspool_workers.logits import LogitsProcessor, RowStates
 class NoRepeats(LogitsProcessor):
     @classmethod
     def validate_params(cls, params):
-        size = params.extra_args.get("no_repeat", 1)
+        size = (params.extra_args or {}).get("no_repeat", 1)
         if not isinstance(size, int) or size < 1:
             raise ValueError("`no_repeat` must be a whole number of tokens, 1 or more.")
 
@@ -21,7 +21,7 @@ class NoRepeats(LogitsProcessor):
         self.rows = RowStates(self.state_for)
 
     def state_for(self, params, prompt_ids, output_ids):
-        size = params.extra_args.get("no_repeat")
+        size = (params.extra_args or {}).get("no_repeat")
         return (size, output_ids) if size else None
 
     def update_state(self, batch_update):

@@ -87,7 +87,7 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
     priority: Annotated[int, Meta(ge=-limits.MAX_PRIORITY, le=limits.MAX_PRIORITY)] = 0
     allow_model_change: bool = False
     explain: Annotated[bool, Setting(False, gives_details=True)] = False
-    extra_args: Annotated[dict[str, Any] | None, Setting({})] = None
+    extra_args: Annotated[dict[str, Any] | None, Setting(None)] = None
     reasoning_parser: Name | None = None
     tool_call_parser: Name | None = None
 

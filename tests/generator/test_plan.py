@@ -30,6 +30,17 @@ def test_a_setting_reaches_the_params_and_survives_being_stored(name):
     assert decode_plan(encode_plan(plan), job, model, 0) == plan
 
 
+@pytest.mark.parametrize("fields", [{}, {"extra_args": {}}])
+def test_extra_args_are_none_when_unset_or_empty(fields):
+    assert make_plan(echo_job("Hi", **fields), ByteModel()).params.extra_args is None
+
+
+def test_a_plan_stored_with_empty_extra_args_is_read_as_having_none():
+    stored = OLDER_ECHO.replace(b'"params":{', b'"params":{"extra_args":{},')
+    assert stored != OLDER_ECHO
+    assert decode_plan(stored, echo_job("Hi"), ByteModel(), 1).params.extra_args is None
+
+
 def test_an_older_plan_without_its_prompt_is_read():
     job, model = echo_job("Hi", seed=7), ByteModel()
     assert decode_plan(OLDER_ECHO, job, model, 1) == make_plan(job, model)

@@ -110,9 +110,10 @@ class Moody(LogitsProcessor):
         self.rows = RowStates(self.state_for)
 
     def state_for(self, params, prompt_ids, output_ids):
-        if params.extra_args.get("fault") == "on add":
+        fault = (params.extra_args or {}).get("fault", "none")
+        if fault == "on add":
             raise KeyError("on add")
-        return params.extra_args.get("fault", "none")
+        return fault
 
     def update_state(self, batch_update):
         self.rows.follow(batch_update)

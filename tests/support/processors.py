@@ -11,11 +11,11 @@ class Obedient(LogitsProcessor):
 
     @classmethod
     def validate_params(cls, params):
-        if "nonsense" in params.extra_args:
+        if "nonsense" in (params.extra_args or {}):
             raise ValueError("`nonsense` is not an order.")
 
     def __init__(self, config, device, is_pin_memory):
-        self._rows = RowStates(lambda params, prompt_ids, output: (params.extra_args, output))
+        self._rows = RowStates(lambda params, _, output: (params.extra_args or {}, output))
 
     def update_state(self, batch_update):
         self._rows.follow(batch_update)

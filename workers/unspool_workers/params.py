@@ -59,10 +59,14 @@ class SamplingParams(_Settings, frozen=True, kw_only=True):  # type: ignore[misc
     """A job's sampling settings with their defaults filled in, and what the generator adds to them.
 
     A `temperature` of 0 is greedy, and a `top_k` of 0 is no limit. Token counts, such as
-    `max_tokens`, include the tokens from before a takeover.
+    `max_tokens`, include the tokens from before a takeover. `extra_args` is None or has keys.
     """
 
     is_seeded: bool = True  # False if the job has no seed, so that `seed` was drawn at random
     stop_token_ids: list[int] = []  # noqa: RUF012 (msgspec copies it)
     constraint: Constraint | None = None
     reply_format: ReplyFormat = ReplyFormat()
+
+    def __post_init__(self) -> None:
+        if self.extra_args == {}:
+            msgspec.structs.force_setattr(self, "extra_args", None)
