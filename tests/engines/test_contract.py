@@ -137,6 +137,14 @@ async def test_a_bias_of_any_size_decides_the_token(driver, others):
         assert reply.ids == [100, 100]
 
 
+async def test_extra_args_are_refused_without_a_processor_to_read_them(driver):
+    asking, empty = await driver.run(
+        driver.request(extra_args={"ban": 1}), driver.request(extra_args={}, max_tokens=2)
+    )
+    assert is_refused(driver, asking, "no logits processor to read them", by=[driver.name])
+    assert (empty.failure, len(empty.ids)) == (None, 2)
+
+
 async def test_min_tokens_counts_the_tokens_from_before_a_takeover(driver):
     has_a_model(driver)
     end = driver.model.stop_token_ids[0]

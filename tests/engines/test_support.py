@@ -60,3 +60,26 @@ def test_a_value_past_a_limit_is_refused_in_the_limits_words():
 )
 def test_an_engine_lists_only_real_settings(engine):
     assert set(SUPPORT_OF[engine]().settings) <= set(NAMES)
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [pytest.param(name, marks=pytest.mark.model if name in NEED_TORCH else ()) for name in ENGINES],
+)
+def test_extra_args_are_refused_until_something_reads_them(engine):
+    support, asking = SUPPORT_OF[engine](), SamplingParams(extra_args={"ban": 1})
+    support.check(SamplingParams(extra_args={}))
+    support.with_extra_args().check(asking)
+    with pytest.raises(JobFailure, match=r"no logits processor.*--logits-processors") as refusal:
+        support.check(asking)
+    assert refusal.value.code == "invalid_request"
+
+
+@pytest.mark.model
+def test_a_vllm_without_a_bridge_does_not_advise_adding_a_processor():
+    from unspool_workers.engines.vllm.routing import support_with
+
+    with pytest.raises(
+        JobFailure, match=r"cannot run one: it speculates\. Leave them out, or send"
+    ):
+        support_with("it speculates").check(SamplingParams(extra_args={"ban": 1}))

@@ -28,10 +28,12 @@ class EchoEngine(Engine):
         settings={
             "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
             "presence_penalty", "frequency_penalty", "repetition_penalty", "constraint",
-            "thinking_token_budget", "explain", "extra_args", "cache_salt",
+            "thinking_token_budget", "explain", "cache_salt",
         },
         refusal="The echo engine has no logits, so it cannot apply {}. "
         "Leave that out, or use a real engine.",
+        no_processor="The echo engine has no logits. Leave them out, or use a real engine with "
+        "--logits-processors.",
     )  # fmt: skip
 
     def __init__(self, rate: float) -> None:

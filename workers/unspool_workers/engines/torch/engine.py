@@ -16,7 +16,7 @@ import torch
 
 from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.checks import ParamsChecker
-from unspool_workers.engines.support import Support
+from unspool_workers.engines.support import ADD_A_PROCESSOR, Support
 from unspool_workers.engines.torch.kv_batch import KvBatch
 from unspool_workers.engines.torch.sampling import sample
 from unspool_workers.logits import BatchUpdate, MoveDirectionality, ProcessorConfig
@@ -77,12 +77,15 @@ class TorchEngine(Engine):
         settings={
             "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
             "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias",
-            "constraint", "thinking_token_budget", "explain", "extra_args", "cache_salt",
+            "constraint", "thinking_token_budget", "explain", "cache_salt",
         },
         refusal="The torch engine cannot apply {}. Leave that out, or use the vllm engine.",
+        no_processor=ADD_A_PROCESSOR,
     )  # fmt: skip
 
     def __init__(self, model: Any, config: ProcessorConfig, custom: list[ProcessorClass]) -> None:
+        if custom:
+            self.support = self.support.with_extra_args()
         self._model = model
         self._processors = ProcessorChain(config, model.device, custom)
         self._checker = ParamsChecker(config, custom)

@@ -37,6 +37,10 @@ def support_over_http(tokenizer: Tokenizer) -> Support:
         },
         refusal="The openai engine cannot send {} over HTTP. Leave that out, or use the "
         "vllm engine.",
+        # A server ignores arguments that it has no processor for, and cannot be asked if it has
+        # one. Its processors would also take a continued job's published tokens for prompt.
+        no_processor="The openai engine does not send them upstream. Leave them out, or use the "
+        "vllm engine with --logits-processors.",
     )
 
 

@@ -83,7 +83,8 @@ class VllmEngine(StreamedEngine):
     ) -> None:
         super().__init__(bridging.config.max_num_seqs)
         self._llm, self._bridging, self._release = llm, bridging, release
-        self.support = support_with(bridging.no_bridge_reason)
+        support = support_with(bridging.no_bridge_reason)
+        self.support = support.with_extra_args() if bridging.custom else support
         self._checker = ParamsChecker(bridging.config, bridging.custom)
         self._admission = AdmissionWindow(llm.vllm_config)
         observer.on_step = self._note_step

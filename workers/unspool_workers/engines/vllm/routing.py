@@ -10,14 +10,14 @@ from unspool_workers.engines.sampling_fields import (
     VLLM_SETTINGS,
     sampling_fields,
 )
-from unspool_workers.engines.support import Limits, Support
+from unspool_workers.engines.support import ADD_A_PROCESSOR, Limits, Support
 from unspool_workers.engines.vllm.reports import BRIDGE_REQUEST_KEY, BridgeRequest
 from unspool_workers.params import SamplingParams
 
 _MAX_TEMPERATURE = 2.0  # vLLM refuses a higher temperature
-# The settings that only our own processors read. `explain` and `extra_args` do not by themselves
-# need the bridge: they have an effect only with a constraint or an operator's processor.
-_BRIDGED_SETTINGS = {"constraint", "thinking_token_budget", "explain", "extra_args"}
+# The settings that only our own processors read. `explain` does not by itself need the bridge: it
+# has an effect only with a constraint.
+_BRIDGED_SETTINGS = {"constraint", "thinking_token_budget", "explain"}
 # The requests that vLLM would refuse or get wrong without the bridge. For example, its own grammars
 # would start from the beginning again after a takeover.
 _NEEDS_BRIDGE: Limits = {
@@ -62,6 +62,11 @@ def support_with(no_bridge_reason: str | None) -> Support:
         limits=_NEEDS_BRIDGE if no_bridge_reason else {},
         refusal=f"This generator cannot apply {{}}{why}. "
         "Leave that out, or send the job to another generator.",
+        no_processor=(
+            f"Its vLLM cannot run one{why}. Leave them out, or send the job to another generator."
+            if no_bridge_reason
+            else ADD_A_PROCESSOR
+        ),
     )
 
 
