@@ -1,12 +1,12 @@
 """Rules that the corpus does not show, and the choices that docs/formats.md records."""
 
 import json
-import sys
 
 import pytest
 
 from tests.support.call_writers import WRITERS, make, tool
 from tests.support.corpus import parse, typed
+from tests.support.plugins import installer
 from unspool.parsing import JsonObject, Parser
 from unspool.parsing.families.json_calls import MAX_WAIT_FOR_ID
 from unspool.parsing.formats import TOOL_FORMATS, find_formats
@@ -371,23 +371,16 @@ def test_vllms_other_names_are_known(aliases, names):
 
 
 def test_an_installed_package_can_add_formats(tmp_path, monkeypatch):
-    (tmp_path / "acme_rows.py").write_text(
-        "from unspool.parsing import JsonObject, ReasoningFormat\n"
-        "THOUGHTS = ReasoningFormat(opener='<muse>', closer='</muse>')\n"
-        "CALLS = JsonObject(opener='<act>', closer='</act>')\n"
-    )
-    (info := tmp_path / "acme-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(
-        "[unspool.reasoning_formats]\nacme = acme_rows:THOUGHTS\n"
-        "[unspool.tool_formats]\nacme = acme_rows:CALLS\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
+    with installer(tmp_path, monkeypatch) as install:
+        install(
+            "acme_rows",
+            "[unspool.reasoning_formats]\nacme = acme_rows:THOUGHTS\n"
+            "[unspool.tool_formats]\nacme = acme_rows:CALLS\n",
+            "from unspool.parsing import JsonObject, ReasoningFormat\n"
+            "THOUGHTS = ReasoningFormat(opener='<muse>', closer='</muse>')\n"
+            "CALLS = JsonObject(opener='<act>', closer='</act>')\n",
+        )
         assert isinstance(find_formats(None, "acme")[1], JsonObject)
         assert read('A</muse>B<act>{"name": "g"}</act>', "acme", "acme") == ("A", "B", [G])
         with pytest.raises(ValueError, match="acme, deepseek_v3"):
             Parser(None, "unknown")
-    finally:
-        find_formats.cache_clear()
-        sys.modules.pop("acme_rows", None)

@@ -5,17 +5,17 @@ The first row with a matching signature wins, so a row must come before any with
 A signature that `is_weak` is tried only after all the others.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
-from importlib.metadata import entry_points
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from unspool.parsing.families.base import ToolFormat
 from unspool.parsing.families.channels import Channels
 from unspool.parsing.families.json_calls import JsonArray, JsonObject, JsonSequence
 from unspool.parsing.families.named_calls import Gemma, Mistral, NamedJson, Pythonic
 from unspool.parsing.families.tagged_calls import Tagged
+from unspool.parsing.plugins import load_rows
 from unspool.parsing.reasoning import ReasoningFormat, Switches
 from unspool.parsing.row import FormatRow, PromptWith, Signature
 
@@ -234,13 +234,19 @@ class UnknownFormat(ValueError):
     """No format has this name here: a typo, or one from a newer version or a missing plugin."""
 
 
+def load_plugins() -> None:
+    """Load the installed formats now, and not at their first use. Raises `BadPlugin`."""
+    _reasoning_plugins()
+    _tool_plugins()
+
+
 @cache
 def find_formats(
     reasoning_parser: str | None, tool_call_parser: str | None
 ) -> tuple[ReasoningFormat | None, ToolFormat | None]:
     """Look up both formats. The name "none" gives None. Raise ValueError for an unknown name."""
-    reasoning = _find(reasoning_parser, REASONING_FORMATS, "reasoning")
-    calls = _find(tool_call_parser, TOOL_FORMATS, "tool")
+    reasoning = _find(reasoning_parser, REASONING_FORMATS, _reasoning_plugins, "reasoning")
+    calls = _find(tool_call_parser, TOOL_FORMATS, _tool_plugins, "tool")
     if reasoning is not HARMONY and not isinstance(calls, Channels):
         return reasoning, calls
     if reasoning not in (HARMONY, None) or not isinstance(calls, Channels | None):
@@ -260,8 +266,8 @@ def detect_formats(
         return next(found, None)
 
     return (
-        detect(_with_plugins(REASONING_FORMATS, "reasoning")),
-        detect(_with_plugins(TOOL_FORMATS, "tool")),
+        detect(_reasoning_plugins() | REASONING_FORMATS),
+        detect(_tool_plugins() | TOOL_FORMATS),
     )
 
 
@@ -279,28 +285,30 @@ def markup_of(*names: str | None) -> str:
     return " ".join(markers)
 
 
-def _find(name: str | None, table: Mapping[str, _Format], kind: str) -> _Format | None:
+def _find(
+    name: str | None,
+    table: Mapping[str, _Format],
+    plugins: Callable[[], Mapping[str, _Format]],
+    kind: str,
+) -> _Format | None:
     if name is None or name == "none":
         return None
-    if name in table:
-        return table[name]
-    rows = _with_plugins(table, kind)
-    for row in (*table.values(), *rows.values()):
-        if name in row.aliases:
-            return row
-    plugins = entry_points(group=f"unspool.{kind}_formats")
-    if name not in plugins.names:
-        known = ", ".join(sorted({*table, *plugins.names}))
-        raise UnknownFormat(f"Unknown {kind} format {name!r}. The known ones are: {known}, none.")
-    plugin: _Format = plugins[name].load()
-    return plugin
+    # A built-in name imports no plug-in, so a plug-in's own module can use one as it is imported.
+    if row := _named(name, table) or _named(name, plugins()):
+        return row
+    known = ", ".join(sorted({*table, *plugins()}))
+    raise UnknownFormat(f"Unknown {kind} format {name!r}. The known ones are: {known}, none.")
 
 
-def _with_plugins(table: Mapping[str, _Format], kind: str) -> dict[str, _Format]:
-    """The plugins' rows, followed by the table's. A plugin cannot replace a table row."""
-    rows: dict[str, _Format] = {}
-    for plugin in entry_points(group=f"unspool.{kind}_formats"):
-        with suppress(Exception):  # a broken plugin must fail only the jobs that name it
-            if isinstance(row := plugin.load(), FormatRow):
-                rows[plugin.name] = cast(_Format, row)
-    return {name: row for name, row in rows.items() if name not in table} | dict(table)
+def _named(name: str, rows: Mapping[str, _Format]) -> _Format | None:
+    return rows.get(name) or next((row for row in rows.values() if name in row.aliases), None)
+
+
+@cache
+def _reasoning_plugins() -> dict[str, ReasoningFormat]:
+    return load_rows("reasoning", ReasoningFormat, REASONING_FORMATS)
+
+
+@cache
+def _tool_plugins() -> dict[str, ToolFormat]:
+    return load_rows("tool", ToolFormat, TOOL_FORMATS)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from unspool.broker.client.connection import connected
 from unspool.parsing import Parser
-from unspool.parsing.formats import find_formats
+from unspool.parsing.formats import find_formats, load_plugins
 from unspool_schemas import Event, Job
 from unspool_schemas.tokens import Delta, Opening, TokenRecord
 from unspool_workers.cli.common import JsonOption, async_command
@@ -48,6 +48,7 @@ async def parse(
     prefix: str,
 ) -> None:
     """Parse raw model text from standard input, or a stored job anew, and print the events."""
+    load_plugins()
     if tools and not (tool_call_parser or job):
         raise click.UsageError("--tools needs --tool-call-parser, or no call would be read.")
     facts = JobFacts()

@@ -7,6 +7,7 @@ import click
 
 from unspool import Job
 from unspool.broker.client.connection import connected
+from unspool.parsing.formats import load_plugins
 from unspool_workers.cli.commands.workers import connect
 from unspool_workers.cli.common import async_command, json_option
 from unspool_workers.cli.display import Display
@@ -42,6 +43,7 @@ async def run(
     **given: Any,
 ) -> int:
     """Answer PROMPT through the whole pipeline, on a throw-away Redis of its own."""
+    load_plugins()
     if (prompt is None) == (job is None):
         raise click.UsageError("Give either PROMPT or --job FILE.")
     request = read_object(job) if job else {"messages": [{"role": "user", "content": prompt}]}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from unspool.parsing.formats import load_plugins
 from unspool_workers.cli.commands.workers import (
     connect,
     fleet_options,
@@ -56,6 +57,7 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
     """Run a generator for MODEL, a parser and a gateway. Without a Redis URL, a Redis too."""
     from unspool_workers.gateway.server import Gateway, bound_socket
 
+    load_plugins()
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bound_socket(given["host"], given["port"]))
         access = access_for(listener, given)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from unspool.broker.store.deployment import Deployment
+from unspool.parsing.formats import load_plugins
 from unspool_schemas.limits import MAX_NAME_LENGTH
 from unspool_workers.cli.common import async_command, options
 from unspool_workers.cli.generator_options import generator_options, read_generator_options
@@ -93,6 +94,7 @@ async def connect(redis_url: str | None, prefix: str | None, allows_loss: bool) 
 @async_command
 async def generator(model: str, redis_url: str, prefix: str, **given: Any) -> None:
     """Generate for MODEL: a name on the Hugging Face hub, or a folder."""
+    load_plugins()
     async with (
         aclosing(await connect(redis_url, prefix, given["allow_lossy_redis"])) as deployment,
         loaded_generator(deployment, read_generator_options(model, given)) as worker,
@@ -109,6 +111,7 @@ async def parser(
     lease: float, max_jobs: int, allow_lossy_redis: bool, redis_url: str, prefix: str
 ) -> None:
     """Turn all models' tokens into events and results. At least one must run."""
+    load_plugins()
     async with aclosing(await connect(redis_url, prefix, allow_lossy_redis)) as deployment:
         worker = ParserWorker(deployment, lease=lease, max_jobs=max_jobs)
         log.info("Parser %s is ready.", worker.name)
