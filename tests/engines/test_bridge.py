@@ -9,9 +9,11 @@ import torch
 
 from tests.support.processors import Obedient
 from tests.support.small_model import config_for
+from tests.support.vllm_style import Nosy
 from unspool_workers.engines.vllm.bridge import Bridge, BridgedRow
-from unspool_workers.engines.vllm.reports import BridgeRequest, ReportFolder
+from unspool_workers.engines.vllm.reports import FOLDER_VARIABLE, BridgeRequest, ReportFolder
 from unspool_workers.params import SamplingParams
+from unspool_workers.runtime.errors import SetupError
 
 pytestmark = pytest.mark.model
 
@@ -85,3 +87,13 @@ def test_a_row_whose_request_has_ended_leaves_nothing_behind(bridge, reports):
         row = BridgedRow(BridgeRequest(folder_name, SamplingParams(), 0, False))
     bridge.apply(torch.full((1, WIDTH), -math.inf), {row: 0})
     assert row.failure and set(reports.folder.iterdir()) == before
+
+
+def test_a_processor_that_cannot_be_made_is_reported_to_the_generator(tmp_path, monkeypatch):
+    reports = ReportFolder(tmp_path)
+    reports.put_settings(config_for(), [Nosy])
+    reports.raise_setup_error()
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    assert Bridge.connect(torch.device("cpu")) is None and reports.count_bridges() == 0
+    with pytest.raises(SetupError, match=r"Nosy` failed to start.*`vllm_config.cache_config`"):
+        reports.raise_setup_error()

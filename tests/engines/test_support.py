@@ -79,7 +79,5 @@ def test_extra_args_are_refused_until_something_reads_them(engine):
 def test_a_vllm_without_a_bridge_does_not_advise_adding_a_processor():
     from unspool_workers.engines.vllm.routing import support_with
 
-    with pytest.raises(
-        JobFailure, match=r"cannot run one: it speculates\. Leave them out, or send"
-    ):
+    with pytest.raises(JobFailure, match=r"it speculates\. Leave them out, or send"):
         support_with("it speculates").check(SamplingParams(extra_args={"ban": 1}))

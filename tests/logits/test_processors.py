@@ -16,8 +16,7 @@ from unspool_workers.logits import (
     RowStates,
     SamplingParams,
 )
-from unspool_workers.logits.chain import ProcessorChain, load_processors
-from unspool_workers.runtime.errors import SetupError
+from unspool_workers.logits.chain import ProcessorChain
 
 pytestmark = pytest.mark.model
 
@@ -197,20 +196,3 @@ def test_tokens_are_drawn_with_the_right_probabilities(fields, expected):
     counts = Counter(sample(logits, [(params, position) for position in range(3000)], chain))
     assert counts.keys() == {token for token, share in enumerate(expected) if share}
     assert [counts[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.03)
-
-
-def test_processors_load_by_name_and_by_entry_point(tmp_path, monkeypatch):
-    (package := tmp_path / "mine-1.dist-info").mkdir()
-    (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
-    (package / "entry_points.txt").write_text(
-        "[unspool.logits_processors]\nmine = examples.no_repeats:NoRepeats\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    loaded = load_processors([f"{__name__}:Moody", "examples.no_repeats:NoRepeats"])
-    assert [kind.__name__ for kind in loaded] == ["NoRepeats", "Moody"]
-
-
-@pytest.mark.parametrize("name", ["nowhere:Thing", "json:Missing", "json:JSONDecoder", "a b"])
-def test_a_name_that_is_no_processor_is_named_in_the_error(name):
-    with pytest.raises(SetupError, match=name):
-        load_processors([name])

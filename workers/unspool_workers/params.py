@@ -1,6 +1,6 @@
 """The settings that an engine gets for a job. All defaults are already filled in."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -64,8 +64,17 @@ class SamplingParams(_Settings, frozen=True, kw_only=True):  # type: ignore[misc
 
     is_seeded: bool = True  # False if the job has no seed, so that `seed` was drawn at random
     stop_token_ids: list[int] = []  # noqa: RUF012 (msgspec copies it)
+    eos_token_id: int | None = None  # the tokenizer's, which is one of `stop_token_ids`
     constraint: Constraint | None = None
     reply_format: ReplyFormat = ReplyFormat()
+
+    # For processors written for vLLM. Each of a request's choices is a job of its own.
+    n: ClassVar[int] = 1
+    ignore_eos: ClassVar[bool] = False
+
+    @property
+    def all_stop_token_ids(self) -> set[int]:
+        return set(self.stop_token_ids)
 
     def __post_init__(self) -> None:
         if self.extra_args == {}:

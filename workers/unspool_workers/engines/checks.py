@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from unspool_workers.grammars.trial import compile_in_subprocess
-from unspool_workers.logits.chain import ProcessorClass, check_params
+from unspool_workers.logits.chain import check_params
+from unspool_workers.logits.config import ProcessorConfig
 from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.logits.constraint_state import ConstraintState
-from unspool_workers.logits.interface import ProcessorConfig
+from unspool_workers.logits.loading import ProcessorClass
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure, Unenforceable
 

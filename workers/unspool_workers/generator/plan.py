@@ -116,6 +116,7 @@ def _params_for(job: Job, model: Model, prompt: Prompt) -> SamplingParams:
         **settings,
         is_seeded=is_seeded,
         stop_token_ids=list(model.stop_token_ids),
+        eos_token_id=getattr(model.tokenizer, "eos_token_id", None),
         constraint=constraint,
         reply_format=reply_format,
     )

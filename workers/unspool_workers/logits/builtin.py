@@ -6,12 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from unspool_workers.logits.interface import (
-    BatchUpdate,
-    LogitsProcessor,
-    ProcessorConfig,
-    RowStates,
-)
+from unspool_workers.logits.config import ProcessorConfig
+from unspool_workers.logits.interface import BatchUpdate, LogitsProcessor, RowStates
 from unspool_workers.params import SamplingParams
 
 Edit = Callable[[torch.Tensor], object]  # changes one row's logits in place

@@ -6,58 +6,35 @@ then replaces the processor with a new instance that knows only the remaining ro
 """
 
 import logging
-from collections.abc import Sequence
-from importlib.metadata import EntryPoint, entry_points
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from unspool_schemas import Enforcement
 from unspool_schemas.events import TokenDetail
 from unspool_workers.logits.builtin import LogitBias, MinP, MinTokens, Penalties
+from unspool_workers.logits.config import ProcessorConfig
 from unspool_workers.logits.constraint_processor import ConstraintProcessor, vocabulary_for
 from unspool_workers.logits.constraint_state import ConstraintState
-from unspool_workers.logits.interface import (
-    BatchUpdate,
-    LogitsProcessor,
-    ProcessorConfig,
-    RowStates,
-)
+from unspool_workers.logits.interface import BatchUpdate, LogitsProcessor, RowContent, RowStates
+from unspool_workers.logits.loading import ProcessorClass, first_instance, new_processor
 from unspool_workers.models.base import Model
 from unspool_workers.params import SamplingParams
-from unspool_workers.runtime.errors import JobFailure, SetupError, Unenforceable
+from unspool_workers.runtime.errors import JobFailure, Unenforceable
 
 log = logging.getLogger("unspool")
 
-ENTRY_POINTS = "unspool.logits_processors"
-ProcessorClass = type[LogitsProcessor]
-_Row = tuple[SamplingParams, Sequence[int], list[int]]
 
-
-def load_processors(names: Sequence[str]) -> list[ProcessorClass]:
-    """The operator's processors: those installed as entry points, then those named."""
-    classes = []
-    for name in [*(point.value for point in entry_points(group=ENTRY_POINTS)), *names]:
-        try:
-            found = EntryPoint(name, name, ENTRY_POINTS).load()
-        except Exception as error:
-            raise SetupError(
-                f"Cannot load the logits processor {name!r}: {error!r}. Give it as module:Class, "
-                "with the module installed or on PYTHONPATH."
-            ) from None
-        if not (isinstance(found, type) and issubclass(found, LogitsProcessor)):
-            raise SetupError(
-                f"{name!r} is not a subclass of unspool_workers.logits.LogitsProcessor."
-            )
-        classes.append(found)
-    return list(dict.fromkeys(classes))
-
-
-def processor_config(model: Model, max_num_seqs: int) -> ProcessorConfig:
+def processor_config(
+    model: Model, max_num_seqs: int, model_facts: Mapping[str, Any]
+) -> ProcessorConfig:
     return ProcessorConfig(
         tokenizer=model.tokenizer,
         vocab_size=model.vocab_size,
         stop_token_ids=tuple(model.stop_token_ids),
         max_num_seqs=max_num_seqs,
+        model_facts=model_facts,
     )
 
 
@@ -65,9 +42,14 @@ def check_params(
     params: SamplingParams, custom: Sequence[ProcessorClass], config: ProcessorConfig
 ) -> None:
     """Fail a job that cannot run. This compiles its grammar, so call it off the engine's loop."""
-    try:
-        for kind in custom:
+    for kind in custom:
+        try:
             kind.validate_params(params)
+        except ValueError as error:
+            raise JobFailure("invalid_request", str(error)) from None
+        except Exception as error:
+            raise _failure_of(kind, error) from None
+    try:
         if ConstraintState.is_needed(params):
             ConstraintState(vocabulary_for(config), params, []).mask()
     except ValueError as error:
@@ -79,7 +61,7 @@ class ProcessorChain:
 
     For each step, call `update`, then `apply`, then `apply_temperature`. After that, `failures` has
     the rows whose jobs must fail. An engine that applies some settings itself passes its own list
-    of `builtin` processors.
+    of `builtin` processors. It raises `SetupError` if a custom one cannot be made.
     """
 
     def __init__(
@@ -99,8 +81,9 @@ class ProcessorChain:
         self._config, self._device, self._custom = config, device, custom
         # The grammar comes after the operator's processors, so that they cannot undo its mask.
         split = builtin.index(ConstraintProcessor)
-        self._processors = [self._new(k) for k in (*builtin[:split], *custom, *builtin[split:])]
-        self._rows = RowStates[_Row](lambda *row: row)
+        self._processors = [self._new(kind) for kind in builtin]
+        self._processors[split:split] = [first_instance(kind, config, device) for kind in custom]
+        self._rows = RowStates[RowContent](lambda *row: row)
         self._size = 0
 
     def update(self, batch_update: BatchUpdate | None) -> None:
@@ -192,7 +175,7 @@ class ProcessorChain:
             self.failures |= {row: _failure_of(kind, error) for row, *_ in passed}
 
     def _new(self, kind: ProcessorClass) -> LogitsProcessor:
-        return kind(self._config, self._device, self._device.type == "cuda")
+        return new_processor(kind, self._config, self._device)
 
 
 def _checked(processor: LogitsProcessor, logits: torch.Tensor) -> torch.Tensor:

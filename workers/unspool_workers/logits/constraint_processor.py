@@ -8,13 +8,9 @@ import torch
 
 from unspool_schemas import Enforcement, TokenChoice
 from unspool_workers.grammars.matcher import Mask
+from unspool_workers.logits.config import ProcessorConfig
 from unspool_workers.logits.constraint_state import ConstraintState, allows
-from unspool_workers.logits.interface import (
-    BatchUpdate,
-    LogitsProcessor,
-    ProcessorConfig,
-    RowStates,
-)
+from unspool_workers.logits.interface import BatchUpdate, LogitsProcessor, RowStates
 from unspool_workers.logits.vocabulary import Vocabulary, vocabulary_of
 from unspool_workers.params import SamplingParams
 

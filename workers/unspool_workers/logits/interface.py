@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
+from unspool_workers.logits.config import ProcessorConfig
 from unspool_workers.params import SamplingParams
 
 _State = TypeVar("_State")
@@ -21,6 +22,7 @@ class MoveDirectionality(Enum):
 # The row, its settings, its prompt, and its output. The output is a live list: it grows between
 # steps, and after a takeover it starts with the published tokens.
 AddedRow = tuple[int, SamplingParams, Sequence[int], list[int]]
+RowContent = tuple[SamplingParams, Sequence[int], list[int]]  # an `AddedRow` without its index
 MovedRow = tuple[int, int, MoveDirectionality]
 
 
@@ -35,14 +37,6 @@ class BatchUpdate:
     removed: Sequence[int]
     added: Sequence[AddedRow]
     moved: Sequence[MovedRow]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProcessorConfig:
-    tokenizer: Any  # a transformers tokenizer
-    vocab_size: int  # the width of the logits
-    stop_token_ids: tuple[int, ...]
-    max_num_seqs: int
 
 
 class LogitsProcessor(ABC):
@@ -86,20 +80,34 @@ class RowStates(dict[int, _State], Generic[_State]):
         self._make_state = make_state
 
     def follow(self, batch_update: BatchUpdate | None) -> None:
-        if batch_update is None:
-            return
-        for row in batch_update.removed:
-            self.pop(row, None)
-        for row, params, prompt_ids, output_ids in batch_update.added:
-            self._place(row, self._make_state(params, prompt_ids, output_ids))
-        for source, target, direction in batch_update.moved:
-            moving, displaced = self.pop(source, None), self.pop(target, None)
-            if direction is MoveDirectionality.SWAP:
-                self._place(source, displaced)
-            self._place(target, moving)
+        process_dict_updates(self, batch_update, self._make_state)
 
-    def _place(self, row: int, state: _State | None) -> None:
+
+def process_dict_updates(
+    req_entries: dict[int, _State],
+    batch_update: BatchUpdate | None,
+    new_state: Callable[[SamplingParams, list[int], list[int]], _State | None],
+) -> bool:
+    """Do what `RowStates.follow` does, to a plain dict. Return whether any entry was affected."""
+    if batch_update is None:
+        return False
+    has_changed = False
+
+    def place(row: int, state: _State | None) -> None:
+        nonlocal has_changed
+        has_changed |= state is not None or row in req_entries
         if state is None:
-            self.pop(row, None)
+            req_entries.pop(row, None)
         else:
-            self[row] = state
+            req_entries[row] = state
+
+    for row in batch_update.removed:
+        place(row, None)
+    for row, params, prompt_ids, output_ids in batch_update.added:
+        prompt = prompt_ids if isinstance(prompt_ids, list) else list(prompt_ids)
+        place(row, new_state(params, prompt, output_ids))
+    for source, target, direction in batch_update.moved:
+        moving, displaced = req_entries.get(source), req_entries.get(target)
+        place(source, displaced if direction is MoveDirectionality.SWAP else None)
+        place(target, moving)
+    return has_changed

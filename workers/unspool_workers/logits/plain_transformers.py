@@ -10,8 +10,9 @@ import torch
 from unspool_schemas import Enforcement
 from unspool_schemas.chat import StructuredOutputs
 from unspool_workers.grammars.matcher import Matcher
+from unspool_workers.logits.config import ProcessorConfig
 from unspool_workers.logits.constraint_processor import ConstraintProcessor
-from unspool_workers.logits.interface import BatchUpdate, ProcessorConfig
+from unspool_workers.logits.interface import BatchUpdate
 from unspool_workers.logits.vocabulary import vocabulary_of
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 

@@ -19,8 +19,11 @@ from unspool_workers.engines.checks import ParamsChecker
 from unspool_workers.engines.support import ADD_A_PROCESSOR, Support
 from unspool_workers.engines.torch.kv_batch import KvBatch
 from unspool_workers.engines.torch.sampling import sample
-from unspool_workers.logits import BatchUpdate, MoveDirectionality, ProcessorConfig
-from unspool_workers.logits.chain import ProcessorChain, ProcessorClass
+from unspool_workers.logits import BatchUpdate, ProcessorConfig
+from unspool_workers.logits.chain import ProcessorChain
+from unspool_workers.logits.interface import RowContent
+from unspool_workers.logits.loading import ProcessorClass
+from unspool_workers.logits.rearranging import rearrange
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
@@ -41,6 +44,9 @@ class _Sequence:
     @property
     def last_token(self) -> int:
         return (self.output_ids or self.request.prompt.ids)[-1]
+
+    def content(self) -> RowContent:
+        return self.request.params, self.request.prompt.ids, self.output_ids
 
 
 class _Prefill:
@@ -174,31 +180,16 @@ class TorchEngine(Engine):
         return []
 
     def _change_batch(self, ready: _Prefill | None) -> BatchUpdate | None:
-        """Append the prefilled rows, then remove the ended ones and close the gaps."""
-        old, new = len(self._running), ready.rows if ready else []
-        rows = self._running + new
-        kept = [index for index, row in enumerate(rows) if not row.is_gone]
-        if not new and len(kept) == old:
-            return None
-        if ready:
+        """Take in the prefilled rows and drop the ended ones, in the cache and in `_running`."""
+        cached = self._running + (ready.rows if ready else [])
+        wanted = [row for row in cached if not row.is_gone]
+        update = rearrange(self._running, wanted, _Sequence.content)
+        if ready and update:
             self._batch.join(ready.batch)
-        if len(kept) < len(rows):
-            self._batch.keep(kept)
-        self._running = [rows[index] for index in kept]
-        return BatchUpdate(
-            batch_size=len(kept),
-            removed=sorted(set(range(old)).difference(kept), reverse=True),
-            added=[
-                (index, row.request.params, row.request.prompt.ids, row.output_ids)
-                for index, row in zip(kept, self._running, strict=True)
-                if index >= old
-            ],
-            moved=[
-                (index, place, MoveDirectionality.UNIDIRECTIONAL)
-                for place, index in enumerate(kept)
-                if index != place
-            ],
-        )
+        if update and self._running != cached:
+            places = {row: place for place, row in enumerate(cached)}
+            self._batch.keep([places[row] for row in self._running])
+        return update
 
     def _decode(self) -> list[Output]:
         logits = self._batch.extend([[row.last_token] for row in self._running])

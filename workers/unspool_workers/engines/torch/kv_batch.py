@@ -46,7 +46,7 @@ class KvBatch:
         return logits
 
     def keep(self, rows: list[int]) -> None:
-        """Keep only these rows, and drop the leading columns that are padding in all of them."""
+        """Keep these rows, in this order. Drop the leading columns that are padding in all."""
         if not rows:
             self._cache, self._mask = DynamicCache(), self._mask[:0, :0]
             return

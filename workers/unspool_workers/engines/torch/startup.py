@@ -10,7 +10,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.torch.engine import TorchEngine
-from unspool_workers.logits.chain import load_processors, processor_config
+from unspool_workers.logits.chain import processor_config
+from unspool_workers.logits.loading import load_processors
 from unspool_workers.models.hf_model import HfModel, with_version
 from unspool_workers.runtime.errors import SetupError
 
@@ -33,8 +34,20 @@ def load(options: EngineOptions) -> tuple[HfModel, TorchEngine]:
     if rope.get("rope_type") == "longrope" and not options.max_model_len:
         model = model.with_overrides(context_length=rope["original_max_position_embeddings"])
         log.info("The context is limited to %d tokens.", model.context_length)
-    config = processor_config(model, options.max_num_seqs)
-    engine = TorchEngine(_load_weights(options), config, custom)
+    weights = _load_weights(options)
+    facts = {
+        "model": options.model,
+        "tokenizer": options.model,
+        "revision": None,
+        "tokenizer_revision": None,
+        "tokenizer_mode": "auto",
+        "trust_remote_code": options.trust_remote_code,
+        "max_model_len": model.context_length,
+        "dtype": weights.dtype,
+        "hf_config": model.config,
+        "hf_text_config": text_config,
+    }
+    engine = TorchEngine(weights, processor_config(model, options.max_num_seqs, facts), custom)
     return with_version(model, options.model, None, custom), engine
 
 

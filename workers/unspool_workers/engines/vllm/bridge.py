@@ -31,10 +31,13 @@ from unspool_workers.engines.vllm.reports import (
     ReportFolder,
     failure_token,
 )
-from unspool_workers.logits import BatchUpdate, MoveDirectionality, SamplingParams
+from unspool_workers.logits import SamplingParams
 from unspool_workers.logits.builtin import Edit, LogitBias, MinTokens, Penalties
 from unspool_workers.logits.chain import ProcessorChain
 from unspool_workers.logits.constraint_processor import ConstraintProcessor, vocabulary_for
+from unspool_workers.logits.interface import RowContent
+from unspool_workers.logits.rearranging import rearrange
+from unspool_workers.runtime.errors import SetupError
 
 
 class _AlreadyPenalised(SamplingParams):
@@ -104,13 +107,24 @@ class Bridge:
 
         That happens on another machine than the generator's. The generator then counts too few
         bridges, and sends no `BridgeRequest`.
+
+        It is also None if an operator's processor cannot be made. The generator then exits with
+        the reason, which an exception here would bury in vLLM's tracebacks.
         """
         folder = os.environ.get(FOLDER_VARIABLE)
-        return cls(ReportFolder(Path(folder)), device) if folder and os.path.isdir(folder) else None
+        if not folder or not os.path.isdir(folder):
+            return None
+        reports = ReportFolder(Path(folder))
+        try:
+            return cls(reports, device)
+        except SetupError as error:
+            reports.put_setup_error(error)
+            return None
 
     def apply(self, logits: torch.Tensor, places: Mapping[BridgedRow, int]) -> None:
         """Change `logits` in place. `places` gives each bridged row's index in `logits`."""
-        self._chain.update(self._rearrange([row for row in places if not row.failure]))
+        wanted = [row for row in places if not row.failure]
+        self._chain.update(rearrange(self._rows, wanted, _content_of))
         if self._rows:
             indexes = torch.tensor([places[row] for row in self._rows], device=logits.device)
             logits[indexes] = self._process(logits[indexes]).to(logits.dtype)
@@ -150,30 +164,9 @@ class Bridge:
             chances.float().cpu().numpy().tobytes(),
         )
 
-    def _rearrange(self, wanted: list[BridgedRow]) -> BatchUpdate | None:
-        """Make `_rows` hold the wanted rows, and return the change for the processors.
 
-        New rows take the indexes of removed ones. Any gaps that remain are filled from the end.
-        """
-        rows, known, staying = self._rows, set(self._rows), set(wanted)
-        if known == staying:
-            return None
-        removed = [index for index, row in enumerate(rows) if row not in staying][::-1]
-        gaps, added, moved = removed.copy(), [], []
-        for row in wanted:
-            if row not in known:
-                index = gaps.pop() if gaps else len(rows)
-                rows[index : index + 1] = [row]
-                added.append((index, _params_of(row.request), row.prompt_ids, row.output_ids))
-        for gap in gaps:
-            last = rows.pop()
-            if gap < len(rows):
-                rows[gap] = last
-                moved.append((len(rows), gap, MoveDirectionality.UNIDIRECTIONAL))
-        return BatchUpdate(len(rows), removed, added, moved)
-
-
-def _params_of(request: BridgeRequest) -> SamplingParams:
-    if request.has_native_penalties:
-        return _AlreadyPenalised(**msgspec.structs.asdict(request.params))
-    return request.params
+def _content_of(row: BridgedRow) -> RowContent:
+    params = row.request.params
+    if row.request.has_native_penalties:
+        params = _AlreadyPenalised(**msgspec.structs.asdict(params))
+    return params, row.prompt_ids, row.output_ids

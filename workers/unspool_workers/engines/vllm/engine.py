@@ -34,8 +34,8 @@ from unspool_workers.engines.vllm.routing import (
     support_with,
 )
 from unspool_workers.logits import ProcessorConfig
-from unspool_workers.logits.chain import ProcessorClass
 from unspool_workers.logits.constraint_processor import vocabulary_for
+from unspool_workers.logits.loading import ProcessorClass
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 

@@ -2,8 +2,8 @@
 
 The generator sends a `BridgeRequest` in a request's `extra_args`. But vLLM returns only tokens, so
 the bridge answers through files in a private temporary folder. That folder holds the processors'
-settings, an empty file for each bridge that has started, and a subfolder for each bridged request.
-A report is a file in that subfolder, named after the position of the token that it is about.
+settings, a file for each bridge that has started or failed to, and a subfolder for each bridged
+request. A report is a file in that subfolder, named after the position of its token.
 
 The bridge writes a report before its token is sampled, and the generator looks for it when that
 token arrives. So neither side ever waits for the other. Several workers may write the same report,
@@ -23,7 +23,8 @@ import msgspec
 from unspool_schemas import TokenChoice
 from unspool_schemas.events import FailureCode
 from unspool_workers.logits import ProcessorConfig, SamplingParams
-from unspool_workers.logits.chain import ProcessorClass
+from unspool_workers.logits.loading import ProcessorClass
+from unspool_workers.runtime.errors import SetupError
 
 FOLDER_VARIABLE = "UNSPOOL_BRIDGE_FOLDER"
 BRIDGE_REQUEST_KEY = "unspool"  # its key in vLLM's `extra_args`
@@ -77,6 +78,14 @@ class ReportFolder:
     def register_bridge(self) -> None:
         """Record that a bridge has started in this process, for `count_bridges`."""
         (self.folder / f"bridge-{os.getpid()}").touch()
+
+    def put_setup_error(self, error: SetupError) -> None:
+        (self.folder / f"error-{os.getpid()}").write_bytes(str(error).encode(errors="replace"))
+
+    def raise_setup_error(self) -> None:
+        """Raise the `SetupError` of a bridge that could not start, if there is one."""
+        if path := next(self.folder.glob("error-*"), None):
+            raise SetupError(path.read_bytes().decode())
 
     def count_bridges(self) -> int:
         return len(list(self.folder.glob("bridge-*")))

@@ -16,19 +16,28 @@ from unspool_workers.engines.vllm.engine import Bridging, StepObserver, VllmEngi
 from unspool_workers.engines.vllm.reaper import Reaper
 from unspool_workers.engines.vllm.reports import FOLDER_VARIABLE, ReportFolder
 from unspool_workers.engines.vllm.routing import why_no_bridge
-from unspool_workers.logits.chain import load_processors, processor_config
+from unspool_workers.logits.chain import processor_config
+from unspool_workers.logits.loading import check_importable, load_processors
 from unspool_workers.models.hf_model import HfModel, sampling_defaults, with_version
 from unspool_workers.runtime.errors import SetupError
 
 _SLOT_ADAPTER = f"{__package__}.slot_adapter:SlotAdapter"
 _BATCH_ADAPTER = f"{__package__}.batch_adapter:BatchAdapter"
+# What an operator's processors can read of vLLM's `model_config`. The torch engine gives the same.
+_MODEL_FACTS = (
+    "model", "tokenizer", "revision", "tokenizer_revision", "tokenizer_mode", "trust_remote_code",
+    "max_model_len", "dtype", "hf_config", "hf_text_config",
+)  # fmt: skip
 
 
 def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
     custom = load_processors(options.logits_processors)
+    for kind in custom:
+        check_importable(kind)
     settings, revision = vllm_config(options)
     model = _model_for(settings.model_config, revision, options)
-    config = processor_config(model, options.max_num_seqs)
+    facts = {name: getattr(settings.model_config, name) for name in _MODEL_FACTS if custom}
+    config = processor_config(model, options.max_num_seqs, facts)
     has_slots = getattr(settings, "use_v2_model_runner", True)  # the only runner in later vLLMs
     no_bridge_reason = why_no_bridge(settings)
     _refuse_custom(custom, no_bridge_reason)
@@ -44,6 +53,7 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
         cleanup.callback(llm.shutdown)
         reaper.seal()
 
+        reports.raise_setup_error()
         no_bridge_reason = why_no_bridge(settings, reports.count_bridges())
         _refuse_custom(custom, no_bridge_reason)
         # vLLM may have shortened the context, to fit its cache in memory.
