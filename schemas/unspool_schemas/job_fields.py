@@ -178,7 +178,7 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
         Setting(False, gives_details=True),
         about("Asks for `enforcement` events, where a constraint overrode the model."),
     ] = False
-    extra_args: Annotated[dict[str, Any] | None, Setting({}), about("For logits processors.")] = (
+    extra_args: Annotated[dict[str, Any] | None, Setting(None), about("For logits processors.")] = (
         None
     )
     reasoning_parser: Annotated[

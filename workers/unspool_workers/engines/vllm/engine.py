@@ -34,8 +34,8 @@ from unspool_workers.engines.vllm.routing import (
     support_with,
 )
 from unspool_workers.logits import ProcessorConfig
-from unspool_workers.logits.chain import ProcessorClass
 from unspool_workers.logits.constraint_processor import vocabulary_for
+from unspool_workers.logits.loading import ProcessorClass
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
@@ -83,7 +83,8 @@ class VllmEngine(StreamedEngine):
     ) -> None:
         super().__init__(bridging.config.max_num_seqs)
         self._llm, self._bridging, self._release = llm, bridging, release
-        self.support = support_with(bridging.no_bridge_reason)
+        support = support_with(bridging.no_bridge_reason)
+        self.support = support.with_extra_args() if bridging.custom else support
         self._checker = ParamsChecker(bridging.config, bridging.custom)
         self._admission = AdmissionWindow(llm.vllm_config)
         observer.on_step = self._note_step
