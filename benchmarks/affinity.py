@@ -67,7 +67,7 @@ class TracedModel(ByteModel):
 class SimulatedEngine(StreamedEngine):
     """It gives a job's first and last tokens, and only takes the time of those between them."""
 
-    support = EchoEngine.support
+    support = EchoEngine.support.with_extra_args()
 
     def __init__(self, prefill_rate: float, speed: float) -> None:
         super().__init__(SLOTS)

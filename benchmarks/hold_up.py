@@ -30,13 +30,13 @@ LOADS = {
     "a 16 MiB prompt": lambda: ask("a" * TEXT_BYTES),
     "16 MiB of escapes": lambda: ask("\n" * (TEXT_BYTES // 2)),
     "4 choices of 16 MiB": lambda: ask("a" * TEXT_BYTES, n=4),
-    "the most lists": lambda: ask("a", extra_args={"a": [[]] * ROOM}),
-    "the most keys": lambda: ask("a", extra_args={str(n): 0.5 for n in range(ROOM)}),
+    "the most lists": lambda: ask("a", chat_template_kwargs={"a": [[]] * ROOM}),
+    "the most keys": lambda: ask("a", chat_template_kwargs={str(n): 0.5 for n in range(ROOM)}),
     "the most messages": lambda: ask("a", messages=ask("a")["messages"] * (ROOM // 3)),
     "the most tools": lambda: ask("a", tools=[*map(tool, range(512))], tool_call_parser="hermes"),
-    "2 choices of the most lists": lambda: ask("a", extra_args={"a": [[]] * ROOM}, n=2),
+    "2 choices of the most lists": lambda: ask("a", chat_template_kwargs={"a": [[]] * ROOM}, n=2),
     "128 choices of 500 kB": lambda: ask("a" * 500_000, n=128),
-    "too many values": lambda: ask("a", extra_args={"a": [[]] * (MAX_JOB_BYTES // 5)}),
+    "too many values": lambda: ask("a", chat_template_kwargs={"a": [[]] * (MAX_JOB_BYTES // 5)}),
 }
 
 

@@ -235,7 +235,8 @@ async def test_a_group_outlasts_retention_and_is_then_told_what_it_missed(
     job_ids = await finish("late", "parked", "missed")
     await wait_until(lambda: not server.redis.keys(f"{BASE}job:*"))
     async with aclosing(client.subscribe("g")) as deliveries:
-        assert (late := await anext(deliveries)).result.content == "late"
+        late = await anext(deliveries)
+        assert late.result.content == "late"
         await late.ack()
         await (await anext(deliveries)).park()
     await finish("kept by its lane's retention", lane="batch")

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
-from tests.support.fleet import BASE, ENDLESS, TEXT, results, watch
+from tests.support.fleet import BASE, ENDLESS, TEXT, results
 from tests.support.servers import echo_job, echo_pipeline, wait_until
 from unspool import Client, Finished, StreamLost, Unavailable
 from unspool.broker.store.deployment import Deployment
@@ -47,7 +47,8 @@ async def test_it_sees_what_each_jobs_own_reader_sees_even_if_that_deletes_it(
         aclosing(await Deployment.connect(server.url, None, shards=shards)),
         echo_pipeline(server.url, rate=300),
     ):
-        await (await watch(client, echo_job(ENDLESS))).sees()  # it started too early
+        async with aclosing(client.stream(echo_job(ENDLESS))) as too_early:
+            await anext(too_early)
         async with watching(server, client, 40, shards) as seen:
             expected = dict(await asyncio.gather(*(read_and_delete() for _ in range(40))))
             assert await seen == expected
@@ -68,7 +69,8 @@ async def test_one_that_falls_too_far_behind_is_told_and_keeps_no_memory(server,
         (key,) = await wait_until(lambda: server.redis.keys(f"{BASE}watch:*"))
         await client.submit(echo_job("x"))
         await first
-        fill = "redis.call('XADD', KEYS[1], '*', 'sum', 0, 'data', '[]', 'job', i, 'position', 1, 'last', 1)"
+        fields = "'sum', 0, 'data', '[]', 'job', i, 'position', 1, 'last', 1"
+        fill = f"redis.call('XADD', KEYS[1], '*', {fields})"
         server.redis.eval(f"for i = 1, 110000 do {fill} end", 1, key)
         await results(client, [await client.submit(echo_job("x"))])
         assert not server.redis.exists(key)

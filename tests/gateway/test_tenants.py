@@ -75,7 +75,7 @@ async def test_no_route_shows_or_changes_another_tenants_job(echo, http, client,
         if path.startswith("/v1/groups") and (path, method) != ("/v1/groups", "get"):
             await try_a_group_route(http, method, path, key(stranger), result.tenant, receipt)
             continue
-        has_body = "requestBody" in paths[path][method]
+        has_body = paths[path][method].get("requestBody", {}).get("required")
         body = ask(secret, id=job_id) if has_body else None
         url = path.format(id=job_id, model="echo")
         reply = await http.request(method, url, json=body, headers=key(stranger))

@@ -60,6 +60,7 @@ def main():
     print(f"Continued after a takeover or pre-emption: {report.continued:,}")
     print("Versions:", listed({name: n for name, n in report.versions.items() if name}))
     print(f"Later turns that stayed on their generator: {report.turns_kept:,}")
+    print(f"Subscribers killed: {report.subscribers_killed:,}")
     print(*report.violations[:50], sep="\n", end="\n" * bool(report.violations))
     print(f"{len(report.violations)} broken promises, in {time.monotonic() - started_at:.0f} s.")
     return bool(report.violations)

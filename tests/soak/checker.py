@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from tests.soak.jobs import STOP, Case
+from tests.soak.jobs import MAX_DELIVERIES, STOP, Case, is_poison
 from unspool import Cancelled, Failed, Finished, Result
 
 
@@ -23,6 +23,12 @@ class Sightings:
     expiries: list[int] = field(default_factory=list)  # each key's TTL
     strangers_got: list[int] = field(default_factory=list)  # HTTP statuses for another tenant
     error: str | None = None  # what a call raised, or that it never returned
+    watched: list = field(default_factory=list)
+    delivered_events: list = field(default_factory=list)  # to the groups on starts and on calls
+    parked: dict[str, int] = field(
+        default_factory=dict
+    )  # each delivery's count, by its group's `on`
+    was_missed: bool = False
 
 
 def broken_promises(seen):
@@ -37,9 +43,9 @@ def broken_promises(seen):
         return
     if seen.result.status != ends[0].type or seen.late_result != seen.result:
         yield 1, "its result changed, or does not match its terminal event"
-    if not seen.delivered or any(result != seen.result for result in seen.delivered):
-        yield 1, "the subscriber group did not get its one result"
-    for reader in ("resuming", "late"):
+    if any(result != seen.result for result in seen.delivered):
+        yield 1, "the subscriber group got another result"
+    for reader in ("resuming", "late", "watched"):
         if getattr(seen, reader) != seen.live:
             yield 2, f"the {reader} reader saw other events than the live one"
     if len({cursor for cursor, _ in seen.live}) != len(events):
@@ -55,6 +61,23 @@ def broken_promises(seen):
     if seen.result.tenant != seen.case.job.tenant or set(seen.strangers_got) - {404}:
         yield 9, f"its tenant is {seen.result.tenant}, and another got {seen.strangers_got}"
     yield from _check_versions(seen.case.job, events, seen.result)
+    yield from _check_groups(seen, events)
+
+
+def _check_groups(seen, events):
+    """No soak runs for as long as deliveries are kept, so none may be missed."""
+    if seen.was_missed:
+        yield 11, "a group missed it before its time"
+    if any(count != MAX_DELIVERIES for count in seen.parked.values()):
+        yield 11, f"it was parked after {seen.parked} deliveries"
+    if is_poison(seen.case.job.metadata or {}) and "result" not in seen.parked:
+        yield 11, "its poison result was not parked"
+    if not seen.delivered and "result" not in seen.parked:
+        yield 11, "the group on results did not get it"
+    wanted = {event for event in events if event.type in ("started", "tool_call_end")}
+    wrong = wanted ^ set(seen.delivered_events)
+    if any(event not in wanted or event.type not in seen.parked for event in wrong):
+        yield 11, f"the groups on events got {seen.delivered_events}, not {wanted}"
 
 
 def _check_versions(job, events, result):

@@ -9,6 +9,7 @@ from unspool import Job
 _TOOLS = [{"type": "function", "function": {"name": "note"}}]
 STOP = "<end>"
 TENANTS = 3
+MAX_DELIVERIES = 5
 _CONVERSATIONS = 150  # a job continues the one that is this many before it, in every other round
 
 
@@ -26,6 +27,11 @@ class Case:
 
 def tenant_name(run, index):
     return f"soak-{run}-{index}"
+
+
+def is_poison(metadata):
+    """No subscriber can store this job's result."""
+    return metadata.get("number", 0) % 50 == 7
 
 
 def make_case(seed, number, *, run, model, size):

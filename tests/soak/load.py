@@ -11,6 +11,7 @@ import httpx2
 import msgspec
 
 from tests.soak.checker import Sightings, broken_promises
+from tests.soak.followers import Followers
 from tests.soak.jobs import TENANTS, make_case, tenant_name
 from tests.support.gateway import running_gateway
 from unspool import Client, JobConflict, UnspoolError
@@ -26,6 +27,7 @@ class Report:
     continued: int  # jobs that more than one generator took up
     versions: Counter  # jobs, by the versions that wrote them
     turns_kept: int
+    subscribers_killed: int
 
 
 class Load:
@@ -36,12 +38,7 @@ class Load:
         self._tenants = [tenant_name(run, index) for index in range(TENANTS)]
         cases = (make_case(seed, n, run=run, model=model, size=size) for n in range(jobs))
         self._sightings = {case.job.id: Sightings(case) for case in cases}
-        self._url, self._seed, self._group, self._job_timeout = (
-            url,
-            seed,
-            f"soak-{run}",
-            job_timeout,
-        )
+        self._url, self._seed, self._run, self._job_timeout = url, seed, run, job_timeout
         self._slots = asyncio.Semaphore(at_once)
 
     @property
@@ -60,18 +57,15 @@ class Load:
             await deployment.set_policy(self._tenants[1], TenantPolicy(max_running=24))
             for client in (self._client, self._other_client):
                 await client.delete("none")  # connect now: a first connection is tried only once
-            subscribers = [asyncio.create_task(self._subscribe(n)) for n in range(2)]
-            try:
+            followers = Followers(self._url, deployment, self._run, self._sightings, self._seed)
+            async with followers.running():
                 await self._for_each_job(self._follow)
                 await self._for_each_job(self._look_back)
-                status = await Monitor(deployment).status()
-                await deployment.set_policy(self._tenants[0], TenantPolicy())
-                await deployment.set_policy(self._tenants[1], TenantPolicy())
-            finally:
-                for task in subscribers:
-                    task.cancel()
-                outcomes = await asyncio.gather(*subscribers, return_exceptions=True)
-        return self._report([error for error in outcomes if isinstance(error, Exception)], status)
+                await followers.finish(self._job_timeout)
+            status = await Monitor(deployment).status()
+            await deployment.set_policy(self._tenants[0], TenantPolicy())
+            await deployment.set_policy(self._tenants[1], TenantPolicy())
+        return self._report(status, followers.kills)
 
     @asynccontextmanager
     async def _as_a_stranger(self):
@@ -117,6 +111,9 @@ class Load:
             result = tasks.create_task(self._other_client.result(job.id))
             seen.live = [item async for item in self._client.events(job.id)]
         seen.result = result.result()
+        if job.metadata["number"] % 3 == 1:
+            await self._look_back(seen)
+            await self._client.delete(job.id)
 
     async def _keep_resuming(self, seen):
         """Go away after every few events, and come back through either client."""
@@ -143,29 +140,18 @@ class Load:
         await asyncio.sleep(seen.case.cancel_after)
         seen.cancel_ended_it = await self._client.cancel(seen.case.job.id)
 
-    async def _subscribe(self, number):
-        rng = random.Random(f"{self._seed}/subscriber {number}")
-        async with aclosing(self._client.subscribe(self._group, redeliver_after=2)) as deliveries:
-            async for delivery in deliveries:
-                if rng.random() < 0.02:
-                    continue  # it must come again
-                if seen := self._sightings.get(delivery.result.job_id):
-                    seen.delivered.append(delivery.result)
-                await delivery.ack()
-
     async def _look_back(self, seen):
+        if seen.late:  # and it has been deleted since
+            return
         job_id, shard = seen.case.job.id, self._deployment.shard_of(seen.case.job.id)
         await self._client.submit(seen.case.job)  # which must not reopen it
         seen.late = [item async for item in self._client.events(job_id)]
         seen.late_result = await self._client.result(job_id)
         keys = shard.job_key(job_id), shard.tokens_key(job_id), shard.events_key(job_id)
         seen.expiries = [await shard.call("TTL", key) for key in keys]
-        while not seen.delivered:
-            await asyncio.sleep(0.05)
 
-    def _report(self, subscriber_errors, status):
-        violations = [f"A subscriber raised {error!r}." for error in subscriber_errors]
-        violations += [
+    def _report(self, status, subscribers_killed):
+        violations = [
             f"Promise {number}, {job_id}: {how}."
             for job_id, seen in self._sightings.items()
             for number, how in broken_promises(seen)
@@ -187,4 +173,4 @@ class Load:
         versions = Counter("+".join(dict.fromkeys(each.model_versions)) for each in results)
         kept = sum(cache.turns_kept for cache in status.caches)
         continued = sum(result.attempts > 1 for result in results)
-        return Report(violations, endings, continued, versions, kept)
+        return Report(violations, endings, continued, versions, kept, subscribers_killed)

@@ -14,6 +14,7 @@ from unspool.broker.store.deployment import Deployment
 
 LEASE = 1.0
 WORKER = [sys.executable, "-m", "tests.soak.worker"]
+UNKEPT = [sys.executable, "-m", "tests.soak.unkept"]
 UNPINNED = [sys.executable, "-m", "tests.soak.unpinned"]
 UNFENCED = [sys.executable, "-m", "tests.soak.unfenced"]
 _COMMANDS = {

@@ -28,6 +28,8 @@ def sightings(events, tokens=12, versions=(), **changes):
     result = replace(result, timings=Timings(0, 1), model_versions=list(versions))
     read = list(enumerate(events))
     seen = Sightings(CASE, read, read, read, result, result, [result], False, True, [9, 9, 9])
+    seen.watched = read
+    seen.delivered_events = [e for e in events if isinstance(e, Started | ToolCallEnd)]
     vars(seen).update(changes)
     return seen
 
@@ -37,7 +39,8 @@ def sightings(events, tokens=12, versions=(), **changes):
     [
         (sightings(RIGHT), []),
         (sightings([*RIGHT, END]), [1]),
-        (sightings(RIGHT, delivered=[]), [1]),
+        (sightings(RIGHT, delivered=[None]), [1]),
+        (sightings(RIGHT, watched=[]), [2]),
         (sightings(RIGHT, late_result=None), [1]),
         (sightings(RIGHT, resuming=list(enumerate(RIGHT))[1:]), [2]),
         (sightings(RIGHT, late=[]), [2]),
@@ -55,6 +58,11 @@ def sightings(events, tokens=12, versions=(), **changes):
         (sightings(RIGHT, case=replace_in(CASE, job=echo_job("", tenant="a"))), [9]),
         (sightings(RIGHT, versions=["v1", "v2"]), [10]),
         (sightings([START, Content("B"), Failed("", "timeout")], versions=["v1"]), [3, 8, 10]),
+        (sightings(RIGHT, delivered=[]), [11]),
+        (sightings(RIGHT, delivered_events=[]), [11]),
+        (sightings(RIGHT, was_missed=True), [11]),
+        (sightings(RIGHT, parked={"result": 2}), [11]),
+        (sightings(RIGHT, case=replace_in(CASE, job=echo_job("", metadata={"number": 7}))), [11]),
     ],
 )
 def test_the_checker_names_the_broken_promise(seen, promises):

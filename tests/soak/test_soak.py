@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.soak.load import Load
-from tests.soak.rig import UNFENCED, UNPINNED, WORKER, local_rig, under_faults
+from tests.soak.rig import UNFENCED, UNKEPT, UNPINNED, WORKER, local_rig, under_faults
 from tests.support.fleet import logged, takeovers
 from tests.support.servers import UNSPOOL, wait_until
 
@@ -19,6 +19,7 @@ async def test_every_promise_holds_under_every_kind_of_fault(tmp_path):
 
     assert report.violations == []
     assert len(rig.faults) == 10 and report.continued > 0 and report.turns_kept > 0
+    assert report.subscribers_killed > 0
     assert set(report.endings) == {"finished", "cancelled", "timeout", "invalid_request"}
 
 
@@ -65,3 +66,10 @@ async def test_the_checker_goes_red_if_any_version_may_continue_a_job(tmp_path, 
 
     broken = {violation.partition(",")[0] for violation in report.violations}
     assert broken == ({"Promise 10"} if program is UNPINNED else set()), report
+
+
+async def test_the_checker_goes_red_if_a_delete_takes_a_job_from_its_groups(tmp_path):
+    async with local_rig(tmp_path, program=UNKEPT) as rig:
+        report = await Load(rig.url, seed=2, jobs=12).run()
+
+    assert {violation.partition(",")[0] for violation in report.violations} == {"Promise 11"}

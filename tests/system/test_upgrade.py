@@ -164,6 +164,7 @@ async def test_everything_that_the_old_release_stored_goes_on(
 
     assert old.ask("client.submit(job('too late', id='late'))").startswith("raised")
     assert server.redis.keys("*job:late") == []
+    assert old.ask("next(client.subscribe('sink'))").startswith("raised")
     assert await exited(old.start("parser")) == 1
     assert [process.poll() for process in new] == [None] * 3
 

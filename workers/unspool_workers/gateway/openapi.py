@@ -4,6 +4,7 @@ from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
 
+from msgspec.structs import fields
 from starlette.routing import compile_path
 
 from unspool_schemas import Job
@@ -21,7 +22,8 @@ _SECURITY: dict[str, list[dict[str, list[str]]]] = {
 
 def openapi_document() -> dict[str, Any]:
     replies = (kind for op in OPERATIONS for by in op.replies.values() for kind in by.values())
-    kinds = [Job, ErrorBody, *(dialect.error_type for dialect in DIALECTS), *replies]
+    bodies = (op.body for op in OPERATIONS if op.body)
+    kinds = [Job, ErrorBody, *bodies, *(dialect.error_type for dialect in DIALECTS), *replies]
     references, components = schema_components(kinds, _REFERENCE)
     schemas = dict(zip(kinds, references, strict=True))
     for dialect in DIALECTS:
@@ -71,5 +73,7 @@ def _describe(
     if dialect:
         body = {"$ref": _REFERENCE.format(name=dialect.request_name)}
     if body:
-        described["requestBody"] = {"required": True, "content": {JSON: {"schema": body}}}
+        # A struct whose fields all have defaults may be left out.
+        is_required = dialect is not None or any(f.required for f in fields(op.body))
+        described["requestBody"] = {"required": is_required, "content": {JSON: {"schema": body}}}
     return described

@@ -22,7 +22,7 @@ from unspool_workers.runtime.errors import SetupError
 log = logging.getLogger("unspool")
 
 MAX_FILE_BYTES = 16 << 20
-_ABOUT_DOTS = 'A tenant is written [NAME], with nothing before it, or ["a.b"] if it has a dot.'
+_ABOUT_DOTS = 'Write [NAME] with nothing before it, and a name with a dot in quotes: ["a.b"].'
 _KEY = re.compile(r"[!-~]{1,1024}")
 _DIGEST = re.compile(r"sha256:([0-9a-fA-F]{64})")
 

@@ -99,14 +99,15 @@ local function park(group, entry, count, reason)
   redis.call('HSET', group_key('state', group), 'reason ' .. entry, reason)
 end
 
--- Let an unlisted entry be delivered again in `delay` ms, unless it has had all its deliveries.
--- `how` says how the last one ended.
+-- Let an unlisted entry be delivered again in `delay` ms, or with 0 before all others,
+-- unless it has had all its deliveries. `how` says how the last one ended.
 local function deliver_again(group, entry, count, delay, how)
   if count >= settings_of(group).max_deliveries then
     return park(group, entry, count, 'Delivered ' .. count .. ' times. The last subscriber ' .. how .. '.')
   end
-  local added = redis.call('ZSCORE', DELIVERIES, entry .. ' ' .. group)
-  move(group, entry, 'waiting', delay > 0 and now_us + delay * 1000 or math.min(added, now) * 1000, count)
+  local first = redis.call('ZRANGE', group_key('waiting', group), 0, 0, 'WITHSCORES')[2] or now_us
+  local due = delay > 0 and now_us + delay * 1000 or math.min(first, now_us) - 1
+  move(group, entry, 'waiting', due, count)
   wake_group(group)
 end
 
