@@ -5,6 +5,7 @@ import json
 import re
 from contextlib import aclosing
 from functools import partial
+from hashlib import sha1
 
 import pytest
 
@@ -86,7 +87,7 @@ async def test_a_batch_stops_when_its_models_version_has_changed(deployment, tmp
 
 
 async def test_a_batch_stops_while_two_versions_are_alive_and_goes_on_with_its_own(
-    deployment, tmp_path
+    server, deployment, tmp_path
 ):
     source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
@@ -100,6 +101,9 @@ async def test_a_batch_stops_while_two_versions_are_alive_and_goes_on_with_its_o
     with pytest.raises(BatchError, match=r"too\. Serve only") as stop:
         await run("12", 40)
     wanted = re.search(r"the version '(.)'", str(stop.value))[1]
+    (other,) = set("12") - {wanted}
+    tag = sha1(other.encode()).hexdigest()[:16]
+    server.redis.set(f"{BASE}model:echo:absent@{tag}", 1)  # so its begun jobs fail without a wait
     assert await run(wanted, 40) == 0
     assert [row["model_version"] for row in rows_in(out)] == [wanted] * 40
 

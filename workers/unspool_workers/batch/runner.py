@@ -184,13 +184,13 @@ class _Runner:
         try:
             results = await self._results_of(first_id, count)
             self._progress.tokens += sum(result.usage.completion_tokens for result in results)
-            if any(result.status != "finished" for result in results):
-                # If one choice failed, the others were cancelled, so the failure is the cause.
-                raise error_of(next((result.error for result in results if result.error), None))
-            if self._versions and not await self._versions.accepts(results):
+            if await self._must_run_again(results):
                 await _delete(self._jobs, first_id, count)  # so that the next pass runs it again
                 self._window.release()
                 return
+            if any(result.status != "finished" for result in results):
+                # If one choice failed, the others were cancelled, so the failure is the cause.
+                raise error_of(next((result.error for result in results if result.error), None))
             outcomes = [await outcome_of(each, self._events, has_details) for each in results]
             response = RowResponse(200, first_id, completion_of(outcomes))
             version = next(reversed(results[0].model_versions), None)
@@ -206,6 +206,15 @@ class _Runner:
             self._window.release()
             return
         self._queue_row(row, count)
+
+    async def _must_run_again(self, results: list[Result]) -> bool:
+        """A line that a rollout cut off, or that another version answered, gets no row."""
+        if any(result.error and result.error.code == "model_changed" for result in results):
+            if self._versions:
+                await self._versions.check_fleet()
+            return True
+        finished = [result for result in results if result.status == "finished"]
+        return self._versions is not None and not await self._versions.accepts(finished)
 
     async def _results_of(self, first_id: str, count: int) -> list[Result]:
         ids = [choice_id(first_id, index) for index in range(count)]
