@@ -2,15 +2,17 @@
 
 import asyncio
 import json
+import re
 import time
 import zlib
 from contextlib import aclosing
 
 import msgspec
 import pytest
+import redis
 
 from tests.support.fleet import SHORT, TEXT, Fleet, results, watch
-from tests.support.servers import echo_job, echo_pipeline
+from tests.support.servers import ROOT, echo_job, echo_pipeline
 from unspool import Client, JobNotFound, Unavailable
 from unspool.broker.store.deployment import Deployment
 
@@ -149,3 +151,31 @@ async def test_a_job_of_format_1_runs_once_its_workers_have_stopped(server):
     async with echo_pipeline(server.url), Client(server.url) as client:
         assert (await client.result("a")).content == "old"
         assert [job.state async for job in client.jobs()] == ["finished"]
+
+
+def test_the_protocol_page_names_every_script():
+    page, folder = (
+        (ROOT / "docs/protocol.md").read_text("utf-8"),
+        ROOT / "pipeline/unspool/broker/lua",
+    )
+    names = {str(path.relative_to(folder).with_suffix("")) for path in folder.rglob("*.lua")}
+    listed = re.findall(r"`([\w/]+)`", page.rpartition("| For | Scripts |")[2])
+    assert set(listed) == {name for name in names if not name.startswith("lib/")}
+
+
+async def test_the_protocol_pages_acls_let_a_consumer_read_and_change_nothing(server, client):
+    page = (ROOT / "docs/protocol.md").read_text("utf-8")
+    for user, rules in zip("ab", re.findall(r"`(\S*~PREFIX:.*?)`", page), strict=True):
+        rules = rules.replace("PREFIX", "unspool").split()
+        server.redis.execute_command("ACL", "SETUSER", user, "on", ">secret", *rules)
+    plain = redis.Redis("127.0.0.1", server.port, username="a", password="secret", protocol=2)
+    async with (
+        echo_pipeline(server.url, rate=200),
+        Client(server.url.replace("//", "//b:secret@")) as reader,
+    ):
+        job_id = await client.submit(echo_job(TEXT[:40]))
+        events = [(cursor, msgspec.to_builtins(e)) async for cursor, e in reader.events(job_id)]
+        assert list(read_events(plain, job_id)) == events
+        assert (await reader.result(job_id)).content == TEXT[:40]
+        with pytest.raises(Unavailable, match="refused"):
+            await reader.delete(job_id)
