@@ -38,23 +38,26 @@ def test_vllm_is_full_only_with_a_queue_and_over_nine_tenths_of_its_cache_in_use
     ("reports", "cache_tokens", "window"),
     [
         ([(0, 0.0)], 1 << 20, 16),  # two steps of 2,048 tokens, in prompts of 256
-        ([(0, 0.5)], 2048, 4),
-        ([(0, 1.0)], 2048, 1),
+        ([(0, 0.5)], 6144, 12),
+        ([(0, 1.0)], 2048, 8),
         ([(0, 0.5)], None, 16),
         ([(1, 0.0)], 1 << 20, 0),
         ([(0, 0.0), (1, 0.0)], 1 << 20, 32),
-        ([(0, 0.25), (0, 0.75)], 2048, 8),
+        ([(0, 0.25), (0, 0.75)], 4096, 16),
     ],
 )
 def test_the_window_is_what_two_steps_and_the_cache_have_room_for(reports, cache_tokens, window):
     assert backlog_after(*reports, cache_tokens=cache_tokens).window() == window
 
 
-def test_long_prompts_narrow_the_window():
+def test_long_prompts_narrow_the_window_unless_they_were_cached():
     backlog = backlog_after((0, 0.0))
     for _ in range(50):
-        backlog.note_prompt(2000)
-    assert backlog.window() == 2
+        backlog.note_prefill(10_000)
+    assert backlog.window() == 8
+    for _ in range(32):  # four such windows
+        backlog.note_prefill(16)
+    assert backlog.window() > 200
 
 
 def test_the_last_figures_of_an_idle_vllm_no_longer_count():

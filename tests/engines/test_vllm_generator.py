@@ -153,6 +153,6 @@ def test_admission_and_routing_read_vllms_own_config_and_figures():
 
     admission = AdmissionWindow(config)
     admission.note_step(0, SchedulerStats(num_waiting_reqs=0, kv_cache_usage=0.5))
-    assert (admission.is_full(), admission.window()) == (False, 1)  # two steps of 128 tokens
+    assert (admission.is_full(), admission.window()) == (False, 8)
     admission.note_step(0, SchedulerStats(num_waiting_reqs=1, kv_cache_usage=0.95))
     assert (admission.is_full(), admission.window()) == (True, 0)

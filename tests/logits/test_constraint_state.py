@@ -1,5 +1,6 @@
 """When the grammar starts, and how the thinking budget closes reasoning."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from unittest.mock import Mock
@@ -135,13 +136,35 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(answer, reason):
     assert "%json" not in str(error.value)
 
 
-def test_tables_and_grammars_are_built_once():
-    words = vocabulary()
+def test_tables_and_grammars_are_built_once_however_many_threads_ask(monkeypatch):
+    words, params = vocabulary(), params_for({"regex": "once+"}, reasoning=None)
     assert vocabulary_for(config_for()) is words
-    before = words._compiled.cache_info().misses
-    for _ in range(3):
-        ConstraintState(words, params_for({"regex": "once+"}), [])
-    assert words._compiled.cache_info().misses == before + 1
+    monkeypatch.setattr(words, "_compile", Mock(wraps=words._compile))
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda _: ConstraintState(words, params, []), range(32)))
+    assert words._compile.call_count == 1
+
+
+@pytest.mark.parametrize("markers", [(), ("</think>",)])
+@pytest.mark.parametrize("budget", [None, 4])
+def test_a_drafts_masks_are_those_of_its_real_tokens_and_leave_no_trace(markers, budget):
+    words, params = vocabulary(*markers), params_for(budget=budget)
+    ids = [*words.spell("Hm é日"), *words.spell("</think>"), *words.spell('{"a": [1, "é日"]}')]
+
+    def masks_of(state):
+        return state.mask().tobytes()
+
+    real = [ConstraintState(words, params, ids[:n]).mask() for n in range(len(ids) + 1)]
+    valid = next((n for n, token_id in enumerate(ids) if not allows(real[n], token_id)), len(ids))
+    assert valid == len(ids) or budget
+    state = ConstraintState(words, params, output := [])
+    for start in range(valid):
+        masks = state.masks_along(ids[start : start + 4], state.mask())
+        expected = real[start + 1 : min(start + 4, valid) + 1]
+        assert [mask.tobytes() for mask in masks] == [mask.tobytes() for mask in expected]
+        assert state.masks_along([-1, ids[start]], state.mask()) == []
+        assert masks_of(state) == real[start].tobytes()
+        output.append(ids[start])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -78,6 +78,7 @@ class ReasoningWatch:
         self._reply = parser.reply
         self._undecoded: list[int] = []
         self._texts: list[str] = []  # one for each token, until reasoning ends
+        self._closers: list[int] = []  # the indexes in `_texts` of the closer's token
         self._content_starts_at: int | None = None
         self._check()
 
@@ -110,6 +111,7 @@ class ReasoningWatch:
             text = self._decode(token_id)
         self._texts.append(text)
         if token_id == self._tokens.closer_id:
+            self._closers.append(len(self._texts) - 1)
             self._parser.feed(text.removesuffix(self._tokens.closer))
             self._parser.feed_closer()
         else:
@@ -123,6 +125,23 @@ class ReasoningWatch:
         self._texts += texts
         self._parser.feed("".join(texts))
         return self._check()
+
+    def copy(self) -> "ReasoningWatch":
+        """One that can take other tokens from here on.
+
+        A parser cannot be copied, so a new one reads the reasoning so far.
+        """
+        if self.has_ended:  # so it never changes again
+            return self
+        other, start = self._tokens.watch(), 0
+        for index in self._closers:
+            other.step_many(self._texts[start:index])
+            assert self._tokens.closer_id is not None
+            other.step(self._tokens.closer_id, self._texts[index])
+            start = index + 1
+        other.step_many(self._texts[start:])
+        other._undecoded = self._undecoded.copy()
+        return other
 
     def extend(self, ids: Iterable[int]) -> bool:
         return self.has_ended or any(map(self.step, ids))

@@ -11,6 +11,7 @@ from unspool_workers.logits.config import ProcessorConfig
 from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.logits.constraint_state import ConstraintState
 from unspool_workers.logits.loading import ProcessorClass
+from unspool_workers.logits.vocabulary import GrammarKey
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure, Unenforceable
 
@@ -27,22 +28,25 @@ class ParamsChecker:
         with suppress(ValueError):
             vocabulary_for(config)
 
-    async def check(self, params: SamplingParams) -> None:
+    async def check(self, params: SamplingParams) -> list[GrammarKey]:
+        """Return the keys of the job's grammars, which are now compiled."""
         if not self._custom and not ConstraintState.is_needed(params):
-            return
+            return []
         try:
             async with asyncio.timeout(COMPILE_TIMEOUT):
-                await asyncio.get_running_loop().run_in_executor(self._threads, self._check, params)
+                return await asyncio.get_running_loop().run_in_executor(
+                    self._threads, self._check, params
+                )
         except TimeoutError:
             raise JobFailure(
                 "invalid_request",
                 f"The constraint took over {COMPILE_TIMEOUT:g} s to compile. Simplify its schema.",
             ) from None
 
-    def _check(self, params: SamplingParams) -> None:
+    def _check(self, params: SamplingParams) -> list[GrammarKey]:
         if params.constraint:
             try:
                 compile_in_subprocess(params.constraint, params.reply_format)
             except Unenforceable as error:
                 raise JobFailure("invalid_request", str(error)) from None
-        check_params(params, self._custom, self._config)
+        return check_params(params, self._custom, self._config)

@@ -1,10 +1,11 @@
 """A compiled grammar, and a matcher that tracks one output's position in it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from unspool_schemas.json_checks import shown
@@ -22,11 +23,11 @@ class CompiledGrammar:
     """A grammar compiled for one tokenizer. The constructor raises `Unenforceable` on failure."""
 
     def __init__(self, table: LLTokenizer, source: str) -> None:
-        self.table, self._source = table, source
+        self.table, self.source = table, source
         self.start = self.compile_anew()
 
     def compile_anew(self) -> LLMatcher:
-        matcher = LLMatcher(self.table, self._source, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self.table, self.source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # some limits show only at the first step
         if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
@@ -46,9 +47,36 @@ class Matcher:
 
     def followed_by(self, ids: list[int]) -> "Matcher | None":
         """A copy that has consumed these tokens, or None if the grammar forbids them."""
-        copy = Matcher(self._grammar)
-        copy.consumed, copy._state = self.consumed + ids, self._state.deep_copy()
-        return copy if copy._state.try_consume_tokens(ids) == len(ids) else None
+        other = self.copy()
+        other.consumed += ids
+        return other if other._state.try_consume_tokens(ids) == len(ids) else None
+
+    def copy(self) -> "Matcher":
+        other = copy(self)
+        other.consumed, other._state = self.consumed.copy(), self._state.deep_copy()
+        return other
+
+    @staticmethod
+    def fill(
+        matchers: Mapping[int, "Matcher"], masks: NDArray[np.uint8], executor: LLExecutor
+    ) -> dict[int, Unenforceable]:
+        """Write each matcher's mask to its row of `masks`. Return the errors, by row.
+
+        One native call computes them all, on the executor's threads and without Python's lock.
+        """
+        rows, width = masks.shape
+        states = [(matcher._state, row) for row, matcher in matchers.items()]
+        executor.unsafe_compute_mask_ptr(states, masks.ctypes.data, width, rows)
+        errors = {}
+        for row, matcher in matchers.items():
+            try:
+                if matcher._state.is_error():
+                    masks[row] = matcher.mask()[:width]
+                elif np.count_nonzero(masks[row]) == 1:
+                    masks[row] = matcher._with_text_kept_as_text(masks[row])
+            except Unenforceable as error:
+                errors[row] = error
+        return errors
 
     def mask(self) -> Mask:
         """Return the tokens that may come next. Raises `Unenforceable` if llguidance fails."""

@@ -19,6 +19,7 @@ from unspool_workers.logits.constraint_processor import ConstraintProcessor, voc
 from unspool_workers.logits.constraint_state import ConstraintState
 from unspool_workers.logits.interface import BatchUpdate, LogitsProcessor, RowContent, RowStates
 from unspool_workers.logits.loading import ProcessorClass, first_instance, new_processor
+from unspool_workers.logits.vocabulary import GrammarKey
 from unspool_workers.models.base import Model
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure, Unenforceable
@@ -40,8 +41,8 @@ def processor_config(
 
 def check_params(
     params: SamplingParams, custom: Sequence[ProcessorClass], config: ProcessorConfig
-) -> None:
-    """Fail a job that cannot run. This compiles its grammar, so call it off the engine's loop."""
+) -> list[GrammarKey]:
+    """Fail a job that cannot run. This compiles its grammars, so call it off the engine's loop."""
     for kind in custom:
         try:
             kind.validate_params(params)
@@ -50,8 +51,11 @@ def check_params(
         except Exception as error:
             raise _failure_of(kind, error) from None
     try:
-        if ConstraintState.is_needed(params):
-            ConstraintState(vocabulary_for(config), params, []).mask()
+        if not ConstraintState.is_needed(params):
+            return []
+        state = ConstraintState(vocabulary_for(config), params, [])
+        state.mask()
+        return state.grammar_keys
     except ValueError as error:
         raise JobFailure("invalid_request", str(error)) from None
 

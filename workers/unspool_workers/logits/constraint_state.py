@@ -9,11 +9,12 @@ rebuilds it, and the job still obeys its constraint.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import dropwhile
 
 from unspool.parsing.formats import find_formats
 from unspool_workers.grammars.matcher import Mask, Matcher
-from unspool_workers.logits.vocabulary import Vocabulary
+from unspool_workers.logits.vocabulary import GrammarKey, Vocabulary
 from unspool_workers.params import SamplingParams
 
 _TAIL = 256  # bytes of recent reasoning that are kept, to recognise a partly written marker
@@ -22,7 +23,8 @@ _TAIL = 256  # bytes of recent reasoning that are kept, to recognise a partly wr
 class ConstraintState:
     """One job's position in its reasoning and its grammar.
 
-    The constructor compiles the grammar unless it is cached, and may raise `Unenforceable`.
+    The constructor compiles all that the job may need, unless that is cached, so that no step has
+    to. It may raise `Unenforceable`.
     """
 
     def __init__(self, vocabulary: Vocabulary, params: SamplingParams, output_ids: list[int]):
@@ -39,11 +41,17 @@ class ConstraintState:
         # Harmony's reasoning is one message among others, so its grammar covers the whole reply.
         self._has_channels = reply.has_channels
         self._matcher: Matcher | None = None
+        self.grammar_keys: list[GrammarKey] = []  # without reasoning before it, and perhaps with
         if params.constraint:
-            if self._watch.has_ended or self._has_channels:
+            starts_at_once = self._watch.has_ended or self._has_channels
+            key = GrammarKey.of(params.constraint, reply, after_reasoning=False)
+            self.grammar_keys = (
+                [key] if starts_at_once else [key, key._replace(after_reasoning=True)]
+            )
+            self._grammars = [vocabulary.grammar(key) for key in self.grammar_keys]
+            if starts_at_once:
                 self._matcher = self._new_matcher(after_reasoning=False)
             else:
-                self._new_matcher(after_reasoning=True)  # so that a bad schema fails at once
                 self._while_reasoning()
 
     @staticmethod
@@ -52,15 +60,43 @@ class ConstraintState:
 
     def mask(self) -> Mask | None:
         """The tokens that may come next; None if any may."""
+        source = self.mask_source()
+        return source.mask() if isinstance(source, Matcher) else source
+
+    def mask_source(self) -> Matcher | Mask | None:
+        """Like `mask`, but where the grammar alone decides, its matcher. See masks.py."""
         self._catch_up()
+        closing = self._next_of_closer()
         allowed = None
         if self._matcher:
+            if not closing:
+                return self._matcher
             allowed = self._matcher.mask()
         elif self._params.constraint:
             is_reasoning = self._watch.is_reasoning
             allowed = self._while_reasoning() if is_reasoning else self._before_reasoning()
-        forced = [i for i in self._next_of_closer() if allowed is None or allows(allowed, i)]
+        forced = [i for i in closing if allowed is None or allows(allowed, i)]
         return self._vocabulary.mask(forced) if forced else allowed
+
+    def masks_along(self, draft: Sequence[int], mask: Mask | None) -> list[Mask | None]:
+        """For speculative decoding: the mask after each token of a draft, up to a forbidden one.
+
+        `mask` is the one before the draft. This state stays where it is.
+        """
+        ahead, masks = None, []
+        for token_id in draft:
+            if token_id < 0 or not (mask is None or allows(mask, token_id)):  # -1 is padding
+                break
+            ahead = ahead or self._copy()
+            ahead._output_ids.append(token_id)
+            masks.append(mask := ahead.mask())
+        return masks
+
+    def _copy(self) -> "ConstraintState":
+        other = copy(self)
+        other._output_ids, other._watch = self._output_ids.copy(), self._watch.copy()
+        other._matcher = self._matcher and self._matcher.copy()
+        return other
 
     def _catch_up(self) -> None:
         ids = self._output_ids
@@ -99,9 +135,7 @@ class ConstraintState:
         self._matcher.consume(kept)
 
     def _new_matcher(self, after_reasoning: bool) -> Matcher:
-        params = self._params
-        assert params.constraint
-        return self._vocabulary.matcher(params.constraint, params.reply_format, after_reasoning)
+        return Matcher(self._grammars[after_reasoning])
 
     def _before_reasoning(self) -> Mask:
         """The mask while the model may still either open its reasoning or answer at once."""
@@ -126,7 +160,7 @@ class ConstraintState:
             ):
                 if self._tail.endswith(start):
                     banned += ids
-        return self._vocabulary.mask_without(banned)
+        return self._vocabulary.mask_without(*banned)
 
     def _ends_in_valid_calls(self) -> bool:
         """Whether the reasoning so far ends with a block of calls that the grammar accepts.

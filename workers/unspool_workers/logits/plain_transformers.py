@@ -13,7 +13,7 @@ from unspool_workers.grammars.matcher import Matcher
 from unspool_workers.logits.config import ProcessorConfig
 from unspool_workers.logits.constraint_processor import ConstraintProcessor
 from unspool_workers.logits.interface import BatchUpdate
-from unspool_workers.logits.vocabulary import vocabulary_of
+from unspool_workers.logits.vocabulary import GrammarKey, vocabulary_of
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 
 
@@ -36,7 +36,8 @@ def build_prefix_allowed_tokens_fn(
     """
     end = tokenizer.eos_token_id
     vocabulary = vocabulary_of(tokenizer, len(tokenizer), (end,))
-    start = vocabulary.matcher(_constraint(constraint), ReplyFormat(), after_reasoning=False)
+    key = GrammarKey.of(_constraint(constraint), ReplyFormat(), after_reasoning=False)
+    start = Matcher(vocabulary.grammar(key))
     # The matcher of each sequence in this step and the previous one. It is None once the sequence
     # has ended or has broken the grammar.
     known: dict[tuple[int, ...], Matcher | None] = {}

@@ -1,19 +1,48 @@
 """One model's tables for constrained decoding, and the grammars compiled against them."""
 
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
 from copy import copy
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from llguidance import LLTokenizer
 
 from unspool_workers.grammars.compiling import Compiler
-from unspool_workers.grammars.matcher import CompiledGrammar, Mask, Matcher
+from unspool_workers.grammars.matcher import CompiledGrammar, Mask
 from unspool_workers.grammars.trial import encode_constraint
 from unspool_workers.params import Constraint, ReplyFormat
 
-_CACHED_GRAMMARS = 256
+_CACHED_GRAMMARS = 512  # a job with reasoning has two
+
+
+class GrammarKey(NamedTuple):
+    constraint: bytes
+    reasoning_parser: str | None
+    tool_call_parser: str | None
+    after_reasoning: bool
+
+    @classmethod
+    def of(cls, constraint: Constraint, reply: ReplyFormat, after_reasoning: bool) -> "GrammarKey":
+        formats = reply.reasoning_parser, reply.tool_call_parser
+        return cls(encode_constraint(constraint), *formats, after_reasoning)
+
+
+class Tables(msgspec.Struct):
+    """What one `Vocabulary` has worked out in Python, for one in another process to `load`."""
+
+    sources: list[tuple[GrammarKey, str]]
+    overshooting: list[tuple[str, bytes, dict[bytes, list[int]]]]
+
+
+@dataclass
+class _CacheEntry:
+    grammar: CompiledGrammar | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)  # held while it is compiled
 
 
 class Vocabulary:
@@ -30,14 +59,35 @@ class Vocabulary:
         self._special = {
             text: i for text, i in self._added.items() if self.table.is_special_token(i)
         }
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
-        self.overshooting = lru_cache(None)(self._overshooting)
+        self._grammars = OrderedDict[GrammarKey, _CacheEntry]()  # the least recently used first
+        self._grammars_lock = threading.Lock()
+        self._overshooting: dict[tuple[str, bytes], dict[bytes, list[int]]] = {}
+        self.mask_without = lru_cache(64)(self._mask_without)
 
-    def matcher(self, constraint: Constraint, reply: ReplyFormat, after_reasoning: bool) -> Matcher:
-        """A fresh matcher for what follows the reasoning. Raises `Unenforceable`."""
-        key = encode_constraint(constraint)
-        formats = reply.reasoning_parser, reply.tool_call_parser
-        return Matcher(self._compiled(key, *formats, after_reasoning))
+    def grammar(self, key: GrammarKey, source: str | None = None) -> CompiledGrammar:
+        """Compile a grammar once, however many threads ask for it. Raises `Unenforceable`."""
+        with self._grammars_lock:
+            entry = self._grammars.setdefault(key, _CacheEntry())
+            self._grammars.move_to_end(key)
+            if len(self._grammars) > _CACHED_GRAMMARS:
+                self._grammars.popitem(last=False)
+        with entry.lock:
+            if entry.grammar is None:
+                entry.grammar = (
+                    CompiledGrammar(self.table, source) if source else self._compile(key)
+                )
+            return entry.grammar
+
+    def tables_for(self, keys: Iterable[GrammarKey]) -> Tables:
+        overshooting = [(*key, found) for key, found in self._overshooting.copy().items()]
+        return Tables([(key, self.grammar(key).source) for key in keys], overshooting)
+
+    def load(self, tables: Tables) -> None:
+        """This runs almost no Python, so a thread can do it without slowing the others."""
+        for marker, may_follow, found in tables.overshooting:
+            self._overshooting[marker, may_follow] = found
+        for key, source in tables.sources:
+            self.grammar(key, source)
 
     def spell(self, text: str) -> list[int]:
         if text in self._added:
@@ -52,25 +102,25 @@ class Vocabulary:
         allowed[token_ids] = True
         return np.packbits(allowed, bitorder="little")
 
-    def mask_without(self, token_ids: list[int]) -> Mask:
-        """A mask that allows every token but these.
+    def _mask_without(self, *token_ids: int) -> Mask:
+        """A mask that allows every token but these. It is shared, so do not change it.
 
         The logits can be wider than the tokenizer. The extra ids have no text, and are forbidden.
         """
         return ~self.mask([*token_ids, *range(self._tokenizer_size, self.table.vocab_size)])
 
-    def _compile(
-        self, constraint: bytes, reasoning: str | None, calls: str | None, after_reasoning: bool
-    ) -> CompiledGrammar:
-        compiler = Compiler(self.table, self._special, reasoning, calls, after_reasoning)
-        return compiler.compile(msgspec.json.decode(constraint, type=Constraint))
+    def _compile(self, key: GrammarKey) -> CompiledGrammar:
+        constraint = msgspec.json.decode(key.constraint, type=Constraint)
+        return Compiler(self.table, self._special, *key[1:]).compile(constraint)
 
-    def _overshooting(self, marker: str, may_follow: bytes) -> dict[bytes, list[int]]:
+    def overshooting(self, marker: str, may_follow: bytes) -> dict[bytes, list[int]]:
         """Find the tokens that complete `marker` and then continue with more text.
 
         Each key is a prefix of `marker`, and its value has the tokens that do so after that prefix.
         Extra text that consists only of the bytes in `may_follow` does not count.
         """
+        if (marker, may_follow) in self._overshooting:
+            return self._overshooting[marker, may_follow]
         whole = marker.encode()
         found: dict[bytes, list[int]] = {}
         for token_id in range(self.table.vocab_size):
@@ -80,6 +130,7 @@ class Vocabulary:
                     before, rest, after = token.partition(whole[size:])
                     if rest and after.strip(may_follow) and not (size and before):
                         found.setdefault(whole[:size], []).append(token_id)
+        self._overshooting[marker, may_follow] = found
         return found
 
 

@@ -6,6 +6,9 @@ from typing import Any
 # Claim enough prompts to fill this many steps, so that vLLM's next step never lacks work.
 _STEPS_AHEAD = 2
 _FULL_CACHE = 0.9
+# Only a first token shows how much of a prompt was cached. After long uncached prompts, this many
+# may still try, so that a burst of cached ones is soon seen for what it is.
+_SMALLEST_WINDOW = 8
 
 
 class AdmissionWindow:
@@ -21,11 +24,11 @@ class AdmissionWindow:
         # The number of blocks times their size would be too high: in a model with several kinds of
         # layer, one token takes space in several blocks.
         self._cache_tokens: int = engines * (vllm_config.cache_config.kv_cache_size_tokens or 0)
-        self._average_prompt_length = 256.0
+        self._average_prefill = 256.0  # a prompt's tokens that were not in the prefix cache
         self._latest: dict[int, Any] = {}  # each engine's latest scheduler statistics
 
-    def note_prompt(self, length: int) -> None:
-        self._average_prompt_length += (length - self._average_prompt_length) / 8
+    def note_prefill(self, uncached_tokens: int) -> None:
+        self._average_prefill += (max(uncached_tokens, 1) - self._average_prefill) / 4
 
     def note_step(self, engine: int, stats: Any) -> None:
         self._latest[engine] = stats
@@ -51,7 +54,7 @@ class AdmissionWindow:
         tokens: float = self._prefill_tokens
         if self._cache_tokens:
             tokens = min(tokens, self._cache_tokens * (1 - self._cache_in_use()))
-        return max(int(tokens / self._average_prompt_length), 1)
+        return max(int(tokens / self._average_prefill), _SMALLEST_WINDOW)
 
     def _cache_in_use(self) -> float:
         return fmean([stats.kv_cache_usage for stats in self._latest.values()] or [0])

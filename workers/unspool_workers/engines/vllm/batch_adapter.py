@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from vllm.v1.sample.logits_processor import LogitsProcessor
 
-from unspool_workers.engines.vllm.bridge import Bridge, BridgedRow
+from unspool_workers.engines.vllm.bridge import Bridge
+from unspool_workers.engines.vllm.bridged_row import BridgedRow, Place
 from unspool_workers.logits import BatchUpdate, MoveDirectionality, RowStates
 
 
@@ -20,7 +21,7 @@ def _follow(vllm_params: Any, prompt_ids: Sequence[int], sampled: list[int]) -> 
     row = BridgedRow.of(vllm_params)
     if row is None:
         return None
-    row.extend(prompt_ids)
+    row.extend(prompt_ids[row.length :])
     return _Followed(row, len(prompt_ids), sampled)
 
 
@@ -46,5 +47,7 @@ class BatchAdapter(LogitsProcessor):  # type: ignore[misc]
         # token in vLLM's list can be a placeholder.
         for row, prompt_length, sampled in self._followed.values():
             row.extend([token for token in sampled[row.length - prompt_length :] if token >= 0])
-        self._bridge.apply(logits, {each.row: place for place, each in self._followed.items()})
+        self._bridge.apply(
+            logits, {each.row: Place(place) for place, each in self._followed.items()}
+        )
         return logits

@@ -27,10 +27,12 @@ from unspool_workers.engines.checks import ParamsChecker
 from unspool_workers.engines.sampling_fields import is_complete, sampling_fields
 from unspool_workers.engines.streamed import StreamedEngine
 from unspool_workers.engines.vllm.admission import AdmissionWindow
+from unspool_workers.engines.vllm.preloading import Preloader
 from unspool_workers.engines.vllm.reports import FailureReport, ReportFolder, failure_token
 from unspool_workers.engines.vllm.routing import (
+    Route,
     bridged_fields,
-    should_bridge,
+    route_for,
     support_with,
 )
 from unspool_workers.logits import ProcessorConfig
@@ -74,6 +76,7 @@ class Bridging:
     custom: Sequence[ProcessorClass]
     reports: ReportFolder
     has_slots: bool  # whether vLLM's model runner has the slot interface, and not `BatchUpdate`
+    is_speculative: bool
     no_bridge_reason: str | None  # why there is no bridge, or None if there is one
 
 
@@ -83,22 +86,18 @@ class VllmEngine(StreamedEngine):
     ) -> None:
         super().__init__(bridging.config.max_num_seqs)
         self._llm, self._bridging, self._release = llm, bridging, release
-        support = support_with(bridging.no_bridge_reason)
+        support = support_with(bridging.no_bridge_reason, bridging.is_speculative)
         self.support = support.with_extra_args() if bridging.custom else support
         self._checker = ParamsChecker(bridging.config, bridging.custom)
+        self._preloader = Preloader(bridging.reports.sockets(), bridging.config)
         self._admission = AdmissionWindow(llm.vllm_config)
         observer.on_step = self._note_step
 
     async def prepare(self, params: SamplingParams) -> None:
-        await self._checker.check(params)
+        await self._preloader.preload(await self._checker.check(params))
 
     async def add(self, request: Request) -> None:
-        no_bridge_reason = self._bridging.no_bridge_reason
-        self._admission.note_prompt(len(request.prompt.ids) + len(request.output_ids))
-        is_bridged = not no_bridge_reason and (
-            bool(self._bridging.custom) or should_bridge(request)
-        )
-        self._follow(request.id, lambda: self._run(request, is_bridged))
+        self._follow(request.id, lambda: self._run(request))
 
     def room(self, free_slots: int) -> int:
         if self._llm.errored:
@@ -127,12 +126,12 @@ class VllmEngine(StreamedEngine):
             if had_queue and not self._admission.has_queue():
                 self._announce_room()
 
-    async def _run(self, request: Request, is_bridged: bool) -> None:
+    async def _run(self, request: Request) -> None:
         """Stream a request to its end. After a `_TryAgain`, continue from its last token."""
         failed_tries = 0
         while True:
             try:
-                return await self._try(request, is_bridged)
+                return await self._try(request)
             except _TryAgain as error:
                 request = replace(request, output_ids=request.output_ids + error.new_ids)
                 failed_tries = 1 if error.new_ids else failed_tries + 1
@@ -143,22 +142,29 @@ class VllmEngine(StreamedEngine):
                     raise JobFailure("engine_error", why) from None
                 await asyncio.sleep(_RETRY_DELAY)
 
-    async def _try(self, request: Request, is_bridged: bool) -> None:
+    async def _try(self, request: Request) -> None:
+        bridging, route = self._bridging, self._route_for(request)
         if is_complete(request):
             self._emit(Output(request.id, [], "length"))
-        elif is_bridged:
-            with self._bridging.reports.request_folder() as folder_name:
+        elif route != "native":
+            with bridging.reports.request_folder() as folder_name:
                 fields = bridged_fields(
-                    request, folder_name, penalises_first=self._bridging.has_slots
+                    request, route, folder_name, penalises_first=bridging.has_slots
                 )
                 await self._stream(request, fields, folder_name)
         else:
             await self._stream(request, sampling_fields(request), None)
 
+    def _route_for(self, request: Request) -> Route:
+        if self._bridging.no_bridge_reason:
+            return "native"
+        return route_for(request, bool(self._bridging.custom), self._bridging.is_speculative)
+
     async def _stream(
         self, request: Request, fields: dict[str, Any], folder_name: str | None
     ) -> None:
-        prompt = {"type": "token", "prompt_token_ids": request.all_ids()}
+        all_ids = request.all_ids()
+        prompt = {"type": "token", "prompt_token_ids": all_ids}
         if request.params.cache_salt:
             prompt["cache_salt"] = request.params.cache_salt
         new_ids: list[int] = []
@@ -171,9 +177,10 @@ class VllmEngine(StreamedEngine):
                     if reason == "error":  # such as a failed load from a shared cache
                         raise _TryAgain(new_ids, is_busy=False)
                     output = Output(request.id, ids, _finish_reason(reason))
-                    output.cached_tokens = min(
-                        result.num_cached_tokens or 0, len(request.prompt.ids)
-                    )
+                    if not new_ids:
+                        cached = result.num_cached_tokens or 0
+                        output.cached_tokens = min(cached, len(request.prompt.ids))
+                        self._admission.note_prefill(len(all_ids) - cached)
                     if folder_name:
                         self._read_reports(
                             request, folder_name, len(request.output_ids) + len(new_ids), output

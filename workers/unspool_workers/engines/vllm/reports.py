@@ -2,7 +2,7 @@
 
 The generator sends a `BridgeRequest` in a request's `extra_args`. But vLLM returns only tokens, so
 the bridge answers through files in a private temporary folder. That folder holds the processors'
-settings, a file for each bridge that has started or failed to, and a subfolder for each bridged
+settings, a socket or an error for each bridge, and a subfolder for each bridged
 request. A report is a file in that subfolder, named after the position of its token.
 
 The bridge writes a report before its token is sampled, and the generator looks for it when that
@@ -37,6 +37,7 @@ class BridgeRequest(msgspec.Struct, frozen=True):
     params: SamplingParams
     prompt_length: int  # of the job's own prompt; vLLM's also includes the published tokens
     has_native_penalties: bool  # vLLM applies the bias and the penalties, before the bridge
+    needs_only_masks: bool = False  # and the temperature, so the bridge has only the constraint
 
 
 class FailureReport(msgspec.Struct, frozen=True, tag=True):
@@ -75,9 +76,9 @@ class ReportFolder:
         config, custom = pickle.loads((self.folder / "settings").read_bytes())
         return config, custom
 
-    def register_bridge(self) -> None:
-        """Record that a bridge has started in this process, for `count_bridges`."""
-        (self.folder / f"bridge-{os.getpid()}").touch()
+    def own_socket(self) -> Path:
+        """Where the bridge in this process listens. See preloading.py."""
+        return self.folder / f"bridge-{os.getpid()}"
 
     def put_setup_error(self, error: SetupError) -> None:
         (self.folder / f"error-{os.getpid()}").write_bytes(str(error).encode(errors="replace"))
@@ -87,8 +88,9 @@ class ReportFolder:
         if path := next(self.folder.glob("error-*"), None):
             raise SetupError(path.read_bytes().decode())
 
-    def count_bridges(self) -> int:
-        return len(list(self.folder.glob("bridge-*")))
+    def sockets(self) -> list[Path]:
+        """One for each bridge that has started."""
+        return list(self.folder.glob("bridge-*"))
 
     @contextmanager
     def request_folder(self) -> Iterator[str]:

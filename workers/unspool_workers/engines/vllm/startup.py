@@ -15,7 +15,7 @@ from unspool_workers.engines.vllm.arguments import vllm_config
 from unspool_workers.engines.vllm.engine import Bridging, StepObserver, VllmEngine
 from unspool_workers.engines.vllm.reaper import Reaper
 from unspool_workers.engines.vllm.reports import FOLDER_VARIABLE, ReportFolder
-from unspool_workers.engines.vllm.routing import why_no_bridge
+from unspool_workers.engines.vllm.routing import NOT_UNDER_SPECULATION, why_no_bridge
 from unspool_workers.logits.chain import processor_config
 from unspool_workers.logits.loading import check_importable, load_processors
 from unspool_workers.models.hf_model import HfModel, sampling_defaults, with_version
@@ -40,7 +40,8 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
     config = processor_config(model, options.max_num_seqs, facts)
     has_slots = getattr(settings, "use_v2_model_runner", True)  # the only runner in later vLLMs
     no_bridge_reason = why_no_bridge(settings)
-    _refuse_custom(custom, no_bridge_reason)
+    is_speculative = bool(settings.speculative_config)
+    _refuse_custom(custom, no_bridge_reason or (NOT_UNDER_SPECULATION if is_speculative else None))
     if not no_bridge_reason:
         settings.model_config.logits_processors = [_SLOT_ADAPTER if has_slots else _BATCH_ADAPTER]
 
@@ -54,7 +55,7 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
         reaper.seal()
 
         reports.raise_setup_error()
-        no_bridge_reason = why_no_bridge(settings, reports.count_bridges())
+        no_bridge_reason = why_no_bridge(settings, len(reports.sockets()))
         _refuse_custom(custom, no_bridge_reason)
         # vLLM may have shortened the context, to fit its cache in memory.
         model = model.with_overrides(context_length=llm.model_config.max_model_len)
@@ -65,6 +66,7 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
             custom=custom,
             reports=reports,
             has_slots=has_slots,
+            is_speculative=is_speculative,
             no_bridge_reason=no_bridge_reason,
         )
         return model, VllmEngine(llm, observer, bridging, cleanup.pop_all().close)
