@@ -33,6 +33,12 @@ print(*project['dependencies'], *extra, sep='\n')" > requirements.txt \
 COPY . /src/
 RUN pip install --no-deps /src
 
+# Plug-ins come after unspool, so that they can depend on it.
+RUN cd /src/plugins \
+    && if grep -q '^ *[^# ]' requirements.txt; then \
+        pip install -r requirements.txt $([ "$EXTRA" = vllm ] || echo -c ../constraints.txt); \
+    fi
+
 USER 10001
 WORKDIR /home/unspool
 ENTRYPOINT ["unspool"]
