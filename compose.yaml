@@ -1,13 +1,6 @@
-# docs/deployment.md explains this file, and .env.example its settings.
+# A whole deployment on one host. docs/deployment.md explains this file, and .env.example its settings.
 
-x-service: &service
-  restart: unless-stopped
-  init: true
-  # A worker takes up to 6 s to hand its jobs over, and then its engine has to close.
-  stop_grace_period: 30s
-  env_file:
-    - path: .env
-      required: false
+x-local-redis: &local-redis
   environment:
     UNSPOOL_REDIS_URL: ${UNSPOOL_REDIS_URL:-redis://redis:6379?password_file=/run/unspool/password}
   volumes:
@@ -16,43 +9,25 @@ x-service: &service
     redis:
       condition: service_healthy
 
-x-light-build: &light-build
-  context: .
-  args:
-    BASE_IMAGE: ${BASE_IMAGE:-python:3.12-slim-bookworm}
-
-x-generator: &generator
-  <<: *service
-  volumes:
-    - redis-password:/run/unspool:ro
-    - models:/models
-  healthcheck:
-    test: [CMD, unspool, health, --role, generator]
-    interval: 15s
-    timeout: 15s
-    start_period: 30m  # the first start downloads the model
-
-x-gpu-generator: &gpu-generator
-  <<: *generator
-  build:
-    context: .
-    args:
-      BASE_IMAGE: ${GPU_BASE_IMAGE:-vllm/vllm-openai:v0.35.0}
-      EXTRA: vllm
-  command: generator ${GPU_MODEL:-Qwen/Qwen3-8B} --engine vllm ${VLLM_OPTIONS:-}
-  shm_size: 8gb
-
 services:
-  # Makes Redis a password at the first start. On Linux, any local user can reach a container.
+  # Makes Redis a password at the first start, and writes the URL for programs on the host.
   redis-password:
     image: ${REDIS_IMAGE:-redis:8}
     network_mode: none
+    environment:
+      ADDRESS: ${REDIS_ADDRESS:-127.0.0.1:6479}
     entrypoint: [sh, -ec]
     command:
       - |
+        case "$$ADDRESS" in
+        0.0.0.0:[1-9]*) ADDRESS=127.0.0.1:$${ADDRESS##*:} ;;
+        ?*:[1-9]*) ;;
+        *) echo "Write REDIS_ADDRESS as IP:PORT. A port alone is open to every network."; exit 1 ;;
+        esac
         cd /run/unspool
         [ -s password ] || od -An -N24 -tx1 /dev/urandom | tr -d ' \n' > password
         echo "requirepass $$(cat password)" > redis.conf
+        echo "redis://:$$(cat password)@$$ADDRESS" > url
     volumes:
       - redis-password:/run/unspool
 
@@ -66,6 +41,8 @@ services:
       redis-server /run/unspool/redis.conf --dir /data --save ""
       --appendonly yes --appendfsync always
       --maxmemory ${REDIS_MAXMEMORY:-2gb} --maxmemory-policy noeviction
+    ports:
+      - ${REDIS_ADDRESS:-127.0.0.1:6479}:6379  # the host may have a Redis of its own on 6379
     volumes:
       - redis-password:/run/unspool:ro
       - redis:/data
@@ -80,74 +57,106 @@ services:
 
   # Has Redis rewrite its log, which holds the text of deleted and expired jobs until then.
   redis-rewriter:
-    <<: *service
-    build: *light-build
+    <<: *local-redis
+    extends: {file: compose.common.yaml, service: base}
+    image: ${IMAGE_PREFIX:-}unspool-redis-rewriter:${IMAGE_TAG:-latest}
     entrypoint: [python, -m, unspool_workers.local_redis.rewriter]
     environment:
       UNSPOOL_REDIS_URL: redis://redis:6379?password_file=/run/unspool/password
 
-  generator:
-    <<: *generator
-    build:
-      context: .
-      args:
-        BASE_IMAGE: ${BASE_IMAGE:-python:3.12-slim-bookworm}
-        EXTRA: ${GENERATOR_EXTRA-torch}
-        PIP_EXTRA_INDEX_URL: ${TORCH_INDEX_URL:-}
-    command: [generator, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
-
-  parser:
-    <<: *service
-    build: *light-build
-    command: [parser]
-    scale: ${PARSERS:-2}
-    healthcheck:
-      test: [CMD, unspool, health, --role, parser]
-      interval: 15s
-      timeout: 15s
-      start_period: 1m
-
+  # Gateways may go without a key only while they are published to this machine alone. Otherwise
+  # they and the proxy use port 8001, so that a public proxy cannot reach a gateway that is left
+  # from before GATEWAY_ADDRESS changed.
   gateway:
-    <<: *service
-    build: *light-build
-    # It may go without a key only while it is published to this machine alone.
+    <<: *local-redis
+    extends: {file: compose.common.yaml, service: base}
+    image: ${IMAGE_PREFIX:-}unspool-gateway:${IMAGE_TAG:-latest}
     entrypoint: [sh, -ec]
     command:
       - |
         case "${GATEWAY_ADDRESS:-127.0.0.1:8000}" in
-        127.* | "[::1]:"*) export UNSPOOL_GATEWAY_ALLOW_ANONYMOUS=1 ;;
+        127.* | "[::1]:"*) port=8000; export UNSPOOL_GATEWAY_ALLOW_ANONYMOUS=1 ;;
+        *) port=8001 ;;
         esac
-        exec unspool gateway --host 0.0.0.0 --port 8000
-    ports:
-      - ${GATEWAY_ADDRESS:-127.0.0.1:8000}:8000
+        echo $$port > /tmp/port
+        exec unspool gateway --host 0.0.0.0 --port $$port
     healthcheck:
       test:
-        - CMD
-        - python
-        - -c
-        - from urllib.request import urlopen; urlopen("http://127.0.0.1:8000/health")
+        - CMD-SHELL
+        - python -c "from urllib.request import urlopen; urlopen('http://127.0.0.1:$$(cat /tmp/port)/health')"
       interval: 15s
       timeout: 15s
       start_period: 1m
 
-  # Replicas of one service would all get the same device, so each GPU has a service.
+  # Holds the one published port, and passes each connection on to a gateway, unchanged.
+  proxy:
+    image: ${PROXY_IMAGE:-haproxy:3.2}
+    user: haproxy
+    restart: unless-stopped
+    init: true
+    stop_signal: SIGTERM  # the image's own signal waits for every stream to end
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        case "${GATEWAY_ADDRESS:-127.0.0.1:8000}" in
+        127.* | "[::1]:"*) port=8000 ;;
+        *) port=8001 ;;
+        esac
+        cat > /tmp/haproxy.cfg <<END
+        global
+          fd-hard-limit 65536
+        resolvers docker
+          parse-resolv-conf
+          accepted_payload_size 8192
+          hold obsolete 2s
+        listen gateways
+          bind :8000
+          mode tcp
+          balance leastconn
+          option redispatch 1
+          timeout connect 2s
+          # An answer can be silent for as long as its job waits.
+          timeout client 7d
+          timeout server 7d
+          option tcpka
+          server-template gateway 64 gateway:$$port check inter 1s resolvers docker resolve-prefer ipv4 init-addr none
+        END
+        exec haproxy -db -f /tmp/haproxy.cfg
+    ports:
+      - ${GATEWAY_ADDRESS:-127.0.0.1:8000}:8000
+    depends_on:
+      gateway:
+        condition: service_healthy
+    healthcheck:
+      test:
+        - CMD
+        - bash
+        - -ec
+        - |
+          exec 3<>/dev/tcp/127.0.0.1/8000
+          printf 'GET /health HTTP/1.0\r\nHost: localhost\r\n\r\n' >&3
+          grep -q '^HTTP/1.. 200' <&3
+      interval: 5s
+      timeout: 15s
+      start_period: 1m
+
+  generator:
+    <<: *local-redis
+    extends: {file: compose.common.yaml, service: generator}
+
+  parser:
+    <<: *local-redis
+    extends: {file: compose.common.yaml, service: parser}
+
   generator-gpu0:
-    <<: *gpu-generator
+    <<: *local-redis
+    extends: {file: compose.common.yaml, service: generator-gpu0}
     profiles: [gpu]
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - {driver: nvidia, device_ids: ["0"], capabilities: [gpu]}
 
   generator-gpu1:
-    <<: *gpu-generator
+    <<: *local-redis
+    extends: {file: compose.common.yaml, service: generator-gpu1}
     profiles: [gpu1]
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - {driver: nvidia, device_ids: ["1"], capabilities: [gpu]}
 
 volumes:
   redis:
