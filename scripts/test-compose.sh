@@ -2,6 +2,7 @@
 # Build the images and run tests/system/test_compose.py on them. No image is pulled: the base is made here, from
 # Debian's packages and a folder of wheels. That needs Linux, Docker, and root for debootstrap.
 # TEST_COMPOSE_TORCH=1 also builds the torch image, which takes about 15 GB, and runs a model in it.
+# TEST_COMPOSE names the Compose program, to try another version.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -14,7 +15,9 @@ sudo=$([ "$(id -u)" = 0 ] || echo sudo)
 
 docker info >/dev/null || { echo "Docker does not answer. Start it, then try again." >&2; exit 1; }
 
-if docker compose version >/dev/null 2>&1; then
+if [ -n "${TEST_COMPOSE:-}" ]; then
+    export TEST_COMPOSE
+elif docker compose version >/dev/null 2>&1; then
     export TEST_COMPOSE="docker compose"
 else
     export TEST_COMPOSE=$PWD/.tools/compose/bin/docker-compose
@@ -25,18 +28,19 @@ else
     fi
 fi
 
-if [ ! -e "$root.done" ]; then
+# The one image also stands in for those of Redis, HAProxy and a registry.
+packages=python3,python3-venv,redis-server,haproxy,docker-registry,ca-certificates
+if [ "$(cat "$root.done" 2>/dev/null)" != "$packages" ]; then
     if ! $sudo sh -c 'command -v debootstrap' >/dev/null; then
         $sudo apt-get update -qq
         $sudo apt-get install -y -qq debootstrap
     fi
     $sudo rm -rf "$root"
     mkdir -p "$root"
-    $sudo nice debootstrap --variant=minbase \
-        --include=python3,python3-venv,redis-server,ca-certificates bookworm "$root"
-    # As in Redis's own image, whose place this one also takes.
+    $sudo nice debootstrap --variant=minbase --include="$packages" bookworm "$root"
+    # As in Redis's own image.
     $sudo chroot "$root" install -d -o redis -g redis /data
-    touch "$root.done"
+    echo "$packages" > "$root.done"
 fi
 
 requirements=$("$python" -c "
