@@ -4,7 +4,9 @@ import asyncio
 import logging
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 from time import monotonic
 from typing import Literal
 from zlib import crc32
@@ -14,7 +16,7 @@ import msgspec
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.server_info import ServerInfo
 from unspool.broker.driver.servers import default_url
-from unspool.broker.store import scripts
+from unspool.broker.store import group_scripts, scripts
 from unspool.broker.store.health import ShardHealth
 from unspool.broker.store.layout import (
     Layout,
@@ -35,6 +37,7 @@ log = logging.getLogger("unspool")
 
 
 _LAYOUT_CHECK_INTERVAL = 1.0
+_LOOK_FOR_LAYOUT_AFTER = 0.1
 
 
 class Announcement(msgspec.Struct, frozen=True, kw_only=True):
@@ -113,13 +116,22 @@ class Deployment:
     async def ensure_layout(self, shards: int = 1) -> None:
         """Store a layout with this many shards, unless the deployment already has one.
 
-        Settings that were changed before there was a layout are copied to the new shards.
+        Settings and subscriber groups from before there was a layout are copied to the new shards.
         """
         if self.has_layout:
             return
         early_settings = await self._changed_settings() if shards > 1 else {}
+        early_groups = await group_scripts.census(self.shards[0], None) if shards > 1 else []
         await self._adopt(await store_layout(self.link, self.prefix, new_layout(shards)))
         await self.configure(**early_settings)
+        for shard, early in product(self.shards, early_groups):
+            await group_scripts.join(shard, early.group, early.settings)
+
+    async def wait_for_layout(self) -> None:
+        """For consumers. They store no layout, because that would fix the number of shards."""
+        while not self.has_layout:
+            await asyncio.sleep(_LOOK_FOR_LAYOUT_AFTER)
+            await self.look_for_layout()
 
     async def _adopt(self, layout: Layout) -> None:
         layout = await upgraded(self.link, self.prefix, layout, wait_for=self._upgrade_wait)
@@ -205,9 +217,21 @@ class Deployment:
         await asyncio.gather(*(scripts.drain(shard, worker) for shard in self.shards))
 
     async def set_policy(self, tenant: str, policy: TenantPolicy) -> None:
-        """Shards that are away are left out. A gateway also sends the policy with each job."""
-        for shard in await self.health.usable(self.shards):
+        for shard in self.shards:
             await scripts.set_policy(shard, tenant, policy.for_one_of(len(self.shards)))
+
+    async def replace_policies(self, policies: Mapping[str, TenantPolicy]) -> None:
+        """Store these, and remove all others. A shard that is away holds up only itself."""
+
+        async def replace_on(shard: Shard) -> None:
+            stored = await shard.call("HGETALL", shard.base + "tenants")
+            old = dict(zip(map(bytes.decode, stored[::2]), stored[1::2], strict=True))
+            for tenant in old.keys() | policies.keys():
+                new = policies.get(tenant, TenantPolicy()).for_one_of(len(self.shards))
+                if new != old.get(tenant, b""):
+                    await scripts.set_policy(shard, tenant, new)
+
+        await asyncio.gather(*map(replace_on, self.shards))
 
     async def known_models(self) -> list[str]:
         """Every model that a generator has announced, and that has not been forgotten since."""
@@ -232,6 +256,8 @@ class Deployment:
         for shard in self.shards:
             for name, value in changes.items():
                 await scripts.configure(shard, name, value)
+            if "retention_unread" in changes:
+                await scripts.apply_retention(shard)
 
 
 async def _info_of_any_server(link: Link, key: str, retry_for: float) -> ServerInfo:

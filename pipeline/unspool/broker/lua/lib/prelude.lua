@@ -14,6 +14,11 @@ end
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000) -- Unix time in ms
+local now_us = clock[1] * 1000000 + clock[2]
+
+local function setting(name, default)
+  return tonumber(redis.call('HGET', base .. 'config', name) or default)
+end
 
 local function job_key(id) return base .. 'job:' .. id end
 local function tokens_key(id) return base .. 'tokens:' .. id end
@@ -36,10 +41,10 @@ end
 -- The fields of a job that decide where it is queued and listed, or nil if there is no such job.
 local function job_of(id)
   local f = redis.call('HMGET', job_key(id), 'order', 'pool', 'lane', 'model', 'tenant', 'priority',
-    'preferred', 'queue', 'listed_as', 'submitted', 'ended')
+    'preferred', 'queue', 'listed_as', 'submitted', 'ended', 'is_urgent')
   return f[1] and {
     id = id, order = f[1], pool = base .. f[2], lane = f[3], model = f[4], tenant = f[5],
     priority = tonumber(f[6]), preferred = f[7], queue = f[8], listed_as = f[9],
-    submitted = tonumber(f[10]), ended = f[11],
+    submitted = tonumber(f[10]), ended = f[11], is_urgent = f[12],
   } or nil
 end

@@ -21,6 +21,16 @@ end
 -- One tenant's jobs can fill Redis up to a lane's limit. So that this does not lock the others out,
 -- a tenant that uses under SMALL_TENANT of maxmemory may also use HEADROOM of what lies above it.
 local SMALL_TENANT, HEADROOM = 0.02, 0.25
+local MAX_INDEX_SETS = 200 -- of one tenant, past which its jobs need a live generator
+
+-- What may be filling Redis, for the refusal's message: how many results are unread, the group that
+-- keeps the most memory, and how much that is. A tenant is not told the name of another's group.
+local function memory_users(tenant, shards)
+  local group, bytes = unpack(redis.call('ZRANGE', base .. 'groups:bytes', -1, -1, 'WITHSCORES'))
+  local owner = group and group:match('^[^:]*')
+  local is_shown = group and (tenant == '' or owner == '' or owner == tenant)
+  return redis.call('ZCARD', base .. 'unread') * shards, is_shown and group or '', (bytes or 0) * shards
+end
 
 -- Returns {cause, limit} if a pool's lane has no room for `jobs` more jobs of a tenant, which need
 -- `bytes` in total. Returns nil if it has. A gateway sends the tenant's `policy` along, and other
@@ -47,6 +57,12 @@ local function refusal(pool, lane, tenant, policy, jobs, bytes, shards, max_queu
     if queued + jobs_here > policy.max_queued then return { 'quota', policy.max_queued_in_all } end
   end
 
+  -- A job may name any model, and each name makes every page of jobs slower (see index.lua).
+  if tenant ~= '' and redis.call('SCARD', index_key(tenant)) >= MAX_INDEX_SETS
+    and redis.call('EXISTS', base .. pool .. ':workers') == 0 then
+    return { 'models', MAX_INDEX_SETS }
+  end
+
   if maxmemory == 0 then return nil end
   local own_bytes = (redis.call('HGET', base .. 'tenant_bytes', tenant) or 0) * shards + bytes
   if tenant ~= '' and own_bytes < maxmemory * SMALL_TENANT then
@@ -55,5 +71,7 @@ local function refusal(pool, lane, tenant, policy, jobs, bytes, shards, max_queu
   -- Accepted jobs still need memory for their output. So new jobs are refused well below maxmemory,
   -- and the bytes reserved for that output count as used.
   local reserved = (redis.call('GET', base .. 'reserved') or 0) * shards
-  if used + reserved + bytes > share then return { 'memory', max_memory_percent } end
+  if used + reserved + bytes > share then
+    return { 'memory', max_memory_percent, share, memory_users(tenant, shards) }
+  end
 end
