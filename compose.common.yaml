@@ -84,6 +84,11 @@ services:
       timeout: 15s
       start_period: 1m
 
+  tool-executor:
+    <<: *service
+    image: ${IMAGE_PREFIX:-}unspool-tool-executor:${IMAGE_TAG:-latest}
+    entrypoint: [python, /src/examples/tool_executor.py]
+
   # Replicas of one service would all get the same device, so each GPU has a service.
   generator-gpu0:
     <<: *gpu-generator

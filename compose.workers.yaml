@@ -15,6 +15,11 @@ services:
     <<: *remote-redis
     extends: {file: compose.common.yaml, service: parser}
 
+  tool-executor:
+    <<: *remote-redis
+    extends: {file: compose.common.yaml, service: tool-executor}
+    profiles: [executor]
+
   generator-gpu0:
     <<: *remote-redis
     extends: {file: compose.common.yaml, service: generator-gpu0}

@@ -148,6 +148,11 @@ services:
     <<: *local-redis
     extends: {file: compose.common.yaml, service: parser}
 
+  tool-executor:
+    <<: *local-redis
+    extends: {file: compose.common.yaml, service: tool-executor}
+    profiles: [executor]
+
   generator-gpu0:
     <<: *local-redis
     extends: {file: compose.common.yaml, service: generator-gpu0}

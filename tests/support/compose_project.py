@@ -24,7 +24,7 @@ _FILES = (
 )
 _COMPOSE_FILES = ("compose.yaml", "compose.workers.yaml", "compose.common.yaml")
 _FOLDERS = ("schemas", "pipeline", "workers", "plugins", "examples")
-BUILT = ("parser", "gateway", "generator", "redis-rewriter")
+BUILT = ("parser", "gateway", "generator", "redis-rewriter", "tool-executor")
 
 
 async def output_of(*command, folder=None):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import re
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from urllib.request import Request, urlopen
@@ -10,6 +11,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 from tests.soak.load import Load
+from tests.support.agent_load import check_conversations, executor_group
 from tests.support.compose_project import BUILT, Project, crash, docker, inspect
 from tests.support.servers import SMALL_MODEL, free_port, wait_until
 from unspool import Client, Job, Unavailable
@@ -110,7 +112,7 @@ async def test_by_default_only_loopback_is_published_and_each_gpu_has_a_generato
     policies = {name: service.get("restart") for name, service in services.items()}
     assert policies == dict.fromkeys(services, "unless-stopped") | {"redis-password": None}
     unchecked = {name for name in services if "healthcheck" not in services[name]}
-    assert unchecked == {"redis-password", "redis-rewriter"}
+    assert unchecked == {"redis-password", "redis-rewriter", "tool-executor"}
     for name in (name for name in services if "build" in services[name]):
         assert services[name]["image"] == f"unspool-{name}:latest"
     for number in "01":
@@ -129,7 +131,13 @@ async def test_the_workers_file_has_the_same_workers_and_no_redis_and_needs_a_ur
     project.set(UNSPOOL_REDIS_URL="redis://main.invalid")
     services = await project.services()
 
-    assert services.keys() == {"generator", "generator-gpu0", "generator-gpu1", "parser"}
+    assert {name: service.get("profiles") for name, service in services.items()} == {
+        "generator": None,
+        "parser": None,
+        "tool-executor": ["executor"],
+        "generator-gpu0": ["gpu"],
+        "generator-gpu1": ["gpu1"],
+    }
     for name, service in services.items():
         assert service.pop("environment")["UNSPOOL_REDIS_URL"] == "redis://main.invalid"
         volumes = [volume["source"] for volume in service.pop("volumes", [])]
@@ -287,6 +295,43 @@ async def test_a_second_host_works_for_the_first_under_names_of_its_own(tmp_path
         assert (result.content, result.generator) == ("from afar", workers[generator].name)
 
 
+async def test_every_call_runs_and_each_turn_is_submitted_once_on_two_hosts(tmp_path, echo):
+    settings = echo | {"COMPOSE_PROFILES": "executor", "UNSPOOL_GENERATOR_ECHO_RATE": 400}
+    roles, rng = ("tool-executor", "parser", "generator"), random.Random(0)
+    async with two_hosts(tmp_path, settings | {"PARSERS": 1}, "--scale=tool-executor=2") as hosts:
+        url = await hosts[0].redis_url()
+        pools = [await host.containers(role) for host in hosts for role in roles]
+        assert [len(pool) for pool in pools] == [2, 1, 1] * 2
+
+        async def crash_and_return(container):
+            before = (await inspect(container))["State"]["StartedAt"]
+            await crash(container)
+
+            async def has_returned():
+                await asyncio.sleep(0.2)
+                return (await inspect(container))["State"]["StartedAt"] != before
+
+            await wait_until(has_returned, 120)
+
+        async def kill_at_random():
+            await wait_until(lambda: executor_group(url), 120)
+            for _ in range(3):
+                for pool in rng.sample(pools, len(pools)):
+                    await asyncio.sleep(rng.uniform(0.5, 1.5))
+                    await crash_and_return(rng.choice(pool))
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(kill_at_random())
+            await check_conversations(url, count=200, seconds=60)
+
+        for pool in pools:
+            assert sum([(await inspect(each))["RestartCount"] for each in pool]) == 3
+        logs = [await host.compose("logs", "tool-executor") for host in hosts]
+        here, there = (re.findall(r"Running (\S+)\.", log) for log in logs)
+        assert here and there and len({*here, *there}) == 800
+        print(f"The hosts ran {len(here)} and {len(there)} calls, of 800.")
+
+
 PLUGIN = """
 [build-system]
 requires = ["hatchling"]
@@ -323,7 +368,7 @@ async def registry():
 async def test_images_with_a_plugin_are_pushed_pulled_and_run(tmp_path, echo):
     async with registry() as address:
         project = Project(tmp_path, **echo, PARSERS=1, UNSPOOL_GENERATOR_REASONING_PARSER="acme")
-        project.set(IMAGE_PREFIX=f"{address}/team/", IMAGE_TAG="v7")
+        project.set(IMAGE_PREFIX=f"{address}/team/", IMAGE_TAG="v7", COMPOSE_PROFILES="executor")
         (package := tmp_path / "plugins" / "acme").mkdir()
         (package / "pyproject.toml").write_text(PLUGIN)
         (package / "acme.py").write_text(PLUGIN_CODE)
