@@ -2,8 +2,8 @@
 
 Run any number of copies: python examples/tool_executor.py
 
-The turn after the job ID has the id ID.turn2, then ID.turn3, and so on. If a copy dies, another
-takes its work over. A call may then run twice, but a turn is submitted only once.
+Each later turn has the first job's id as `first_id` in its metadata. If a copy dies, another takes
+its work over. A call may then run twice, but a turn is submitted only once.
 """
 
 import asyncio
@@ -11,10 +11,12 @@ import json
 import logging
 from contextlib import suppress
 from datetime import datetime
+from hashlib import sha256
+from itertools import takewhile
 
 from msgspec.structs import replace
 
-from unspool import Client, Delivery, JobConflict, QueueFull, StreamLost, ToolCall
+from unspool import Client, Delivery, InvalidJob, JobConflict, QueueFull, StreamLost, ToolCall
 
 MAX_TURNS = 3
 JOBS_AT_ONCE = 16
@@ -45,20 +47,22 @@ async def take_next_turn(client: Client, delivery: Delivery) -> None:
     if result.status != "finished" or not calls:
         return
     job = await delivery.job()
-    if any(tool["function"]["name"] not in TOOLS for tool in job.tools or ()):
+    if not job.tools or any(tool["function"]["name"] not in TOOLS for tool in job.tools):
         return  # its own caller runs those tools
     outcomes = await asyncio.gather(*map(run_call, calls))
     answers = [
         {"role": "tool", "tool_call_id": call.id, "content": outcome}
         for call, outcome in zip(calls, outcomes, strict=True)
     ]
-    first_id = result.metadata.get("first_id", result.job_id)
-    turn = result.metadata.get("turn", 1) + 1
+    messages = [*job.messages, result.to_message(), *answers]
+    since_the_user = takewhile(lambda message: message["role"] != "user", reversed(messages))
+    turn = 1 + sum(message["role"] == "assistant" for message in since_the_user)
     next_job = replace(
         job,
-        id=f"{first_id}.turn{turn}",
-        messages=[*job.messages, result.to_message(), *answers],
-        metadata=result.metadata | {"first_id": first_id, "turn": turn},
+        # Every copy makes the same id of this result, and no other tenant can guess it.
+        id="turn_" + sha256(json.dumps(result.to_dict()).encode()).hexdigest()[:32],
+        messages=messages,
+        metadata={"first_id": result.job_id} | result.metadata,
         tool_choice="auto" if turn < MAX_TURNS else "none",  # the last turn has to answer
     )
     # A conflict means that a copy which died had submitted this turn, with other tool outcomes.
@@ -69,6 +73,8 @@ async def take_next_turn(client: Client, delivery: Delivery) -> None:
 async def handle(client: Client, delivery: Delivery) -> None:
     try:
         await take_next_turn(client, delivery)
+    except InvalidJob as error:  # such as a conversation that has grown too large
+        await delivery.park(str(error))
     except Exception as error:
         log.warning("Job %s will be retried: %r", delivery.job_id, error)
         await delivery.retry(after=30 if isinstance(error, QueueFull) else 2**delivery.count)

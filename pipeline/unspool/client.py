@@ -1,9 +1,9 @@
 """The client, for producers and consumers with an event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-from typing import Self
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, Self, TypeVar
 
 from unspool.broker.client.connection import Connection
 from unspool.broker.client.groups import checked
@@ -11,17 +11,20 @@ from unspool.broker.client.listing import JobFilter, list_all
 from unspool.broker.client.subscription import Delivery, Subscription
 from unspool.broker.client.watching import Watcher
 from unspool.broker.store.deployment import Deployment
-from unspool_schemas import Event, Job, JobSummary, Result, Unavailable
+from unspool_schemas import Event, Job, JobSummary, Result, StreamLost, Unavailable
 from unspool_schemas.groups import (
     DEFAULT_REDELIVER_AFTER,
     GroupSettings,
     JobSelection,
+    Seconds,
     Start,
     Subject,
 )
 from unspool_schemas.job import checked_job
 from unspool_schemas.job_fields import Lane
 from unspool_schemas.results import JobState
+
+_Follower = TypeVar("_Follower", Subscription, Watcher)
 
 
 class Client:
@@ -41,6 +44,8 @@ class Client:
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._followers: set[Subscription | Watcher] = set()
+        self._starts: set[asyncio.Task[Any]] = set()  # of followers that are not yet in Redis
+        self._interrupted: list[Subscription] = []  # by `StreamLost`, to be resumed
         self._is_closed = False
 
     async def __aenter__(self) -> Self:
@@ -52,6 +57,8 @@ class Client:
     async def close(self) -> None:
         """Close the connections. Jobs that were submitted keep running."""
         self._is_closed = True
+        for start in self._starts:
+            start.cancel()
         while self._followers:
             await self._followers.pop().aclose()
         async with self._connecting:
@@ -65,7 +72,9 @@ class Client:
 
         Raises `InvalidJob`, `JobConflict` or `QueueFull`.
         """
-        return await (await self._connect()).jobs.submit(checked_job(job))
+        checked = checked_job(job)
+        await self._until_followers_start()
+        return await (await self._connect()).jobs.submit(checked)
 
     async def events(
         self, job_id: str, after: str | None = None
@@ -102,6 +111,7 @@ class Client:
 
     async def retry(self, job_id: str) -> str:
         """Submit an ended job's request again, and return the new id. Twice gives the same one."""
+        await self._until_followers_start()
         return await (await self._connect()).jobs.retry(job_id)
 
     async def dead_letters(self) -> list[Result]:
@@ -126,7 +136,7 @@ class Client:
         async for summary in list_all((await self._connect()).deployment, wanted):
             yield summary
 
-    async def subscribe(
+    def subscribe(
         self,
         group: str,
         on: Subject = "result",
@@ -140,8 +150,8 @@ class Client:
     ) -> AsyncGenerator[Delivery]:
         """Yield deliveries without end. Each goes to one subscriber of `group`, at least once.
 
-        The first subscriber makes the group, when its iteration begins. All the arguments but the
-        last belong to the group, and asking for others raises `GroupConflict`.
+        The first subscriber makes the group, before this client's next `submit`. All the arguments
+        but the last belong to the group, and asking for others raises `GroupConflict`.
 
         Args:
             on: What to get of each job: its "result", its "started" event, or each of its
@@ -157,34 +167,85 @@ class Client:
         asked = {"group": group, "on": on, "start": start, "max_deliveries": max_deliveries}
         filters = {"model": model, "lane": lane, "tenant": tenant}
         settings = checked(GroupSettings, "subscription", asked | filters)
-        subscription = Subscription((await self._connect()).groups, settings, redeliver_after)
-        async with self._following(subscription):
-            while True:
-                yield await subscription.next()
+        terms = settings, checked(Seconds, "`redeliver_after`", redeliver_after)
 
-    async def watch(
+        def resumed_or_new(connection: Connection) -> Subscription:
+            for each in self._interrupted:
+                if each.terms == terms:
+                    self._interrupted.remove(each)
+                    return each
+            return Subscription(connection.groups, *terms)
+
+        return self._deliveries(self._start(resumed_or_new))
+
+    def watch(
         self, *, model: str | None = None, lane: Lane | None = None, tenant: str | None = None
     ) -> AsyncGenerator[tuple[str, str, Event]]:
         """Yield `(job_id, cursor, event)` for every event of every job that starts from now on.
 
-        "Now" is when the iteration begins. Raises `StreamLost` rather than skip an event.
+        That includes this client's next `submit`. Raises `StreamLost` rather than skip an event.
         """
         selection = checked(
             JobSelection, "filter", {"model": model, "lane": lane, "tenant": tenant}
         )
-        watcher = Watcher((await self._connect()).deployment, selection)
-        async with self._following(watcher), aclosing(watcher.events()) as events:
-            async for item in events:
-                yield item
+        return self._watched(self._start(lambda each: Watcher(each.deployment, selection)))
 
-    @asynccontextmanager
-    async def _following(self, follower: Subscription | Watcher) -> AsyncIterator[None]:
-        self._followers.add(follower)
+    def _start(self, make: Callable[[Connection], _Follower]) -> Awaitable[_Follower]:
+        """Start a follower now. A generator's own code would run only when it is first iterated."""
+
+        async def start() -> _Follower:
+            follower = make(await self._connect())
+            self._followers.add(follower)
+            try:
+                await follower.start()
+            except BaseException:
+                await self._end(follower)
+                raise
+            return follower
+
         try:
-            yield
+            task = asyncio.get_running_loop().create_task(start())
+        except RuntimeError:  # the caller has yet to start its event loop
+            return start()
+        self._starts.add(task)
+        task.add_done_callback(self._starts.discard)
+        return task
+
+    async def _until_followers_start(self) -> None:
+        if self._starts:
+            await asyncio.wait(self._starts)
+
+    async def _started(self, start: Awaitable[_Follower]) -> _Follower:
+        await asyncio.wait([task := asyncio.ensure_future(start)])
+        if task.cancelled():
+            raise Unavailable("This client has been closed.")
+        return task.result()
+
+    async def _deliveries(self, start: Awaitable[Subscription]) -> AsyncGenerator[Delivery]:
+        subscription = await self._started(start)
+        try:
+            while True:
+                yield await subscription.next()
+        except StreamLost:
+            # It stays open, because its caller may still be working on deliveries.
+            self._interrupted.append(subscription)
+            raise
+        except BaseException:
+            await self._end(subscription)
+            raise
+
+    async def _watched(self, start: Awaitable[Watcher]) -> AsyncGenerator[tuple[str, str, Event]]:
+        watcher = await self._started(start)
+        try:
+            async with aclosing(watcher.events()) as events:
+                async for item in events:
+                    yield item
         finally:
-            await follower.aclose()
-            self._followers.discard(follower)
+            await self._end(watcher)
+
+    async def _end(self, follower: Subscription | Watcher) -> None:
+        await follower.aclose()
+        self._followers.discard(follower)
 
     async def _connect(self) -> Connection:
         async with self._connecting:

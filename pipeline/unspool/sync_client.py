@@ -2,9 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import uvloop
@@ -149,7 +150,8 @@ class SyncClient:
         redeliver_after: float = DEFAULT_REDELIVER_AFTER,
     ) -> Generator[SyncDelivery]:
         """Yield deliveries without end. Call `ack` on each. See `Client.subscribe`."""
-        deliveries = self._client.subscribe(
+        subscribe = partial(
+            self._client.subscribe,
             group,
             on,
             model=model,
@@ -159,14 +161,18 @@ class SyncClient:
             max_deliveries=max_deliveries,
             redeliver_after=redeliver_after,
         )
-        for delivery in self._iterate(deliveries):
-            yield SyncDelivery(delivery, self)
+        return self._as_blocking(self._run(self._begin(subscribe)))
 
     def watch(
         self, *, model: str | None = None, lane: Lane | None = None, tenant: str | None = None
     ) -> Generator[tuple[str, str, Event]]:
         """Yield `(job_id, cursor, event)` for every event of every job that starts from now on."""
-        return self._iterate(self._client.watch(model=model, lane=lane, tenant=tenant))
+        watch = partial(self._client.watch, model=model, lane=lane, tenant=tenant)
+        return self._iterate(self._run(self._begin(watch)))
+
+    def _as_blocking(self, deliveries: AsyncGenerator[Delivery]) -> Generator[SyncDelivery]:
+        for delivery in self._iterate(deliveries):
+            yield SyncDelivery(delivery, self)
 
     def _run(self, work: Coroutine[Any, Any, _Value]) -> _Value:
         if not (self._is_closed or self._thread.is_alive()):
@@ -199,6 +205,11 @@ class SyncClient:
                     self._loop.call_soon_threadsafe(self._close_generator, items)
 
     # The methods below run on the event loop's thread.
+
+    async def _begin(self, follow: Callable[[], _Value]) -> _Value:
+        items = follow()
+        await self._client._until_followers_start()
+        return items
 
     async def _call(self, work: Coroutine[Any, Any, _Value]) -> _Value:
         if task := asyncio.current_task():

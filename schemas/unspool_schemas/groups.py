@@ -12,6 +12,7 @@ from unspool_schemas.validation import TENANT_RULE, is_tenant_name
 Subject = Literal["result", "started", "tool_call_end"]
 Start = Literal["oldest", "new"]
 Seconds = Annotated[float, Meta(ge=0, le=limits.MAX_TIMEOUT)]
+SHORTEST_LEASE = 1
 Reason = Annotated[str, Meta(max_length=limits.MAX_REASON_LENGTH)]
 
 DEFAULT_MAX_DELIVERIES = 5
@@ -57,7 +58,7 @@ class GroupStatus(msgspec.Struct, kw_only=True):
     pending: int  # held by subscribers
     parked: int
     missed: int
-    oldest_seconds: float  # for how long the oldest waiting delivery has been due
+    oldest_seconds: float  # for how long the oldest waiting or pending delivery has been due
     kept_bytes: int  # of the requests and results that it has not acknowledged
     idle_seconds: float  # since a subscriber was last heard from
 

@@ -16,5 +16,6 @@ MAX_TIMEOUT = 30 * 24 * 3600
 MAX_PRIORITY = 2**31 - 1
 MAX_TENANT_LENGTH = 64
 MAX_REASON_LENGTH = 1024
-MAX_GROUPS = 256  # for each tenant, and for the operators together
+MAX_GROUPS = 256  # of all operators together
+MAX_TENANT_GROUPS = 16
 MAX_DELIVERIES = 1_000_000

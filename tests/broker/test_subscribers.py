@@ -24,9 +24,10 @@ from unspool import (
     SyncClient,
 )
 from unspool.broker.client.groups import Groups
+from unspool.broker.client.receiving import Receiver
 from unspool.broker.store import group_scripts
 from unspool.broker.store.deployment import Deployment
-from unspool.broker.store.group_scripts import GroupId
+from unspool.broker.store.group_scripts import GroupId, job_id_in
 from unspool_workers.batch.runner import run_batch
 
 TAKES_ONE_AND_STALLS = """
@@ -53,7 +54,14 @@ async def finish(server, client):
 
 def group_data(server):
     """The keys that exist only while a group has deliveries."""
-    parts = ("kept:*", "deliveries", "groups:bytes", "group:[wp]*", "group:state:*")
+    parts = (
+        "kept:*",
+        "deliveries",
+        "groups:bytes",
+        "group:[wp]*",
+        "group:suspect:*",
+        "group:state:*",
+    )
     return [key for part in parts for key in server.redis.keys(BASE + part)]
 
 
@@ -163,9 +171,9 @@ async def test_a_delivery_stays_with_a_subscriber_until_that_dies(client, finish
 
 async def test_a_subscriber_that_blocks_its_event_loop_keeps_its_delivery(client, finish, server):
     await finish("a")
-    async with aclosing(client.subscribe("g", redeliver_after=0.8)) as deliveries:
+    async with aclosing(client.subscribe("g", redeliver_after=1)) as deliveries:
         delivery = await anext(deliveries)
-        time.sleep(1.5)
+        time.sleep(1.8)
         ((_, lease_ends),) = server.redis.zrange(f"{BASE}group:pending::g", 0, -1, withscores=True)
         assert lease_ends > time.time() * 1000
         await delivery.ack()
@@ -191,6 +199,84 @@ async def test_a_result_that_crashes_its_subscribers_is_parked_and_can_be_replay
     assert await Groups(deployment).replay(GROUP, ["another"]) == 0
     assert await Groups(deployment).replay(GROUP) == 1
     assert [(each.job_id, each.count) for each in await take(client, "g", 1)] == [(poison, 1)]
+
+
+async def test_the_deliveries_beside_one_that_crashes_its_process_are_not_parked(
+    server, finish, deployment
+):
+    (poison, *good), stored, lives = await finish("poison", *"abcdefghi"), [], []
+    await make_group(deployment, "g")
+    while (await figures(deployment, "g"))[0]:  # one process's life, in which it takes all it can
+        receiver, held = Receiver(Groups(deployment), GROUP, 600, f"{len(lives):08}"), {}
+        while received := await receiver.next(0):
+            held[job_id_in(received.receipt.entry)] = received.receipt
+        lives.append(list(held))
+        for receipt in held.values():
+            await receipt.settle("release" if poison in held else "ack")
+        stored += [] if poison in held else held
+    assert lives[:3] == [[poison, *good]] * 2 + [[poison]]
+    assert stored == good and await figures(deployment, "g") == (0, 0, 1, 0)
+
+
+async def test_a_report_of_a_miss_takes_no_work_away_and_outlives_a_dead_subscriber(
+    client, finish, deployment, server
+):
+    await make_group(deployment, "g")
+    _, lost, _ = await finish("working", "lost", "next")
+    server.redis.delete(f"{BASE}job:{lost}")
+    working = await anext(deliveries := client.subscribe("g"))
+    with pytest.raises(StreamLost):
+        await anext(deliveries)
+    assert server.redis.lrange(f"{BASE}group:missed::g", 0, -1) == [lost.encode()]  # unconfirmed
+
+    following = await anext(deliveries := client.subscribe("g"))
+    assert (working.result.content, following.result.content) == ("working", "next")
+    assert not server.redis.exists(f"{BASE}group:missed::g")
+
+
+async def test_a_subscriber_does_not_go_on_in_another_group_of_the_same_name(
+    client, finish, deployment
+):
+    await finish("own", tenant="a")
+    await anext(deliveries := client.subscribe("g", tenant="a"))
+    await finish("another's", tenant="b")
+    await Groups(deployment).remove(GROUP)
+    await make_group(deployment, "g", tenant="b")
+    with pytest.raises(GroupNotFound):
+        await anext(deliveries)
+
+
+async def test_following_begins_at_the_call_and_not_at_the_first_iteration(client, finish, server):
+    starts, events = client.subscribe("g", "started"), client.watch()
+    (job_id,) = await finish("a")
+    assert (await anext(starts)).job_id == (await anext(events))[0] == job_id
+
+    def blocking():
+        with SyncClient(server.url) as sync:
+            starts, events = sync.subscribe("h", "started"), sync.watch()
+            sync.result(job_id := sync.submit(echo_job("b")))
+            assert next(starts).job_id == next(events)[0] == job_id
+
+    await asyncio.to_thread(blocking)
+    made_without_a_loop = await asyncio.to_thread(client.subscribe, "results")
+    assert (await anext(made_without_a_loop)).job_id == job_id
+
+
+async def test_a_tenant_has_few_groups_and_learns_nothing_of_anothers_from_a_refusal(
+    client, deployment, server
+):
+    for number in range(16):
+        await make_group(deployment, f"sink-{number}", owner="a")
+    with pytest.raises(GroupConflict, match="16 groups already"):
+        await make_group(deployment, "more", owner="a")
+    server.redis.zadd(f"{BASE}groups:bytes", {"a:sink-0": 17_000_000})
+    await deployment.configure(max_memory_percent_interactive=1)
+    server.redis.config_set("maxmemory", server.redis.info()["used_memory"] + 1000)
+
+    for tenant, words in (("a", r"'sink-0' \(--owner a\) keeps about 17"), ("b", "tells the oper")):
+        with pytest.raises(QueueFull, match=words) as refusal:
+            await client.submit(echo_job("x", tenant=tenant))
+    assert "sink" not in str(refusal.value) and "17" not in str(refusal.value)
 
 
 async def test_a_retry_comes_later_and_lets_the_rest_pass(client, finish, deployment):

@@ -83,7 +83,7 @@ async def test_a_report_of_missed_deliveries_comes_until_it_is_acknowledged(serv
     server.redis.delete(f"{BASE}job:lost")
 
     for _ in range(2):
-        (report,) = (await post(http, "receive", redeliver_after=0))["missed"]
+        (report,) = (await post(http, "receive", redeliver_after=1))["missed"]
         assert (report["count"], report["job_ids"]) == (1, ["lost"])
     await post(http, "ack", receipts=[report["receipt"]])
     assert (await post(http, "receive", wait=0))["missed"] == []
@@ -105,6 +105,8 @@ async def test_a_poll_whose_caller_has_left_takes_nothing(http, client, deployme
         ("", {"group": "g", "lane": "batch"}, 409, "has lane=None"),
         ("", {"group": "a/b"}, 400, "cannot hold `/`"),
         ("", {"group": "h", "typo": 1}, 400, "typo"),
+        ("?owner=a", {"group": "h"}, 400, "Leave `owner` out"),
+        ("/g/receive", {"redeliver_after": 0}, 400, "redeliver_after"),
         ("/g/receive", {"wait": 61}, 400, "wait"),
         ("/g/ack", {"receipts": ["é"]}, 400, "not a receipt"),
         ("/g/ack", {"receipts": ["YSBi"]}, 400, "not a receipt"),

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections import Counter
 from contextlib import aclosing
 
 from tests.support.servers import echo_job, wait_until
@@ -35,8 +34,6 @@ async def check_conversations(url, count, seconds):
     """
     await wait_until(lambda: executor_group(url), 120)
     firsts = [f"chat-{number}" for number in range(count)]
-    turns = {each: [each, *(f"{each}.turn{n + 1}" for n in range(1, TURNS))] for each in firsts}
-    expected = Counter(job_id for ids in turns.values() for job_id in ids)
     async with Client(url) as client, connected(url, None) as connection:
 
         async def start_all():
@@ -46,7 +43,7 @@ async def check_conversations(url, count, seconds):
 
         starting, ended = asyncio.create_task(start_all()), {}
         async with asyncio.timeout(seconds + 150), aclosing(client.subscribe("check")) as results:
-            while len(ended) < len(expected):
+            while len(ended) < count * TURNS:
                 delivery = await anext(results)
                 ended[delivery.job_id] = delivery.result
                 await delivery.ack()
@@ -58,9 +55,12 @@ async def check_conversations(url, count, seconds):
 
         group = await wait_until(is_idle, 120)
         assert (group.parked, group.missed) == (0, 0)
-        assert Counter([job.job_id async for job in client.jobs()]) == expected
+        assert sorted([job.job_id async for job in client.jobs()]) == sorted(ended)
         totals = await Monitor(connection.deployment).totals()
-        assert totals["jobs", "interactive:finished", "echo"] == len(expected)
+        assert totals["jobs", "interactive:finished", "echo"] == count * TURNS
+        turns = {job_id: [] for job_id in firsts}
+        for result in sorted(ended.values(), key=lambda each: each.timings.submitted_at):
+            turns[result.metadata.get("first_id", result.job_id)].append(result.job_id)
         for ids in turns.values():
             calls = [call.id for job_id in ids[:-1] for call in ended[job_id].tool_calls]
             messages = (await connection.jobs.request(ids[-1])).messages

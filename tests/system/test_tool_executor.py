@@ -5,6 +5,7 @@ import random
 import re
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -37,7 +38,12 @@ async def test_every_call_runs_and_each_turn_is_submitted_once(server, processes
         await wait_until(lambda: executor_group(server.url))
         for role in ["executor", "parser", "executor", "generator"] * 3:
             await asyncio.sleep(rng.uniform(0.7, 1.3))
-            pools[role].pop(0).kill()
+            victim = pools[role].pop(0)
+            if role == "executor":  # kill it in the middle of a call, if it gets one soon
+                size = victim.log.stat().st_size
+                with suppress(TimeoutError):
+                    await wait_until(lambda v=victim, s=size: v.log.stat().st_size > s, 3)
+            victim.kill()
             pools[role].append(starters[role]())
             executors.extend(pools[role][-1:] if role == "executor" else [])
 

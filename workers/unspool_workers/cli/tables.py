@@ -21,7 +21,7 @@ def groups_table(groups: list[GroupStatus]) -> "RenderableType":
     for each in groups:
         name = f"{each.group} (of {each.owner})" if each.owner else each.group
         filters = [f"{n}={v}" for n in ("model", "lane", "tenant") if (v := getattr(each, n))]
-        oldest = age(each.oldest_seconds) if each.waiting else "-"
+        oldest = age(each.oldest_seconds) if each.waiting or each.pending else "-"
         counts = (f"{n:,}" for n in (each.pending, each.parked, each.missed))
         rows.append([name, " ".join([each.on, *filters]), f"{each.waiting:,}", oldest, *counts])
     return table(["Group", "On"], ["Waiting", "Oldest", "Pending", "Parked", "Missed"], rows)

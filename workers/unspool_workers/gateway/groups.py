@@ -5,6 +5,7 @@ needs to settle it, and the subscriber renews its own leases.
 """
 
 import re
+import secrets
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections import defaultdict
 from contextlib import aclosing
@@ -24,12 +25,14 @@ from unspool.broker.store.shard import Shard
 from unspool_schemas import InvalidJob, Result, Started, ToolCallEnd
 from unspool_schemas.groups import (
     DEFAULT_REDELIVER_AFTER,
+    SHORTEST_LEASE,
     GroupSettings,
     GroupStatus,
     ParkedDelivery,
     Reason,
     Seconds,
 )
+from unspool_schemas.limits import MAX_TIMEOUT
 from unspool_schemas.validation import is_tenant_name
 from unspool_workers.gateway import wire
 from unspool_workers.gateway.access import caller_of
@@ -39,7 +42,7 @@ MAX_PARKED_LISTED = 1000
 _MAX_REPLY_BYTES = 16 << 20  # after which no more deliveries are added
 _CHECK_CALLER_AFTER = 0.5
 # A shard's index, a token, and an entry or the number of a report of missed deliveries.
-_RECEIPT = re.compile(rb"(\d{1,3}) ([0-9a-f]{16}) ([\w.:-]+ \d+ [\w:]+ \d+|\d{1,15})")
+_RECEIPT = re.compile(rb"(\d{1,3}) ([0-9a-f]{24}) ([\w.:-]+ \d+ [\w:]+ \d+|\d{1,15})")
 
 
 class GroupList(msgspec.Struct):
@@ -51,7 +54,9 @@ class Poll(msgspec.Struct, forbid_unknown_fields=True):
 
     wait: Annotated[float, Meta(ge=0, le=50)] = 20  # proxies commonly give up after 60 seconds
     max: Annotated[int, Meta(ge=1, le=100)] = 1
-    redeliver_after: Seconds = DEFAULT_REDELIVER_AFTER
+    redeliver_after: Annotated[float, Meta(ge=SHORTEST_LEASE, le=MAX_TIMEOUT)] = (
+        DEFAULT_REDELIVER_AFTER
+    )
 
 
 class HttpDelivery(msgspec.Struct):
@@ -122,6 +127,8 @@ async def create_group(backend: Backend, request: Request) -> Response:
         raise InvalidJob("`group` becomes part of a URL, so it cannot hold `/` or be only dots.")
     if asked.tenant and reached is not None and asked.tenant not in reached:
         raise InvalidJob("`tenant` is decided by the API key. Leave it out.")
+    if "owner" in request.query_params:
+        raise InvalidJob("A group belongs to whoever makes it. Leave `owner` out, or set `tenant`.")
     group = GroupId(_own_namespace(request), asked.group)
     await backend.groups.join(group, asked, backend.deployment.shards, reached)
     return wire.json_response(await backend.groups.status(group))
@@ -148,7 +155,9 @@ async def receive(backend: Backend, request: Request) -> Response:
     """Wait for a group's next deliveries. An empty reply means that none came in time."""
     poll, group = await wire.read_struct(request, Poll), _group_of(request)
     give_up_at, received, size = monotonic() + poll.wait, list[Received](), 0
-    async with aclosing(Receiver(backend.groups, group, poll.redeliver_after)) as receiver:
+    # The gateway cannot tell its callers apart, so each poll counts as a process of its own.
+    receiver = Receiver(backend.groups, group, poll.redeliver_after, secrets.token_hex(4))
+    async with aclosing(receiver):
         while len(received) < poll.max and size < _MAX_REPLY_BYTES:
             left = 0 if received else give_up_at - monotonic()
             if each := await receiver.next(min(left, _CHECK_CALLER_AFTER)):
@@ -232,9 +241,10 @@ async def _settle(
     lost = []
     for shard, receipts in by_shard.items():
         rows, texts = [(each.token, each.entry) for each in receipts.values()], list(receipts)
-        lost += [
-            texts[i] for i in await group_scripts.settle(shard, group, action, rows, **options)
-        ]
+        indexes = await group_scripts.settle(shard, group, action, rows, **options)
+        if indexes is None:
+            raise group_not_found(group)
+        lost += [texts[index] for index in indexes]
     return wire.json_response(Settled(lost))
 
 

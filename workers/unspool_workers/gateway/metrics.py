@@ -46,7 +46,7 @@ _COUNTERS = {
 }
 _GROUP_METRICS: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
     "waiting": (GaugeMetricFamily, "Deliveries that wait for a subscriber: the group's lag."),
-    "oldest_seconds": (GaugeMetricFamily, "For how long the oldest of those has been due."),
+    "oldest_seconds": (GaugeMetricFamily, "The age of the oldest that waits or is held."),
     "pending": (GaugeMetricFamily, "Deliveries that subscribers hold."),
     "parked": (GaugeMetricFamily, "Deliveries that were set aside."),
     "missed": (CounterMetricFamily, "Deliveries that expired unacknowledged."),

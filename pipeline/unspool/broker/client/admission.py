@@ -182,13 +182,14 @@ def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolEr
 def _what_fills(refusal: Refusal) -> str:
     """Name what only a person can clear, if it takes a noticeable part of the lane's memory."""
     causes, noticeable = "", refusal.lane_bytes / 50
-    if refusal.its_bytes > noticeable:
-        name = GroupId.parse(refusal.largest_group).name
+    if refusal.its_bytes > noticeable and refusal.largest_group:
+        group = GroupId.parse(refusal.largest_group)
         causes += (
-            f"{f'The subscriber group {name!r}' if name else 'A group of another tenant'} keeps "
-            f"about {refusal.its_bytes / 1e6:,.1f} MB that it has not acknowledged: start its "
-            "subscribers, or remove it with `unspool groups`. "
+            f"The subscriber group {group.described} keeps about {refusal.its_bytes / 1e6:,.1f} MB "
+            "that it has not acknowledged: start its subscribers, or remove it. "
         )
+    elif refusal.its_bytes > noticeable:
+        causes += "A subscriber group is behind, and `unspool status` tells the operator which. "
     if refusal.unread_results * _BYTES_PER_RESULT > noticeable:
         causes += "Results that nobody has read are kept for `--retention-unread`. "
     return causes

@@ -1,6 +1,7 @@
 """Making, listing and managing subscriber groups. lua/lib/groups.lua says how they are stored."""
 
 import asyncio
+import secrets
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import suppress
@@ -19,7 +20,6 @@ from unspool_schemas.groups import (
     GroupStatus,
     ParkedDelivery,
 )
-from unspool_schemas.limits import MAX_GROUPS
 
 _T = TypeVar("_T")
 # A lease that runs out does not end a blocked read, so reads time out this soon.
@@ -30,8 +30,9 @@ _PAGE = 500
 def checked(kind: type[_T], name: str, value: object) -> _T:
     """Check an argument against its type and bounds. Raises `ValueError`."""
     try:
+        msgspec.json.encode(value)  # which refuses a lone surrogate
         return msgspec.convert(value, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"Bad {name}: {error}") from None
 
 
@@ -45,6 +46,7 @@ def group_not_found(group: GroupId) -> GroupNotFound:
 class Groups:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
+        self.process = secrets.token_hex(4)  # starts its subscribers' tokens: see groups.lua
         self._waits: dict[tuple[Shard, GroupId], asyncio.Task[None]] = {}
 
     async def aclose(self) -> None:
@@ -59,7 +61,7 @@ class Groups:
         asked: GroupSettings,
         shards: Sequence[Shard],
         reached: Sequence[str] | None = None,
-    ) -> None:
+    ) -> StoredGroup:
         """Make the group on these shards, where it is missing. Raises `GroupConflict`.
 
         `reached` is the tenants whose jobs its owner may see, or None for all.
@@ -76,10 +78,11 @@ class Groups:
         for shard in shards:
             if (stored := await group_scripts.join(shard, group, new)) is None:
                 raise GroupConflict(
-                    f"There are {MAX_GROUPS} groups already, which is the limit. Remove one."
+                    f"There are {group.limit} groups already, which is the limit. Remove one."
                 )
             _check_agreement(asked, new, stored)
             new = stored
+        return new
 
     async def statuses(
         self, owner: str | None = None, shards: Sequence[Shard] | None = None

@@ -32,10 +32,9 @@ class Receipt:
     token: str
     entry: bytes = b""
 
-    async def settle(self, action: Action, **options: Any) -> bool:
-        """Return False if the subscriber no longer holds the delivery."""
+    async def settle(self, action: Action, **options: Any) -> None:
         held = [(self.token, self.entry)]
-        return not await group_scripts.settle(self.shard, self.group, action, held, **options)
+        await group_scripts.settle(self.shard, self.group, action, held, **options)
 
     async def job(self) -> Job:
         body = await group_scripts.read_request(self.shard, self.group, self.entry)
@@ -69,8 +68,9 @@ class Received(NamedTuple):
 class Receiver:
     """Asks the shards in turn, and waits for those that have nothing. A slow one is passed over.
 
-    `prepare` is awaited before each request to a shard, and `on_receipt` is called with each new
-    receipt as soon as Redis has given it.
+    `process` is 8 hex digits that name the subscriber's process. `prepare` is awaited before each
+    request to a shard, and gives the settings that the group must have. `on_receipt` is called with
+    each new receipt as soon as Redis has given it.
     """
 
     def __init__(
@@ -78,11 +78,12 @@ class Receiver:
         groups: Groups,
         group: GroupId,
         lease: float,
-        prepare: Callable[[Shard], Awaitable[None]] | None = None,
+        process: str,
+        prepare: Callable[[Shard], Awaitable[bytes]] | None = None,
         on_receipt: Callable[[Receipt], None] | None = None,
     ) -> None:
         self._groups, self._group, self._lease = groups, group, lease
-        self._prepare, self._on_receipt = prepare, on_receipt
+        self._process, self._prepare, self._on_receipt = process, prepare, on_receipt
         self._shards = deque(groups.deployment.shards)
         self._is_closed = False
         # A request to a slow shard goes on after the `next` call that made it has returned.
@@ -120,7 +121,7 @@ class Receiver:
             if shard in self._waiting and not self._waiting[shard].done():
                 return None
             self._waiting.pop(shard, None)
-            receipt = Receipt(shard, self._group, secrets.token_hex(8))
+            receipt = Receipt(shard, self._group, self._process + secrets.token_hex(8))
             self._asking[shard] = receipt, asyncio.create_task(self._take(receipt))
             await asyncio.wait([self._asking[shard][1]], timeout=SLOW_SHARD_WAIT)
             self._check_open()
@@ -135,10 +136,9 @@ class Receiver:
         return Received(receipt, reply)
 
     async def _take(self, receipt: Receipt) -> Taken | Missed | NothingNew:
-        if self._prepare:
-            await self._prepare(receipt.shard)
+        settings = await self._prepare(receipt.shard) if self._prepare else b""
         reply = await group_scripts.take(
-            receipt.shard, self._group, token=receipt.token, lease=self._lease
+            receipt.shard, self._group, token=receipt.token, lease=self._lease, settings=settings
         )
         if reply is None:
             raise group_not_found(self._group)

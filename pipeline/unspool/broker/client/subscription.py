@@ -16,7 +16,7 @@ from unspool.broker.store import group_scripts
 from unspool.broker.store.group_scripts import Action, GroupId, Missed, Taken
 from unspool.broker.store.shard import Shard
 from unspool_schemas import Job, StreamLost, Unavailable
-from unspool_schemas.groups import GroupSettings, Seconds
+from unspool_schemas.groups import SHORTEST_LEASE, GroupSettings, Seconds
 from unspool_schemas.limits import MAX_REASON_LENGTH
 
 _IDS_IN_A_MESSAGE = 20
@@ -72,22 +72,39 @@ class _Held:
 
 
 class Subscription:
-    def __init__(self, groups: Groups, settings: GroupSettings, redeliver_after: float) -> None:
+    def __init__(self, groups: Groups, settings: GroupSettings, lease: float) -> None:
+        self.terms = settings, lease
         self._groups, self._settings = groups, settings
-        self._group = GroupId("", settings.group)
-        self._lease = checked(Seconds, "`redeliver_after`", redeliver_after)
-        self._joined: set[Shard] = set()
+        self._group, self._lease = GroupId("", settings.group), max(lease, SHORTEST_LEASE)
+        self._joined: dict[Shard, bytes] = {}  # the group's settings there
         self._held: dict[str, _Held] = {}  # by token; the renewer's thread reads it too
         self._receiver: Receiver | None = None
-        self._renewer = Renewer(groups.deployment.link, self._lease, self._renewals)
+        self._renewer: Renewer | None = None
+        self._report: Receipt | None = None  # of missed deliveries, which `next` has raised
+
+    async def start(self) -> None:
+        """Make the group. Before there is a layout too, so as not to miss the very first jobs."""
+        deployment = self._groups.deployment
+        usable = await deployment.health.usable(deployment.shards)
+        if missing := [shard for shard in usable if shard not in self._joined]:
+            stored = await self._groups.join(self._group, self._settings, missing)
+            self._joined |= dict.fromkeys(missing, stored.encoded())
 
     async def next(self) -> Delivery:
-        self._receiver = self._receiver or await self._start()
+        await self._confirm_report()
+        if self._receiver is None:
+            groups, lease = self._groups, self._lease
+            await groups.deployment.wait_for_layout()
+            await self.start()
+            self._renewer = Renewer(groups.deployment.link, lease, self._renewals)
+            self._receiver = Receiver(
+                groups, self._group, lease, groups.process, self._settings_on, self._hold
+            )
         received = await self._receiver.next()
         assert received
         receipt, what = received
         if isinstance(what, Missed):
-            await receipt.settle("ack")
+            self._report = receipt
             raise _missed(self._group.name, what)
         return Delivery(what, receipt, self)
 
@@ -96,30 +113,29 @@ class Subscription:
 
     async def aclose(self) -> None:
         """Stop, and let the group's other subscribers have what this one still holds."""
-        self._renewer.stop()
-        if self._receiver:
+        if self._renewer and self._receiver:
+            self._renewer.stop()
             await self._receiver.aclose()
+        with suppress(Unavailable):
+            await self._confirm_report(retry_for=0)
         held, self._held = self._held, {}
         for shard, deliveries in _by_shard(held).items():
             with suppress(Unavailable):  # they still come again when their leases end
                 await group_scripts.settle(shard, self._group, "release", deliveries, retry_for=0)
 
-    async def _start(self) -> Receiver:
-        deployment = self._groups.deployment
-        if not deployment.has_layout:
-            # Make the group now, so that it misses nothing of the deployment's first jobs.
-            await self._groups.join(self._group, self._settings, deployment.shards)
-            await deployment.wait_for_layout()
-        usable = await deployment.health.usable(deployment.shards)
-        await self._groups.join(self._group, self._settings, usable)
-        self._joined.update(usable)
-        return Receiver(self._groups, self._group, self._lease, self._join_late, self._hold)
+    async def _confirm_report(self, retry_for: float | None = None) -> None:
+        """Only once the subscriber has had the error. If it dies before then, another gets it."""
+        if self._report:
+            await self._report.settle("ack", retry_for=retry_for)
+            self.forget(self._report)
+            self._report = None
 
-    async def _join_late(self, shard: Shard) -> None:
+    async def _settings_on(self, shard: Shard) -> bytes:
         if shard not in self._joined:  # it was away at the start
-            first = next(iter(self._joined))
-            await self._groups.join(self._group, self._settings, [first, shard])
-            self._joined.add(shard)
+            known = [each for each in self._groups.deployment.shards if each in self._joined]
+            stored = await self._groups.join(self._group, self._settings, [*known[:1], shard])
+            self._joined[shard] = stored.encoded()
+        return self._joined[shard]
 
     def _hold(self, receipt: Receipt) -> None:
         self._held[receipt.token] = _Held(receipt.shard, weakref.ref(receipt), monotonic())

@@ -2,19 +2,19 @@
 
 A watcher registers on every shard, and has a stream there to which lua/lib/feed.lua copies the
 entries of its jobs. One task for each shard reads that stream and trims what it has read. If the
-watcher dies or falls too far behind, Redis deletes the stream, and so a missing stream means a gap.
+watcher dies, stops reading or falls too far behind, Redis deletes the stream. So a missing stream
+means a gap.
 """
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
+from time import monotonic
 
 import msgspec
 
 from unspool.broker.client.events import cursor_of
-from unspool.broker.client.renewer import Renewer
-from unspool.broker.driver.link import Link
 from unspool.broker.store import scripts
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
@@ -40,12 +40,10 @@ class Watcher:
         self._registered: dict[str, Shard] = {}  # by key prefix
         self._pages = asyncio.Queue[list[Entry] | Exception](maxsize=1)
         self._readers: list[asyncio.Task[None]] = []
-        self._renewer = Renewer(deployment.link, _LEASE, self._renewals)
 
     async def events(self) -> AsyncGenerator[tuple[str, str, Event]]:
-        await self._register()  # before there is a layout too, so as not to miss the first jobs
         await self._deployment.wait_for_layout()
-        await self._register()
+        await self.start()
         self._readers = [asyncio.create_task(self._read(each)) for each in self._deployment.shards]
         running: dict[str, StreamPosition] = {}
         while not isinstance(page := await self._pages.get(), Exception):
@@ -65,7 +63,6 @@ class Watcher:
         raise page
 
     async def aclose(self) -> None:
-        self._renewer.stop()
         for task in self._readers:
             task.cancel()
         await asyncio.gather(*self._readers, return_exceptions=True)
@@ -76,21 +73,22 @@ class Watcher:
             with suppress(Unavailable):  # its lease ends it then
                 await scripts.watch(self._registered.popitem()[1], self._filter, lease=0)
 
-    async def _register(self) -> None:
+    async def start(self) -> None:
+        """Register. Before there is a layout too, so as not to miss the very first jobs."""
         for shard in self._deployment.shards:
             if shard.base not in self._registered:
                 await scripts.watch(shard, self._filter, lease=_LEASE, is_new=True)
                 self._registered[shard.base] = shard
 
-    def _renewals(self, link: Link) -> Iterator[Awaitable[object]]:
-        for shard in self._registered.copy().values():
-            yield scripts.watch(shard.through(link), self._filter, lease=_LEASE)
-
     async def _read(self, shard: Shard) -> None:
         key, last, untrimmed = f"{shard.base}watch:{self._token}", b"0-0", 0
         read = ("XREAD", "COUNT", _PAGE, "BLOCK", int(_READ_WAIT * 1000), "STREAMS", key)
+        renew_at = 0.0
         try:
             while True:
+                if monotonic() >= renew_at:
+                    renew_at = monotonic() + _LEASE / 4
+                    await scripts.watch(shard, self._filter, lease=_LEASE)
                 reply = await shard.link.call(shard.base, *read, last, blocks_for=_READ_WAIT)
                 if reply:
                     page = reply[0][1]
@@ -108,7 +106,7 @@ class Watcher:
 
 def _lost() -> StreamLost:
     return StreamLost(
-        "This watcher has missed events: it fell 100,000 entries behind, was cut off for a minute, "
-        "or Redis lost writes. Watch again, and use `events` with its cursors to finish the jobs "
-        "that it was following."
+        "This watcher has missed events: it fell 100,000 entries behind, read nothing for a "
+        "minute, or Redis lost writes. Watch again, and use `events` with its cursors to finish "
+        "the jobs that it was following."
     )

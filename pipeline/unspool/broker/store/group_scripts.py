@@ -11,7 +11,7 @@ from unspool.broker.store.scripts import GROUPS
 from unspool.broker.store.shard import Shard
 from unspool_schemas.groups import Start, Subject
 from unspool_schemas.job_fields import Lane
-from unspool_schemas.limits import MAX_GROUPS
+from unspool_schemas.limits import MAX_GROUPS, MAX_TENANT_GROUPS
 
 CENSUS = Script("groups/census", *GROUPS)
 JOIN = Script("groups/join", *GROUPS)
@@ -38,6 +38,15 @@ class GroupId(NamedTuple):
     def stored(self) -> str:
         return f"{self.owner}:{self.name}"
 
+    @property
+    def described(self) -> str:
+        return f"{self.name!r} (--owner {self.owner})" if self.owner else repr(self.name)
+
+    @property
+    def limit(self) -> int:
+        """How many groups its owner may have. Every job of a tenant pays for each of them."""
+        return MAX_TENANT_GROUPS if self.owner else MAX_GROUPS
+
 
 class StoredGroup(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     on: Subject
@@ -59,7 +68,7 @@ async def join(shard: Shard, group: GroupId, new: StoredGroup | None) -> StoredG
     settings = new.encoded() if new else b""
     while True:
         reply = await shard.link.run(
-            JOIN, shard.base, group=group.stored, settings=settings, max_groups=MAX_GROUPS
+            JOIN, shard.base, group=group.stored, settings=settings, max_groups=group.limit
         )
         if reply in (None, b"too_many"):
             return None
@@ -96,12 +105,17 @@ class NothingNew(NamedTuple):
 
 
 async def take(
-    shard: Shard, group: GroupId, *, token: str, lease: float
+    shard: Shard, group: GroupId, *, token: str, lease: float, settings: bytes = b""
 ) -> Taken | Missed | NothingNew | None:
-    """None means that there is no such group."""
+    """None means that there is no such group, or none with these encoded `settings`."""
     while True:
         match await shard.link.run(
-            TAKE, shard.base, group=group.stored, token=token, lease=int(lease * 1000)
+            TAKE,
+            shard.base,
+            group=group.stored,
+            settings=settings,
+            token=token,
+            lease=int(lease * 1000),
         ):
             case [b"taken", *fields]:
                 return Taken(*fields)
@@ -122,9 +136,12 @@ async def settle(
     seconds: float = 0,
     reason: str = "",
     retry_for: float | None = None,
-) -> list[int]:
-    """Each of `deliveries` is a token and an entry. Return the indexes of those no longer held."""
-    lost = await shard.link.run(
+) -> list[int] | None:
+    """Each of `deliveries` is a token and an entry.
+
+    Return the indexes of those that are no longer held, or None if there is no such group.
+    """
+    lost: list[int] | None = await shard.link.run(
         SETTLE,
         shard.base,
         list(chain.from_iterable(deliveries)),
@@ -134,7 +151,7 @@ async def settle(
         reason=reason,
         retry_for=retry_for,
     )
-    return list(lost)
+    return lost
 
 
 class Parked(NamedTuple):

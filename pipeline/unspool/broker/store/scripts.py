@@ -353,7 +353,7 @@ async def wake(shard: Shard, wakeup_key: str) -> None:
 
 
 async def watch(shard: Shard, watcher: bytes, *, lease: float, is_new: bool = False) -> None:
-    retry_for = None if is_new else 0
+    retry_for = None if lease else 0
     await _run(
         WATCH, shard, filter=watcher, lease=_ms(lease), is_new=int(is_new), retry_for=retry_for
     )

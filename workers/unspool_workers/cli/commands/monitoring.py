@@ -9,6 +9,7 @@ import click
 
 from unspool.broker.client.monitoring import CacheStatus, Monitor, Status, TenantStatus
 from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.group_scripts import GroupId
 from unspool_schemas.groups import GroupStatus
 from unspool_workers.cli.common import async_command, json_option
 from unspool_workers.cli.tables import age, groups_table, plain_console, table
@@ -133,8 +134,9 @@ def _tenants_table(tenants: list[TenantStatus]) -> "RenderableType":
 def _group_warning(group: GroupStatus, is_redis_full: bool) -> str | None:
     if not group.kept_bytes or (group.idle_seconds < _ABANDONED_AFTER and not is_redis_full):
         return None
+    name = GroupId(group.owner or "", group.group).described
     return one_line(
-        f"The group {group.group!r} keeps {group.kept_bytes / 1e6:,.1f} MB in Redis, and last had "
+        f"The group {name} keeps {group.kept_bytes / 1e6:,.1f} MB in Redis, and last had "
         f"a subscriber {age(group.idle_seconds)} ago. Start one, or see `unspool groups --help`."
     )
 

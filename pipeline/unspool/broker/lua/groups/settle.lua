@@ -1,5 +1,6 @@
 -- Do one `action` to deliveries of a group. Each row is a token and its entry. Returns the indexes,
 -- from 0, of the rows that are no longer held under their tokens, and so were left as they are.
+-- Returns nil if there is no such group.
 --
 -- ack       It is done. This counts even after the lease has ended, since the work is done.
 -- extend    Renew its lease for `ms`.
@@ -10,6 +11,7 @@
 --
 -- For a report of missed deliveries, the entry is the total that take.lua gave with it.
 local group, action, ms, reason = unpack(ARGV, 1, 4)
+if redis.call('HEXISTS', GROUPS, group) == 0 then return nil end
 
 local function confirm_report(total)
   local figures = group_key('figures', group)
@@ -33,19 +35,22 @@ local function settle(token)
     redis.call('HDEL', figures, 'report_until', 'reporter')
   end
   local entry = redis.call('HGET', group_key('state', group), token)
-  if not entry or redis.call('HEXISTS', GROUPS, group) == 0 then return false end
+  if not entry then return false end
   if action == 'extend' then
     redis.call('HSET', figures, 'seen', now)
     redis.call('ZADD', group_key('pending', group), 'XX', now + ms, entry)
     return true
   end
-  local count = unlist(group, entry)
+  local delivery = unlist(group, entry)
   if action == 'park' then
-    park(group, entry, count, reason)
+    park(group, delivery, reason)
   elseif action == 'retry' then
-    deliver_again(group, entry, count, ms + 0, 'asked for a retry')
+    deliver_again(group, delivery, 'asked for a retry', ms + 0)
+  elseif action == 'release' then
+    deliver_again(group, delivery, 'left without `ack`')
   else
-    deliver_again(group, entry, action == 'untake' and count - 1 or count, 0, 'left without `ack`')
+    delivery.count = delivery.count - 1
+    deliver_again(group, delivery, '', 0)
   end
   return true
 end

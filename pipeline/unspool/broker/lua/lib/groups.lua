@@ -4,22 +4,27 @@
 -- named by an *entry*: "ID ORDER PART BYTES". The first two name the job. PART is the field of the
 -- job's hash that is delivered, and BYTES is the memory that the delivery keeps in use.
 --
--- Until it is acknowledged, an entry is in exactly one of a group's three sorted sets:
+-- Until it is acknowledged, an entry is in exactly one of a group's four sorted sets:
 --
 -- waiting   by the time from which it may be delivered, in microseconds
+-- suspect   the same, for one whose subscribers keep dying or leaving: see `deliver_again`
 -- pending   a subscriber holds it, by the end of its lease
 -- parked    it is set aside until someone replays it, by the time at which it was parked
 --
--- The group's hash `state` has, for each entry that has been delivered, "COUNT TOKEN". The token
--- is a random value that its holder chose, and is empty unless the entry is pending. The hash also
--- maps each token back to its entry, and "reason ENTRY" to why that was parked.
+-- The group's hash `state` has, for each entry that has been delivered, "COUNT DUE TOKEN". DUE
+-- is its last score in `waiting`. The token is empty unless the entry is pending. Its holder chose
+-- it, and its first 8 digits name the holder's process. The hash also maps each token back to its
+-- entry, "reason ENTRY" to why that was parked, and "suspect PROCESS" to the token of its suspect.
 
 local GROUPS = base .. 'groups' -- a hash of each group's settings: see `StoredGroup`
 local GROUP_BYTES = base .. 'groups:bytes' -- a sorted set of groups, by the memory that they keep
 local GROUP_TASKS = base .. 'groups:tasks' -- a hash of unfinished work: see `continue_task`
 local DELIVERIES = base .. 'deliveries' -- "ENTRY GROUP" for all groups, by the time of its adding
 local MAX_MISSED_IDS = 100000 -- that one group has yet to be told of
+local BYTES_PER_DELIVERY = 400 -- for its own keys' entries
+local SUSPECT_AFTER = 2 -- deliveries
 local CHUNK = 500 -- how many entries one call handles, so that no script holds Redis up
+local SETS = { 'pending', 'waiting', 'suspect', 'parked' }
 
 local function group_key(part, group) return base .. 'group:' .. part .. ':' .. group end
 local function owner_of(group) return group:match('^[^:]*') end
@@ -64,50 +69,60 @@ end
 -- Does nothing if the group has this delivery already.
 local function add_delivery(group, job, part, stamp)
   local key = job_key(job.id)
-  local bytes = redis.call('HSTRLEN', key, part)
-  if part == 'result' or part == 'event:started' or part == 'event:0' then
-    bytes = bytes + redis.call('HSTRLEN', key, 'body') -- counted once for each job
-  end
+  local bytes = BYTES_PER_DELIVERY + redis.call('HSTRLEN', key, part) + redis.call('HSTRLEN', key, 'body')
   local entry = table.concat({ job.id, job.order, part, bytes }, ' ')
   if redis.call('ZADD', DELIVERIES, 'NX', now, entry .. ' ' .. group) == 0 then return end
   redis.call('ZADD', group_key('waiting', group), stamp, entry)
   redis.call('HINCRBY', key, 'holds', 1)
+  if part == 'result' then redis.call('HSET', key, 'is_result_held', 1) end
   update_ttl(key)
   add_group_bytes(group, bytes)
   wake_group(group)
 end
 
--- Take an entry out of whichever set it is in, and forget its holder. Returns its count.
+local function suspect_field(token) return 'suspect ' .. token:sub(1, 8) end
+
+-- Take an entry out of whichever set it is in, and forget its holder. Returns it as a `delivery`.
 local function unlist(group, entry)
   local state = group_key('state', group)
-  local count, token = (redis.call('HGET', state, entry) or '0 '):match('^(%d+) (.*)$')
+  local count, due, token = (redis.call('HGET', state, entry) or '0 0 '):match('^(%d+) (%S+) (.*)$')
   redis.call('HDEL', state, entry, token, 'reason ' .. entry)
-  for _, set in ipairs({ 'pending', 'waiting', 'parked' }) do
+  if token ~= '' and redis.call('HGET', state, suspect_field(token)) == token then
+    redis.call('HDEL', state, suspect_field(token))
+    wake_group(group) -- that process may now take another suspect
+  end
+  for _, set in ipairs(SETS) do
     if redis.call('ZREM', group_key(set, group), entry) == 1 then break end
   end
-  return tonumber(count)
+  return { entry = entry, count = tonumber(count), due = due }
 end
 
-local function move(group, entry, set, score, count, token)
+local function move(group, delivery, set, score, token)
+  local entry, state = delivery.entry, group_key('state', group)
   redis.call('ZADD', group_key(set, group), score, entry)
-  redis.call('HSET', group_key('state', group), entry, count .. ' ' .. (token or ''))
-  if token then redis.call('HSET', group_key('state', group), token, entry) end
+  redis.call('HSET', state, entry, table.concat({ delivery.count, delivery.due, token or '' }, ' '))
+  if token then redis.call('HSET', state, token, entry) end
 end
 
-local function park(group, entry, count, reason)
-  move(group, entry, 'parked', now, count)
-  redis.call('HSET', group_key('state', group), 'reason ' .. entry, reason)
+local function park(group, delivery, reason)
+  move(group, delivery, 'parked', now)
+  redis.call('HSET', group_key('state', group), 'reason ' .. delivery.entry, reason)
 end
 
--- Let an unlisted entry be delivered again in `delay` ms, or with 0 before all others,
--- unless it has had all its deliveries. `how` says how the last one ended.
-local function deliver_again(group, entry, count, delay, how)
-  if count >= settings_of(group).max_deliveries then
-    return park(group, entry, count, 'Delivered ' .. count .. ' times. The last subscriber ' .. how .. '.')
+-- Put an unlisted delivery back in its place, or `delay` ms from now, unless it has had all its
+-- deliveries. `how` says how the last one ended.
+--
+-- Without a `delay`, its subscriber died or left. One bad delivery can crash a process that holds
+-- many, and they would all be parked together. So from the second time on it is a suspect, and a
+-- process holds only one of those at a time.
+local function deliver_again(group, delivery, how, delay)
+  local count, max_deliveries = delivery.count, settings_of(group).max_deliveries
+  if count >= max_deliveries then
+    return park(group, delivery, 'Delivered ' .. count .. ' times. The last subscriber ' .. how .. '.')
   end
-  local first = redis.call('ZRANGE', group_key('waiting', group), 0, 0, 'WITHSCORES')[2] or now_us
-  local due = delay > 0 and now_us + delay * 1000 or math.min(first, now_us) - 1
-  move(group, entry, 'waiting', due, count)
+  local is_suspect = not delay and count >= math.min(SUSPECT_AFTER, max_deliveries - 1)
+  local due = delay and delay > 0 and now_us + delay * 1000 or delivery.due
+  move(group, delivery, is_suspect and 'suspect' or 'waiting', due)
   wake_group(group)
 end
 
@@ -133,7 +148,9 @@ local function note_missed(group, id)
 end
 
 local function miss(group, entry)
-  if remove_delivery(group, entry) then note_missed(group, entry:match('^%S+')) end
+  if not remove_delivery(group, entry) then return false end
+  note_missed(group, entry:match('^%S+'))
+  return true
 end
 
 -- Returns whether more are left.
@@ -173,7 +190,7 @@ local function backfill(group, after, up_to)
 end
 
 local function clear(group)
-  for _, set in ipairs({ 'waiting', 'pending', 'parked' }) do
+  for _, set in ipairs(SETS) do
     local entries = redis.call('ZRANGE', group_key(set, group), 0, CHUNK - 1)
     for _, entry in ipairs(entries) do
       if not remove_delivery(group, entry) then unlist(group, entry) end

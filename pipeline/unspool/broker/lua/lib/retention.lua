@@ -79,10 +79,11 @@ local function remove_job(remains)
   add_tenant_bytes(tenant, 0 - size)
 
   local key = job_key(id)
-  local its_order, holds = unpack(redis.call('HMGET', key, 'order', 'holds'))
+  local its_order, holds, is_result_held = unpack(redis.call('HMGET', key, 'order', 'holds', 'is_result_held'))
   if its_order ~= order then return end
   if holds then
     redis.call('HSET', key, 'expires', 0) -- so that the last delivery to go deletes it
+    if not is_result_held then redis.call('HDEL', key, 'result') end
     redis.call('RENAME', key, kept_key(id, order))
   end
   redis.call('DEL', key, tokens_key(id), events_key(id))

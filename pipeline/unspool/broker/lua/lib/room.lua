@@ -24,11 +24,11 @@ local SMALL_TENANT, HEADROOM = 0.02, 0.25
 local MAX_INDEX_SETS = 200 -- of one tenant, past which its jobs need a live generator
 
 -- What may be filling Redis, for the refusal's message: how many results are unread, the group that
--- keeps the most memory, and how much that is. A tenant is not told the name of another's group.
+-- keeps the most memory, and how much that is. A tenant learns the name only of its own group.
 local function memory_users(tenant, shards)
   local group, bytes = unpack(redis.call('ZRANGE', base .. 'groups:bytes', -1, -1, 'WITHSCORES'))
   local owner = group and group:match('^[^:]*')
-  local is_shown = group and (tenant == '' or owner == '' or owner == tenant)
+  local is_shown = group and (tenant == '' or owner == tenant)
   return redis.call('ZCARD', base .. 'unread') * shards, is_shown and group or '', (bytes or 0) * shards
 end
 
