@@ -24,7 +24,6 @@ from benchmarks.report import percentile, print_machine, print_table, print_verd
 from tests.support.servers import echo_job, fresh_redis
 from unspool import Client, Content, Event, Job, Usage
 from unspool_schemas.results import build_result
-from unspool_workers.generator.publisher import ENTRIES_PER_SECOND, INTERACTIVE_INTERVAL
 
 CPU_TARGET = 20  # times less than the naive design
 STAGES = ("generator", "Redis", "parser", "consumer")
@@ -158,11 +157,7 @@ async def report_delays(jobs: int, tokens: int, rate: float, seconds: float) -> 
             row = f"{at_once} at a time, {len(values):,} {name} tokens"
             rows[row] = [percentile(values, 50), percentile(values, 99)]
     print_table("Milliseconds that the pipeline adds", ("p50", "p99"), rows)
-    print(
-        "A first token counts from the call of submit, without the engine's own time. Later ones\n"
-        f"wait for a flush, every {1000 * INTERACTIVE_INTERVAL:g} ms or, past "
-        f"{ENTRIES_PER_SECOND * INTERACTIVE_INTERVAL:g} jobs, less often."
-    )
+    print("A first token counts from the call of submit, without the engine's own time.")
 
 
 def main() -> None:

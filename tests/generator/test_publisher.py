@@ -1,5 +1,8 @@
 """What a publisher writes to Redis, and when."""
 
+import asyncio
+from unittest.mock import Mock
+
 import pytest
 
 from tests.support.claims import generator_queue, take
@@ -9,7 +12,7 @@ from unspool_schemas.tokens import Closing, Delta, Opening, decode_record
 from unspool_workers.engines.base import Output
 from unspool_workers.generator.decoder import OutputDecoder
 from unspool_workers.generator.plan import make_plan
-from unspool_workers.generator.publisher import Publisher
+from unspool_workers.generator.publisher import Pacer, publishers_for
 from unspool_workers.models.byte_model import ByteModel
 from unspool_workers.runtime.errors import JobFailure
 
@@ -36,7 +39,7 @@ def decoder():
 @pytest.fixture
 async def publisher(queue, claim, decoder):
     """It has opened the job, whose decoder now holds one unpublished token."""
-    publisher = Publisher(queue)
+    publisher = publishers_for([queue])[queue]
     publisher.open(claim, decoder, b"plan")
     assert await publisher.flush() == []
     decoder.accept(Output(claim.name, list(b"a")))
@@ -82,3 +85,24 @@ async def test_a_flush_reports_a_claim_that_was_lost(publisher, claim, decoder, 
     publisher.publish_now(claim, decoder)
     assert await publisher.flush() == [claim]
     assert [record.status for record in records(server)[1:]] == ["cancelled"]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "shards", "shortest", "interval"),
+    [(1, 1, 0, 0.002), (51, 1, 0, 0.025), (256, 16, 0, 0.145), (2000, 1, 0, 0.2), (1, 1, 1, 1)],
+)
+async def test_the_wait_after_a_flush_grows_with_its_size(
+    monkeypatch, jobs, shards, shortest, interval
+):
+    monkeypatch.setattr("unspool_workers.generator.publisher.monotonic", lambda: 100)
+    monkeypatch.setattr(asyncio.get_running_loop(), "call_later", call_later := Mock())
+    pacer, publishers = Pacer(shortest), [Mock() for _ in range(shards)]
+    for job in range(jobs):
+        pacer.add(job, publishers[job % shards], "decoder")
+    ((delay, flush),) = [call.args for call in call_later.call_args_list]
+    flush()
+    pacer.add(0, publishers[0], "decoder")
+    monkeypatch.undo()
+
+    assert sum(each.publish_now.call_count for each in publishers) == jobs
+    assert (delay, call_later.call_args.args[0]) == (0, pytest.approx(interval, abs=0.001))

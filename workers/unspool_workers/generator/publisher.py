@@ -2,11 +2,11 @@
 
 The engine never waits for Redis. Tokens collect in each job's decoder, and a flush takes what the
 decoders have and writes it all in one call. A job's first token and its end are flushed at once.
-The tokens between them wait for their lane's next flush.
+The tokens between them are flushed by load: see `Pacer`.
 """
 
 import asyncio
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from time import monotonic
 
 from unspool.broker.worker.outbox import TokenOutbox
@@ -17,28 +17,54 @@ from unspool_workers.generator.decoder import OutputDecoder
 from unspool_workers.runtime.errors import JobFailure
 from unspool_workers.runtime.logs import job_log
 
-INTERACTIVE_INTERVAL = 0.05
-BATCH_INTERVAL = 1.0
-# Redis, parsers and consumers all pay for each stream entry. So a lane with many jobs is flushed
-# less often, with more tokens in each entry.
-ENTRIES_PER_SECOND = 2500
+# Redis, parsers and consumers all pay for each stream entry, and for each call as for a few
+# entries. A generator spends no more than this many a second on each lane.
+ENTRIES_PER_SECOND = 2200
+_ENTRIES_PER_CALL = 4
 _LONGEST_BUSY_INTERVAL = 0.2
+_BATCH_INTERVAL = 1.0
 
 
-@dataclass(slots=True)
-class _Lane:
-    interval: float
-    due_at: float = 0  # the earliest time of its next flush
-    has_timer: bool = False
-    waiting: dict[Claim, OutputDecoder] = field(default_factory=dict)
+class Pacer:
+    """Decides when one lane's tokens are flushed, for all of a generator's shards.
+
+    After a flush, the next must wait in proportion to its size. For a few jobs that wait is over
+    before their next tokens come, so each token leaves at once. With many, entries grow.
+    """
+
+    def __init__(self, shortest_interval: float) -> None:
+        self.waiting: dict[Claim, tuple[Publisher, OutputDecoder]] = {}
+        self._shortest_interval = shortest_interval
+        self._due_at = 0.0
+        self._is_scheduled = False
+
+    def add(self, claim: Claim, publisher: "Publisher", decoder: OutputDecoder) -> None:
+        self.waiting[claim] = publisher, decoder
+        if not self._is_scheduled:
+            self._is_scheduled, delay = True, max(self._due_at - monotonic(), 0)
+            asyncio.get_running_loop().call_later(delay, self._flush)
+
+    def _flush(self) -> None:
+        waiting, self.waiting, self._is_scheduled = self.waiting, {}, False
+        for claim, (publisher, decoder) in waiting.items():
+            publisher.publish_now(claim, decoder)
+        calls = len({publisher for publisher, _ in waiting.values()})
+        busy_for = (len(waiting) + _ENTRIES_PER_CALL * calls) / ENTRIES_PER_SECOND
+        interval = max(min(busy_for, _LONGEST_BUSY_INTERVAL), self._shortest_interval)
+        self._due_at = monotonic() + interval
+
+
+def publishers_for(queues: Sequence[ShardQueue]) -> dict[ShardQueue, "Publisher"]:
+    pacers = Pacer(0), Pacer(_BATCH_INTERVAL)
+    return {queue: Publisher(queue, pacers) for queue in queues}
 
 
 class Publisher:
-    def __init__(self, queue: ShardQueue) -> None:
+    def __init__(self, queue: ShardQueue, pacers: tuple[Pacer, Pacer]) -> None:
         self.has_work = asyncio.Event()  # set when `flush` should be called
         self._queue = queue
         self._outbox = TokenOutbox(queue.shard)
-        self._lanes = _Lane(INTERACTIVE_INTERVAL), _Lane(BATCH_INTERVAL)
+        self._pacers = pacers  # the interactive lane's, and the batch lane's
         self._due: dict[Claim, OutputDecoder] = {}
         self._leaving: list[Claim] = []  # to be released once their records are written
 
@@ -48,14 +74,10 @@ class Publisher:
         self.publish_now(claim, decoder)
 
     def publish_soon(self, claim: Claim, decoder: OutputDecoder) -> None:
-        lane = self._lanes[claim.is_batch]
-        if not lane.has_timer:
-            lane.has_timer, delay = True, max(lane.due_at - monotonic(), 0)
-            asyncio.get_running_loop().call_later(delay, self._make_due, lane)
-        lane.waiting[claim] = decoder
+        self._pacers[claim.is_batch].add(claim, self, decoder)
 
     def publish_now(self, claim: Claim, decoder: OutputDecoder) -> None:
-        self._lanes[claim.is_batch].waiting.pop(claim, None)
+        self._pacers[claim.is_batch].waiting.pop(claim, None)
         self._due[claim] = decoder
         self.has_work.set()
 
@@ -76,7 +98,7 @@ class Publisher:
 
     def forget(self, claim: Claim) -> None:
         """Take nothing more from the claim's decoder."""
-        self._lanes[claim.is_batch].waiting.pop(claim, None)
+        self._pacers[claim.is_batch].waiting.pop(claim, None)
         self._due.pop(claim, None)
 
     async def flush(self, crash_reason: str = "") -> list[Claim]:
@@ -100,10 +122,3 @@ class Publisher:
         # They are kept until now, in case this flush is cancelled and a later one must do it.
         del self._leaving[: len(leaving)]
         return lost
-
-    def _make_due(self, lane: _Lane) -> None:
-        self._due |= lane.waiting
-        busy_interval = min(len(lane.waiting) / ENTRIES_PER_SECOND, _LONGEST_BUSY_INTERVAL)
-        lane.waiting, lane.has_timer = {}, False
-        lane.due_at = monotonic() + max(lane.interval, busy_interval)
-        self.has_work.set()

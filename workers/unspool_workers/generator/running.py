@@ -21,7 +21,7 @@ from unspool_schemas.tokens import Delta, decode_record
 from unspool_workers.engines.base import Engine, EngineDied, Output, Request
 from unspool_workers.generator.decoder import OutputDecoder
 from unspool_workers.generator.plan import decode_plan, encode_plan, make_plan
-from unspool_workers.generator.publisher import Publisher
+from unspool_workers.generator.publisher import publishers_for
 from unspool_workers.generator.run import Run, RunState
 from unspool_workers.models.base import Model
 from unspool_workers.runtime import large_json
@@ -38,7 +38,7 @@ class RunningJobs:
         self.may_claim = asyncio.Event()  # set whenever there may be room for another job
         self._model, self._engine = model, engine
         engine.on_room = self.may_claim.set
-        self._publishers = {queue: Publisher(queue) for queue in queues}
+        self._publishers = publishers_for(queues)
         self._runs: dict[str, Run] = {}  # those that hold a slot, by claim name, oldest first
         self._last_suspect: Run | None = None
         self._tokens_of_past_runs = Counter[str]()
