@@ -30,6 +30,7 @@ from unspool_workers.runtime.logs import job_log
 
 log = logging.getLogger("unspool")
 
+_SHORT_BODY_BYTES = 1024
 _UNKNOWN_FIELD_DELAY = 5.0  # seconds before a job that needs a newer generator is queued again
 
 
@@ -133,7 +134,12 @@ class RunningJobs:
             job_log(claim.job_id).info("Continuing after %d tokens.", len(output_ids))
         else:
             output_ids = []
-            plan = await asyncio.to_thread(make_plan, job, model)
+            # Handing a short job to a thread and back costs more than rendering it. Template
+            # variables can make any rendering slow.
+            if len(body) <= _SHORT_BODY_BYTES and not job.chat_template_kwargs:
+                plan = make_plan(job, model)
+            else:
+                plan = await asyncio.to_thread(make_plan, job, model)
             stored_plan = await large_json.step(len(body), lambda: encode_plan(plan))
             decoder = OutputDecoder(plan, model)
         engine.support.check(plan.params)

@@ -80,9 +80,7 @@ local function waited(job)
   return now - (redis.call('HGET', job_key(job.id), 'started') or job.ended or now)
 end
 
-local function is_on_last_try(id)
-  return tonumber(redis.call('HGET', job_key(id), role .. '_deaths') or 0) >= MAX_DEATHS - 1
-end
+local function deaths_of(id) return tonumber(redis.call('HGET', job_key(id), role .. '_deaths') or 0) end
 
 local function may_preempt(job)
   if not job then return false end
@@ -121,7 +119,7 @@ local function take_jobs()
     taken[#taken + 1] = { job.id, job.is_batch_share and 1 or 0 }
     bytes = bytes + redis.call('HSTRLEN', job_key(job.id), 'body')
     -- On a suspect's last try, take nothing else, so that another job's crash is not blamed on it.
-    if job.is_suspect and is_on_last_try(job.id) then break end
+    if job.is_suspect and deaths_of(job.id) >= MAX_DEATHS - 1 then break end
     takes_suspect = takes_suspect and not job.is_suspect
   end
   return taken, false
@@ -163,9 +161,9 @@ local function lease_and_describe(taken)
       local fields = redis.call('HMGET', job, is_small and 'body' or '', 'seed', 'lane', 'turn',
         is_small and role == 'generator' and 'plan' or '',
         role == 'parser' and 'parser_verdict' or '')
-      local deaths = tonumber(redis.call('HGET', job, role .. '_deaths') or 0)
+      local deaths = deaths_of(id)
       jobs[#jobs + 1] = {
-        id, is_batch_share, deaths >= SUSPECT_DEATHS and 1 or 0, is_on_last_try(id) and 1 or 0,
+        id, is_batch_share, deaths >= SUSPECT_DEATHS and 1 or 0, deaths >= MAX_DEATHS - 1 and 1 or 0,
         redis.call('XLEN', stream_of(role, id)), unpack(fields),
       }
       redis.call('ZADD', leases, now + lease, id)

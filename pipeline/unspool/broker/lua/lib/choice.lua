@@ -81,11 +81,16 @@ local function best_of_tenant(worker, queue, tenant)
 end
 
 -- Rule 4, and the quota of rule 1.
+local empty_queues = {} -- nothing is queued while a claim chooses, so they stay empty
 local function best_in_queue(worker, queue)
+  if empty_queues[queue] then return nil end
   local passed = 0
   while passed < MAX_TENANTS_PASSED do
     local tenant, served = unpack(redis.call('ZRANGE', queue, passed, passed, 'WITHSCORES'))
-    if not tenant then return nil end
+    if not tenant then
+      empty_queues[queue] = passed == 0
+      return nil
+    end
     if is_at_max_running(tenant) then
       block_tenant(queue, tenant)
     else

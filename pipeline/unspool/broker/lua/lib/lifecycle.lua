@@ -20,14 +20,17 @@ local SUSPECT_DEATHS, MAX_DEATHS = 2, 5
 -- Add to a counter for metrics. The model's name comes last in the field, because it may contain
 -- any character. A job can name any model and counters never expire, so models that no generator
 -- serves share one name. Otherwise the hash could grow without limit.
+local counted_as = {} -- by job id
 local function count(id, amount, name, label)
-  local model, lane, attempts =
-    unpack(redis.call('HMGET', job_key(id), 'model', 'lane', 'attempts'))
-  local is_served = attempts ~= '0'
-    or redis.call('SISMEMBER', base .. 'models', model) == 1
-    or redis.call('HEXISTS', base .. 'counters', 'tokens|' .. lane .. '|' .. model) == 1
-  if not is_served then model = '(unserved)' end
-  redis.call('HINCRBY', base .. 'counters', name .. '|' .. label .. '|' .. model, amount)
+  if not counted_as[id] then
+    local model, lane, attempts =
+      unpack(redis.call('HMGET', job_key(id), 'model', 'lane', 'attempts'))
+    local is_served = attempts ~= '0'
+      or redis.call('SISMEMBER', base .. 'models', model) == 1
+      or redis.call('HEXISTS', base .. 'counters', 'tokens|' .. lane .. '|' .. model) == 1
+    counted_as[id] = is_served and model or '(unserved)'
+  end
+  redis.call('HINCRBY', base .. 'counters', name .. '|' .. label .. '|' .. counted_as[id], amount)
 end
 
 local function pool_of(role, job) return role == 'parser' and base .. 'parsers' or job.pool end
@@ -114,7 +117,7 @@ local function give_to_worker(role, job, worker, version, fence)
   -- not count, because even a job that crashes its engine gets that far.
   local mark = math.max(written, role == 'parser' and 0 or 1)
   if role == 'parser' then
-    leave_pool(role, job)
+    redis.call('ZREM', base .. 'parsers:' .. (job.is_suspect and 'suspects' or job.lane), id)
   else
     local preferred, is_new = job.preferred, job.queue:match(':new$')
     remove_from_queue(job)

@@ -16,10 +16,6 @@ local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000) -- Unix time in ms
 local now_us = clock[1] * 1000000 + clock[2]
 
-local function setting(name, default)
-  return tonumber(redis.call('HGET', base .. 'config', name) or default)
-end
-
 local function job_key(id) return base .. 'job:' .. id end
 local function tokens_key(id) return base .. 'tokens:' .. id end
 local function events_key(id) return base .. 'events:' .. id end
@@ -36,6 +32,12 @@ local function as_table(flat)
   local fields = {}
   for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
   return fields
+end
+
+local settings
+local function setting(name, default)
+  settings = settings or as_table(redis.call('HGETALL', base .. 'config'))
+  return tonumber(settings[name] or default)
 end
 
 -- The fields of a job that decide where it is queued and listed, or nil if there is no such job.
