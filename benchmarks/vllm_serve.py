@@ -16,12 +16,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import monotonic
 
 import aiohttp
 import psutil
 import torch
 import uvloop
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.report import percentile, print_ceiling, print_machine, print_table, print_verdict
 from tests.support.real_vllm import START_TIMEOUT, VllmServe
@@ -171,10 +173,22 @@ async def compare(given: argparse.Namespace, options: list[str], has_gpu: bool) 
         return sides
 
 
-def main() -> int:
+def save_tiny_model(folder: str) -> None:
+    """Random weights of one small layer, so that on a CPU too the engine is not the bottleneck."""
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 32768}
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(SMALL_MODEL, **sizes, **heads)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.model_max_length = config.max_position_embeddings
+    tokenizer.save_pretrained(folder)
+
+
+def main(folder: str) -> int:
     has_gpu = torch.cuda.device_count() > 0
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--model", default=SMALL_MODEL, help="`tiny` makes one of random weights")
     parser.add_argument("--callers", type=int, default=128 if has_gpu else 16)
     parser.add_argument("--requests", type=int, default=512 if has_gpu else 32, help="per round")
     parser.add_argument("--tokens", type=int, default=256 if has_gpu else 48, help="per reply")
@@ -185,6 +199,9 @@ def main() -> int:
         help=f"instead, time {TURNS} short jobs on one cached prefix of one-token words",
     )  # fmt: skip
     given, passed = parser.parse_known_args()
+    if given.model == "tiny":
+        save_tiny_model(folder)
+        given.model = folder
     slots = TURNS if given.prefix else given.callers
     options = ["--max-model-len", str(1024 + given.prefix), "--max-num-seqs", str(slots)]
     options += [*(_ON_A_GPU if has_gpu else _ON_A_CPU), *passed]
@@ -216,4 +233,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with TemporaryDirectory() as folder:
+        sys.exit(main(folder))

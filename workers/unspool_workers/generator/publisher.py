@@ -18,10 +18,11 @@ from unspool_workers.runtime.errors import JobFailure
 from unspool_workers.runtime.logs import job_log
 
 # Redis, parsers and consumers all pay for each stream entry, and for each call as for a few
-# entries. A generator spends no more than this many a second on each lane.
-ENTRIES_PER_SECOND = 2200
+# entries. A lane spends the first of these rates for as long as its tokens then wait too briefly for
+# a reader to notice. It spends more to keep to that wait, but no more than the second rate.
+_EASY_ENTRIES_PER_SECOND, _MOST_ENTRIES_PER_SECOND = 1100, 2400
 _ENTRIES_PER_CALL = 4
-_LONGEST_BUSY_INTERVAL = 0.2
+_UNNOTICED_INTERVAL, _LONGEST_INTERVAL = 0.045, 0.2
 _BATCH_INTERVAL = 1.0
 
 
@@ -49,9 +50,15 @@ class Pacer:
         for claim, (publisher, decoder) in waiting.items():
             publisher.publish_now(claim, decoder)
         calls = len({publisher for publisher, _ in waiting.values()})
-        busy_for = (len(waiting) + _ENTRIES_PER_CALL * calls) / ENTRIES_PER_SECOND
-        interval = max(min(busy_for, _LONGEST_BUSY_INTERVAL), self._shortest_interval)
-        self._due_at = monotonic() + interval
+        self._due_at = monotonic() + max(
+            interval_after(len(waiting), calls), self._shortest_interval
+        )
+
+
+def interval_after(entries: int, calls: int) -> float:
+    cost = entries + _ENTRIES_PER_CALL * calls
+    easy = min(cost / _EASY_ENTRIES_PER_SECOND, _UNNOTICED_INTERVAL)
+    return min(max(easy, cost / _MOST_ENTRIES_PER_SECOND), _LONGEST_INTERVAL)
 
 
 def publishers_for(queues: Sequence[ShardQueue]) -> dict[ShardQueue, "Publisher"]:
