@@ -81,7 +81,9 @@ class Theirs:
         config = Fields(
             parallel_config=Fields(distributed_executor_backend="uni"),
             scheduler_config=Fields(max_num_seqs=ROWS),
-            model_config=Fields(skip_tokenizer_init=True, is_diffusion=False),
+            model_config=Fields(
+                skip_tokenizer_init=True, is_diffusion=False, hf_config=Fields(model_type="")
+            ),
             structured_outputs_config=StructuredOutputsConfig(),
             speculative_config=None,
             num_speculative_tokens=0,
