@@ -133,6 +133,7 @@ async def first_steps(bridge, reports, config):
     """The CPU that a job's first step takes, with a new 40-tool grammar and with a known one."""
     checker, preloader = ParamsChecker(config, []), Preloader(reports.sockets(), config)
     runner, logits, times = Runner(bridge, 1), torch.zeros(1, VOCABULARY), {}
+    trivial, earlier = SamplingParams(constraint=Constraint(answer={"regex": "a"})), []
     for number in range(20):
         tools = [
             {"type": "function", "function": {"name": f"tool_{number}_{n}", "parameters": SCHEMA}}
@@ -143,16 +144,14 @@ async def first_steps(bridge, reports, config):
             reply_format=ReplyFormat(tool_call_parser="hermes"),
         )
         await preloader.preload(await checker.check(params))
-        for name in ("warm-up", "new", "known"):
-            other = SamplingParams(constraint=Constraint(answer={"regex": "a"}))
-            row, context = (
-                runner.add(0, other if name == "warm-up" else params),
-                runner.context_for({0: []}),
-            )
+        # The known one is from the round before, so that the CPU's caches have neither.
+        for name, its_params in [("warm-up", trivial), ("new", params), *earlier]:
+            row, context = runner.add(0, its_params), runner.context_for({0: []})
             began = thread_time()
             runner.slots.apply(logits, context)
             times.setdefault(name, []).append(1000 * (thread_time() - began))
             assert row.failure is None
+        earlier = [("known", params)]
     return median(times["new"]), median(times["known"])
 
 

@@ -34,17 +34,17 @@ def measure(python: Path | str, source: Path, what: str) -> dict[str, float]:
     for jobs, tokens in ((1, 100), (50, LONG), (JOBS, LONG)) if what != "cpu" else ():
         _, later = run(f"measure_delays({jobs}, {tokens}, {RATE}, 8)")
         for percent in (50, 99):
-            figures[f"Later tokens, {jobs} jobs, p{percent}, ms"] = percentile(later, percent)
+            figures[f"Later tokens, {jobs} at a time, p{percent}, ms"] = percentile(later, percent)
     return figures
 
 
 TARGETS = {
     "CPU a token, µs": 0.7,
     "A job's fixed CPU, µs": 0.5,
-    "Later tokens, 1 jobs, p50, ms": 0.2,
-    "Later tokens, 1 jobs, p99, ms": 0.2,
-    "Later tokens, 50 jobs, p99, ms": 1,
-    f"Later tokens, {JOBS} jobs, p99, ms": 1,
+    "Later tokens, 1 at a time, p50, ms": 0.2,
+    "Later tokens, 1 at a time, p99, ms": 0.2,
+    "Later tokens, 50 at a time, p99, ms": 1,
+    f"Later tokens, {JOBS} at a time, p99, ms": 1,
 }
 
 

@@ -94,7 +94,7 @@ async def ask(session: aiohttp.ClientSession, side: Side, body: dict) -> tuple[f
 async def run_round(side: Side, given: argparse.Namespace, seed: int, requests: int) -> None:
     rng = random.Random(seed)
     prompts = iter([" ".join(rng.choices(_WORDS, k=given.prompt_words)) for _ in range(requests)])
-    body = {"model": given.model, "temperature": 0.7, "top_p": 0.9, "stream": True}
+    body = {"model": given.model, "temperature": given.temperature, "top_p": 0.9, "stream": True}
     body |= {"min_tokens": given.tokens, "max_tokens": given.tokens}
     body |= {"stream_options": {"include_usage": True}}
 
@@ -193,6 +193,7 @@ def main(folder: str) -> int:
     parser.add_argument("--requests", type=int, default=512 if has_gpu else 32, help="per round")
     parser.add_argument("--tokens", type=int, default=256 if has_gpu else 48, help="per reply")
     parser.add_argument("--prompt-words", type=int, default=200 if has_gpu else 10)
+    parser.add_argument("--temperature", type=float, default=0.7)
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument(
         "--prefix", type=int, nargs="?", const=PREFIX_TOKENS, default=0, metavar="WORDS",

@@ -39,7 +39,7 @@ def decoder():
 @pytest.fixture
 async def publisher(queue, claim, decoder):
     """It has opened the job, whose decoder now holds one unpublished token."""
-    publisher = publishers_for([queue])[queue]
+    publisher = publishers_for([queue], [claim])[queue]
     publisher.open(claim, decoder, b"plan")
     assert await publisher.flush() == []
     decoder.accept(Output(claim.name, list(b"a")))
@@ -89,14 +89,14 @@ async def test_a_flush_reports_a_claim_that_was_lost(publisher, claim, decoder, 
 
 @pytest.mark.parametrize(
     ("jobs", "shards", "shortest", "interval"),
-    [(1, 1, 0, 0.004), (50, 1, 0, 0.045), (256, 16, 0, 0.133), (2000, 1, 0, 0.2), (1, 1, 1, 1)],
+    [(1, 1, 0, 0.004), (50, 1, 0, 0.045), (256, 16, 0, 0.145), (2000, 1, 0, 0.2), (1, 1, 1, 1)],
 )
 async def test_the_wait_after_a_flush_grows_with_its_size(
     monkeypatch, jobs, shards, shortest, interval
 ):
     monkeypatch.setattr("unspool_workers.generator.publisher.monotonic", lambda: 100)
     monkeypatch.setattr(asyncio.get_running_loop(), "call_later", call_later := Mock())
-    pacer, publishers = Pacer(shortest), [Mock() for _ in range(shards)]
+    pacer, publishers = Pacer(shortest), [Mock(due={}) for _ in range(shards)]
     for job in range(jobs):
         pacer.add(job, publishers[job % shards], "decoder")
     ((delay, flush),) = [call.args for call in call_later.call_args_list]
@@ -104,5 +104,20 @@ async def test_the_wait_after_a_flush_grows_with_its_size(
     pacer.add(0, publishers[0], "decoder")
     monkeypatch.undo()
 
-    assert sum(each.publish_now.call_count for each in publishers) == jobs
+    assert sum(len(each.due) for each in publishers) == jobs
     assert (delay, call_later.call_args.args[0]) == (0, pytest.approx(interval, abs=0.001))
+
+
+@pytest.mark.parametrize(("running", "is_at_once"), [(1, True), (256, False)])
+async def test_urgent_records_share_a_flush_only_among_many_jobs(
+    queue, claim, decoder, monkeypatch, running, is_at_once
+):
+    monkeypatch.setattr("unspool_workers.generator.publisher.monotonic", lambda: 100)
+    publisher = publishers_for([queue], [claim] * running)[queue]
+    publisher.open(claim, decoder, b"plan")
+    assert publisher.has_work.is_set()
+    await publisher.flush()
+
+    publisher.publish_now(claim, decoder)
+    assert publisher.has_work.is_set() == is_at_once
+    await wait_until(publisher.has_work.is_set)

@@ -1,12 +1,13 @@
 """Writing jobs' token records to one shard, in as few calls as possible.
 
 The engine never waits for Redis. Tokens collect in each job's decoder, and a flush takes what the
-decoders have and writes it all in one call. A job's first token and its end are flushed at once.
-The tokens between them are flushed by load: see `Pacer`.
+decoders have and writes it all in one call. Flushes go by load, and not by the clock. `Pacer`
+times those of the tokens in mid-answer. A job's opening, first token and end are urgent: they leave
+at once, unless many jobs run and a flush has only just left.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from time import monotonic
 
 from unspool.broker.worker.outbox import TokenOutbox
@@ -20,10 +21,13 @@ from unspool_workers.runtime.logs import job_log
 # Redis, parsers and consumers all pay for each stream entry, and for each call as for a few
 # entries. A lane spends the first of these rates for as long as its tokens then wait too briefly
 # for a reader to notice. It spends more to keep to that wait, but no more than the second rate.
-_EASY_ENTRIES_PER_SECOND, _MOST_ENTRIES_PER_SECOND = 1100, 2400
+_EASY_ENTRIES_PER_SECOND, _MOST_ENTRIES_PER_SECOND = 1100, 2200
 _ENTRIES_PER_CALL = 4
 _UNNOTICED_INTERVAL, _LONGEST_INTERVAL = 0.045, 0.2
 _BATCH_INTERVAL = 1.0
+# Every flush makes a parser and the consumers read all the streams that they follow. So urgent
+# records wait this long after a flush for each running job, and share the next one.
+_URGENT_WAIT_PER_JOB, _LONGEST_URGENT_WAIT = 80e-6, 0.02
 
 
 class Pacer:
@@ -48,8 +52,11 @@ class Pacer:
     def _flush(self) -> None:
         waiting, self.waiting, self._is_scheduled = self.waiting, {}, False
         for claim, (publisher, decoder) in waiting.items():
-            publisher.publish_now(claim, decoder)
-        calls = len({publisher for publisher, _ in waiting.values()})
+            publisher.due[claim] = decoder
+        publishers = {publisher for publisher, _ in waiting.values()}
+        for publisher in publishers:
+            publisher.has_work.set()
+        calls = len(publishers)
         self._due_at = monotonic() + max(
             interval_after(len(waiting), calls), self._shortest_interval
         )
@@ -61,18 +68,20 @@ def interval_after(entries: int, calls: int) -> float:
     return min(max(easy, cost / _MOST_ENTRIES_PER_SECOND), _LONGEST_INTERVAL)
 
 
-def publishers_for(queues: Sequence[ShardQueue]) -> dict[ShardQueue, "Publisher"]:
+def publishers_for(queues: Sequence[ShardQueue], running: Sized) -> dict[ShardQueue, "Publisher"]:
     pacers = Pacer(0), Pacer(_BATCH_INTERVAL)
-    return {queue: Publisher(queue, pacers) for queue in queues}
+    return {queue: Publisher(queue, pacers, running) for queue in queues}
 
 
 class Publisher:
-    def __init__(self, queue: ShardQueue, pacers: tuple[Pacer, Pacer]) -> None:
+    def __init__(self, queue: ShardQueue, pacers: tuple[Pacer, Pacer], running: Sized) -> None:
         self.has_work = asyncio.Event()  # set when `flush` should be called
-        self._queue = queue
+        self._queue, self._running = queue, running
+        self._quiet_until = 0.0
+        self._timer: asyncio.TimerHandle | None = None
         self._outbox = TokenOutbox(queue.shard)
         self._pacers = pacers  # the interactive lane's, and the batch lane's
-        self._due: dict[Claim, OutputDecoder] = {}
+        self.due: dict[Claim, OutputDecoder] = {}
         self._leaving: list[Claim] = []  # to be released once their records are written
 
     def open(self, claim: Claim, decoder: OutputDecoder, plan: bytes) -> None:
@@ -85,8 +94,11 @@ class Publisher:
 
     def publish_now(self, claim: Claim, decoder: OutputDecoder) -> None:
         self._pacers[claim.is_batch].waiting.pop(claim, None)
-        self._due[claim] = decoder
-        self.has_work.set()
+        self.due[claim] = decoder
+        if (wait := self._quiet_until - monotonic()) < 0.001:  # which no timer could keep
+            self.has_work.set()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(wait, self.has_work.set)
 
     def fail(self, claim: Claim, failure: JobFailure) -> None:
         """End the job with an error. What its decoder still holds is not published."""
@@ -106,12 +118,16 @@ class Publisher:
     def forget(self, claim: Claim) -> None:
         """Take nothing more from the claim's decoder."""
         self._pacers[claim.is_batch].waiting.pop(claim, None)
-        self._due.pop(claim, None)
+        self.due.pop(claim, None)
 
     async def flush(self, crash_reason: str = "") -> list[Claim]:
         """Write all that is due. Return the claims under which nothing more can be written."""
         self.has_work.clear()
-        due, self._due, leaving = self._due, {}, self._leaving.copy()
+        if self._timer:
+            self._timer.cancel()
+        quiet_for = min(len(self._running) * _URGENT_WAIT_PER_JOB, _LONGEST_URGENT_WAIT)
+        self._timer, self._quiet_until = None, monotonic() + quiet_for
+        due, self.due, leaving = self.due, {}, self._leaving.copy()
         lost = []
         for claim, decoder in due.items():
             try:

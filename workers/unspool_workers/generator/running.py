@@ -39,7 +39,7 @@ class RunningJobs:
         self.may_claim = asyncio.Event()  # set whenever there may be room for another job
         self._model, self._engine = model, engine
         engine.on_room = self.may_claim.set
-        self._publishers = publishers_for(queues)
+        self._publishers = publishers_for(queues, self)
         self._runs: dict[str, Run] = {}  # those that hold a slot, by claim name, oldest first
         self._last_suspect: Run | None = None
         self._tokens_of_past_runs = Counter[str]()
