@@ -1,5 +1,6 @@
 """The options that `generator`, `serve` and `run` share."""
 
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,18 @@ from unspool_workers.runtime.worker import DEFAULT_LEASE
 
 def _choose_engine(context: click.Context, option: object, engine: str | None) -> str:
     return engine or default_engine()
+
+
+def _read_size(context: click.Context, option: object, text: str | None) -> int | None:
+    """Read a number of bytes as vLLM does: 1k is 1,000 and 1K is 1,024."""
+    if text is None:
+        return None
+    if found := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)([kmgtKMGT]?)", text.strip()):
+        number, unit = found.groups()
+        power = "kmgt".index(unit.lower()) + 1 if unit else 0
+        if size := round(float(number) * (1024 if unit.isupper() else 1000) ** power):
+            return size
+    raise click.BadParameter("Give a number of bytes above 0, such as 500M or 4G.")
 
 
 generator_options = options(
@@ -55,6 +68,13 @@ generator_options = options(
         help="auto is float32 on a CPU, and otherwise the model's own.",
     ),
     click.option("--device", default="auto", help="For torch: cpu, mps, cuda, cuda:1 ..."),
+    click.option(
+        "--kv-cache-memory-bytes",
+        metavar="SIZE",
+        callback=_read_size,
+        help="For torch and vllm: memory for the cache, such as 4G. By default torch takes half "
+        "of what the weights leave free, or 80% on CUDA.",
+    ),
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
     click.option(
         "--logits-processors", multiple=True, metavar="MODULE:CLASS", help="May be repeated."
@@ -80,6 +100,13 @@ def read_generator_options(model: str, given: dict[str, Any]) -> GeneratorOption
     template = given["chat_template"] and read_template(given["chat_template"])
     slots = given["max_num_seqs"] or (16 if given["engine"] == "torch" else 256)
     given = given | {"model": model, "chat_template": template, "max_num_seqs": slots}
+    if size := given["kv_cache_memory_bytes"]:
+        if given["engine"] == "vllm":
+            given["vllm_arguments"] += ("--kv-cache-memory-bytes", str(size))
+        elif given["engine"] != "torch":
+            raise SetupError(
+                f"The {given['engine']} engine keeps no cache. Drop --kv-cache-memory-bytes."
+            )
     return GeneratorOptions(
         engine=EngineOptions(**{field.name: given[field.name] for field in fields(EngineOptions)}),
         served_name=given.get("served_model_name") or model,

@@ -14,6 +14,7 @@ class EngineOptions:
     chat_template: str | None = None  # the template's text, not a path
     dtype: str = "auto"
     device: str = "auto"
+    kv_cache_memory_bytes: int | None = None  # for torch; vLLM gets it in `vllm_arguments`
     trust_remote_code: bool = False
     logits_processors: tuple[str, ...] = ()
     echo_rate: float = 0

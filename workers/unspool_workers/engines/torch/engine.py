@@ -1,14 +1,16 @@
 """The torch engine's running batch, which jobs can join and leave at every step.
 
-Each step first advances the prefill of new prompts by a limited number of tokens, in a cache of
-their own. It then merges a finished prefill into the running batch, removes the rows that have
-ended, and samples one token for every running row.
+A step frees the jobs that have ended, prefills a limited number of new prompt tokens, and samples
+one token for every running job. Jobs start in the order in which they came, while they fit in
+memory. When the running ones outgrow it, the newest is set back: it loses its keys and values, and
+waits to be prefilled again.
 """
 
 import asyncio
 import logging
+from array import array
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
@@ -17,9 +19,12 @@ import torch
 from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.checks import ParamsChecker
 from unspool_workers.engines.support import ADD_A_PROCESSOR, Support
-from unspool_workers.engines.torch.kv_batch import KvBatch
+from unspool_workers.engines.torch.group import Row, are_alike
+from unspool_workers.engines.torch.memory import default_budget, free_bytes, is_out_of_memory
+from unspool_workers.engines.torch.runner import Runner
 from unspool_workers.engines.torch.sampling import sample
-from unspool_workers.logits import BatchUpdate, ProcessorConfig
+from unspool_workers.engines.torch.store import KvStore
+from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.chain import ProcessorChain
 from unspool_workers.logits.interface import RowContent
 from unspool_workers.logits.loading import ProcessorClass
@@ -32,43 +37,22 @@ log = logging.getLogger("unspool")
 # The most prompt tokens to prefill in one step. A longer prompt takes several steps, and the
 # running jobs still get a token in each.
 _PREFILL_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
+_PREFILLS = 8  # the most runs of the model that a step spends on prompts
+_CAUTION_SECONDS = 600  # how long the engine uses less memory after the device has run out
 
 
-@dataclass(slots=True, eq=False)
-class _Sequence:
-    request: Request
-    output_ids: list[int]  # the live list that processors see
-    is_gone: bool = False
-    needs_own_prefill: bool = False
-
-    @property
-    def last_token(self) -> int:
-        return (self.output_ids or self.request.prompt.ids)[-1]
+class _Job(Row):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.params.cache_salt, array("i", request.all_ids()))
+        self.request = request
+        self.output_ids = list(request.output_ids)  # the live list that processors see
+        self.cached_tokens: int | None = None  # None until it first starts
+        self.is_gone = False
+        self.needs_own_prefill = False
+        self.ran_out_alone = False
 
     def content(self) -> RowContent:
         return self.request.params, self.request.prompt.ids, self.output_ids
-
-
-class _Prefill:
-    """Fills a separate cache with the tokens of some new rows, over one or more steps.
-
-    Each row's last token is left out. It goes through the model with the running batch, which gives
-    the logits for the row's first new token.
-    """
-
-    def __init__(self, model: Any, rows: list[_Sequence]) -> None:
-        self.rows = rows
-        self.batch = KvBatch(model, len(rows))
-        tokens = [[*row.request.prompt.ids, *row.output_ids][:-1] for row in rows]
-        self._width = max(*map(len, tokens), 1)
-        self._columns = [[*[None] * (self._width - len(ids)), *ids] for ids in tokens]
-        self._done = 0
-
-    def advance(self, tokens: int) -> bool:
-        """Prefill about `tokens` more tokens, over all rows. Return whether all are done."""
-        start, self._done = self._done, self._done + max(tokens // len(self.rows), 1)
-        self.batch.extend([row[start : self._done] for row in self._columns])
-        return self._done >= self._width
 
 
 class TorchEngine(Engine):
@@ -77,8 +61,8 @@ class TorchEngine(Engine):
     `add` and `abort` do not touch the batch. They record a change that the next step applies.
     """
 
-    # sampling.py applies `temperature`, `top_p`, `top_k` and `seed`. The processors in
-    # logits/chain.py apply the others. There is no prefix cache for `cache_salt` to separate.
+    # sampling.py applies `temperature`, `top_p`, `top_k` and `seed`, and prefixes.py `cache_salt`.
+    # The processors in logits/chain.py apply the others.
     support = Support(
         settings={
             "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
@@ -89,119 +73,236 @@ class TorchEngine(Engine):
         no_processor=ADD_A_PROCESSOR,
     )  # fmt: skip
 
-    def __init__(self, model: Any, config: ProcessorConfig, custom: list[ProcessorClass]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        config: ProcessorConfig,
+        custom: list[ProcessorClass],
+        cache_bytes: int | None = None,
+        reuses_prefixes: bool = True,
+    ) -> None:
         if custom:
             self.support = self.support.with_extra_args()
-        self._model = model
+        if cache_bytes is None:
+            cache_bytes = default_budget(model.device, free_bytes(model.device))
         self._processors = ProcessorChain(config, model.device, custom)
         self._checker = ParamsChecker(config, custom)
+        self._runner = Runner(model)
+        self.cache_tokens = cache_bytes // self._runner.cell_bytes
         self._thread = ThreadPoolExecutor(1, "unspool-engine")
         self._prefill_tokens = _PREFILL_TOKENS.get(model.device.type, 1024)
-        self._by_id: dict[str, _Sequence] = {}
-        self._arrivals: list[_Sequence] = []
-        # These belong to the engine's thread:
-        self._waiting: list[_Sequence] = []
-        self._prefill: _Prefill | None = None
-        self._running: list[_Sequence] = []
-        self._batch = KvBatch(model)
-        for layers in model.modules():
-            for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
-                layer.register_forward_hook(self._note_progress)
+        self._by_id: dict[str, _Job] = {}
+        self._arrivals: list[_Job] = []
+        # Only the engine's thread changes these:
+        self._store = KvStore(self._runner.layout, self.cache_tokens, reuses_prefixes)
+        self._jobs: list[_Job] = []  # oldest first
+        self._batch: list[_Job] = []  # in the order that the processors know
+        self._blocked: _Job | None = None  # the next to start, if it does not fit
+        self._cautious_until = 0.0
+        self._outputs: list[Output] = []
+        lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
+        self._hooks = [
+            layer.register_forward_hook(self._note_progress) for each in lists for layer in each
+        ]
 
     async def prepare(self, params: SamplingParams) -> None:
         await self._checker.check(params)
 
     async def add(self, request: Request) -> None:
-        row = self._by_id[request.id] = _Sequence(request, list(request.output_ids))
-        self._arrivals.append(row)
+        job = self._by_id[request.id] = _Job(request)
+        self._arrivals.append(job)
 
     def abort(self, request_id: str) -> None:
-        if row := self._by_id.pop(request_id, None):
-            row.is_gone = True
+        if job := self._by_id.pop(request_id, None):
+            job.is_gone = True
 
     async def step(self) -> list[Output]:
-        arrivals, self._arrivals = self._arrivals, []
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._step, arrivals)
+        arrivals, self._arrivals, was_full = self._arrivals, [], self.is_full()
+        loop = asyncio.get_running_loop()
+        outputs = await loop.run_in_executor(self._thread, self._step, arrivals)
+        if was_full and self.on_room and not self.is_full():
+            self.on_room()
+        return outputs
+
+    def room(self, free_slots: int) -> int:
+        return 0 if self.is_full() else free_slots
+
+    def is_full(self) -> bool:
+        if (blocked := self._blocked) and not blocked.is_gone:
+            return True
+        sizes = [len(job.ids) for job in self._by_id.values()]
+        return (
+            sum(size for size in sizes if size <= self.cache_tokens) > self._store.admission_limit
+        )
+
+    async def aclose(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._thread.shutdown(wait=False)
 
     def _note_progress(self, *hook_arguments: object) -> None:
         """Called after each of the model's layers, so that a long step does not look hung."""
         self.last_progress_at = monotonic()
 
     @torch.inference_mode()
-    def _step(self, arrivals: list[_Sequence]) -> list[Output]:
-        self._waiting = [row for row in self._waiting + arrivals if not row.is_gone]
-        outputs: list[Output] = []
+    def _step(self, arrivals: list[_Job]) -> list[Output]:
+        if monotonic() > self._cautious_until or all(job.is_gone for job in self._jobs):
+            self._store.limit = self._store.capacity
+        self._jobs += arrivals
+        self._outputs = []
         try:
-            ready = self._advance_prefill()
+            self._free_ended_jobs()
+            self._prefill()
+            self._decode()
+            return self._outputs
         except Exception as error:
-            ready, outputs = None, self._abandon_prefill(error)
-        self._processors.update(self._change_batch(ready))
-        return outputs + self._decode() if self._running else outputs
+            if not is_out_of_memory(error):
+                raise
+        self._use_less_memory()  # only here has the error let go of the step's tensors
+        return self._outputs
 
-    def _advance_prefill(self) -> _Prefill | None:
-        if self._prefill and all(row.is_gone for row in self._prefill.rows):
-            self._prefill = None
-        if not self._prefill and self._waiting:
-            self._prefill = _Prefill(self._model, self._next_group())
-        if not self._prefill or not self._prefill.advance(self._prefill_tokens):
-            return None
-        ready, self._prefill = self._prefill, None
-        return ready
+    def _free_ended_jobs(self) -> None:
+        for job in self._jobs:
+            if len(job.ids) > self.cache_tokens and not job.is_gone:
+                message = (
+                    f"The job needs a cache of {len(job.ids):,} tokens, and this generator's holds "
+                    f"{self.cache_tokens:,}. Shorten the job, or raise --kv-cache-memory-bytes."
+                )
+                self._fail(job, JobFailure("invalid_request", message))
+        if gone := {job for job in self._jobs if job.is_gone}:
+            self._store.release(gone, saves=True)
+            self._jobs = [job for job in self._jobs if job not in gone]
 
-    def _next_group(self) -> list[_Sequence]:
-        """Take the next rows whose padded prompts fit in one step together, and at least one."""
-        size, width = 0, 0
-        for row in self._waiting:
-            width = max(width, len(row.request.prompt.ids) + len(row.output_ids))
-            is_too_much = (size + 1) * width > self._prefill_tokens
-            if size and (
-                is_too_much or row.needs_own_prefill or self._waiting[0].needs_own_prefill
+    def _prefill(self) -> None:
+        """Put new jobs' tokens in the cache, all but each one's last.
+
+        That one goes through the model with the running batch, which gives its first new token.
+        """
+        store = self._store
+        left = total = max(self._prefill_tokens // (1 if store.limit == store.capacity else 8), 1)
+        while left > 0 and (store.prefill or self._admit(left)):
+            assert store.prefill
+            size, first = len(store.prefill.rows), store.prefill.rows[0]
+            count = min(len(first.ids) - 1 - first.held, max(left // size, 1))
+            left -= max(size * count, total // _PREFILLS, 1)
+            try:
+                if count:
+                    self._runner.run([store.prefill], count)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self._abandon_prefill(error)
+                continue
+            store.prefill.advance(count)
+            if first.held == len(first.ids) - 1:
+                store.finish_prefill()
+
+    def _admit(self, tokens: int) -> bool:
+        """Start the next job if it fits, with those after it that can share its prefill."""
+        started = set(self._started())
+        waiting = [job for job in self._jobs if job not in started and not job.is_gone]
+        chosen: list[_Job] = []
+        unknown: list[int] = []
+        for job in waiting:
+            jobs = [*chosen, job]
+            if not self._store.can_admit(jobs):
+                break
+            unknown.append(len(job.ids) - self._store.known_tokens(job))
+            padded = len(jobs) * max(unknown)
+            if chosen and (
+                padded > min(tokens, sum(unknown) + self._prefill_tokens // 4)
+                or not are_alike([len(each.ids) - 1 for each in jobs])
+                or any(each.needs_own_prefill for each in jobs)
             ):
                 break
-            size += 1
-        group, self._waiting = self._waiting[:size], self._waiting[size:]
-        return group
+            chosen = jobs
+        self._blocked = waiting[0] if waiting and not chosen else None
+        if chosen:
+            self._store.admit(chosen)
+        for job in chosen:
+            if job.cached_tokens is None:
+                job.cached_tokens = min(max(job.held, 0), len(job.request.prompt.ids))
+        return bool(chosen)
 
-    def _abandon_prefill(self, error: Exception) -> list[Output]:
-        """Handle a prefill that raised, for example because it ran out of memory.
+    def _abandon_prefill(self, error: Exception) -> None:
+        """A lone prompt that raised fails. Several are tried again one by one, to find which."""
+        assert self._store.prefill
+        jobs = [job for job in self._jobs if job in self._store.prefill.rows]
+        log.error("A prefill of %d prompts raised %s.", len(jobs), type(error).__name__)
+        self._set_back(jobs)
+        for job in jobs:
+            job.needs_own_prefill = True
+        if len(jobs) == 1:
+            message = f"The model failed on this prompt: {error!r}"
+            self._fail(jobs[0], JobFailure("engine_error", message))
 
-        If it had one prompt, that job fails. If it had several, each is tried again alone, so that
-        no job fails because of another's prompt.
-        """
-        assert self._prefill
-        rows, self._prefill = self._prefill.rows, None
-        log.error("A prefill of %d prompts raised %s.", len(rows), type(error).__name__)
-        if len(rows) == 1:
-            failure = JobFailure("engine_error", f"The model failed on this prompt: {error!r}")
-            return [Output(rows[0].request.id, [], failure=failure)]
-        for row in rows:
-            row.needs_own_prefill = True
-        self._waiting[:0] = rows
-        return []
-
-    def _change_batch(self, ready: _Prefill | None) -> BatchUpdate | None:
-        """Take in the prefilled rows and drop the ended ones, in the cache and in `_running`."""
-        cached = self._running + (ready.rows if ready else [])
-        wanted = [row for row in cached if not row.is_gone]
-        update = rearrange(self._running, wanted, _Sequence.content)
-        if ready and update:
-            self._batch.join(ready.batch)
-        if update and self._running != cached:
-            places = {row: place for place, row in enumerate(cached)}
-            self._batch.keep([places[row] for row in self._running])
-        return update
-
-    def _decode(self) -> list[Output]:
-        logits = self._batch.extend([[row.last_token] for row in self._running])
-        settings = [(row.request.params, len(row.output_ids)) for row in self._running]
+    def _decode(self) -> None:
+        store = self._store
+        store.regroup()
+        while not store.grow():
+            self._set_back(self._started()[-1:])
+        rows = [row for group in store.running for row in group.rows]
+        places = {row: place for place, row in enumerate(rows)}
+        wanted = [job for job in self._jobs if job in places]
+        self._processors.update(rearrange(self._batch, wanted, _Job.content))
+        if not rows:
+            return
+        logits = self._runner.run(store.running, 1)
+        if rows != self._batch:
+            logits = logits[[places[job] for job in self._batch]]
+        settings = [(job.request.params, len(job.output_ids)) for job in self._batch]
         tokens = sample(logits, settings, self._processors)
-        outputs = []
-        for index, (row, token) in enumerate(zip(self._running, tokens, strict=True)):
+        details = [
+            () if index in self._processors.failures else self._processors.details(index, at, token)
+            for index, ((_, at), token) in enumerate(zip(settings, tokens, strict=True))
+        ]
+        # Nothing below uses the device, so a step that runs out of memory has changed no job.
+        for group in store.running:
+            group.advance(1)
+        for index, (job, token) in enumerate(zip(self._batch, tokens, strict=True)):
             if failure := self._processors.failures.get(index):
-                row.is_gone = True
-                outputs.append(Output(row.request.id, [], failure=failure))
+                self._fail(job, failure)
                 continue
-            details = self._processors.details(index, len(row.output_ids), token)
-            row.output_ids.append(token)
-            outputs.append(Output(row.request.id, [token], details=details))
-        return outputs
+            job.ids.append(token)
+            job.output_ids.append(token)
+            output = Output(job.request.id, [token], details=details[index])
+            output.cached_tokens = job.cached_tokens or 0
+            self._outputs.append(output)
+
+    def _use_less_memory(self) -> None:
+        """The device ran out before the budget did. Free a quarter, the prefix cache first."""
+        store, started = self._store, self._started()
+        is_alone = len(started) == 1 and not store.prefixes.cells
+        store.limit = min(store.limit, store.cells) * 3 // 4
+        self._cautious_until = monotonic() + _CAUTION_SECONDS
+        log.warning(
+            "The device ran out of memory, so the cache is held to %d tokens for now. "
+            "A lower --kv-cache-memory-bytes avoids this.",
+            store.limit,
+        )
+        store.prefixes.shrink_to(0)
+        self._set_back([row for group in store.groups if group.is_torn for row in group.rows])
+        while len(self._started()) > 1 and store.cells_needed > store.limit:
+            self._set_back(self._started()[-1:])
+        if is_alone:
+            self._set_back(started)
+            job = started[0]
+            if job.ran_out_alone:
+                message = (
+                    f"The device ran out of memory on this job alone, at {len(job.ids):,} tokens. "
+                    "Shorten the job, free some of the device's memory, or use a smaller model."
+                )
+                self._fail(job, JobFailure("engine_error", message))
+            job.ran_out_alone = True
+
+    def _started(self) -> list[_Job]:
+        """The jobs that have a place in the cache, oldest first."""
+        rows = {row for group in self._store.groups for row in group.rows}
+        return [job for job in self._jobs if job in rows]
+
+    def _set_back(self, rows: Sequence[Row]) -> None:
+        self._store.release(set(rows), saves=False)
+
+    def _fail(self, job: _Job, failure: JobFailure) -> None:
+        job.is_gone = True
+        self._outputs.append(Output(job.request.id, [], failure=failure))
