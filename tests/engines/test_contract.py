@@ -244,7 +244,7 @@ async def test_explain_gives_the_models_own_probabilities_as_on_torch(driver):
 
 
 async def test_a_prompt_that_was_seen_before_counts_as_cached(driver):
-    only_on(driver, "vllm", "openai")
+    has_a_model(driver)
     first, second = (driver.request("The tide turns. " * 30, max_tokens=1) for _ in range(2))
     (cold,), (warm,) = await driver.run(first), await driver.run(second)
     assert cold.cached_tokens < 128 <= warm.cached_tokens <= len(second.prompt.ids)
@@ -275,7 +275,7 @@ async def test_with_a_gpu_vllm_is_the_default_and_runs_on_it(driver):
 
 
 async def test_jobs_with_different_salts_share_no_cached_prefix(driver):
-    only_on(driver, "vllm")
+    only_on(driver, "torch", "vllm")
     text = "Tell me about salt. " * 12
     cached = [(await driver.reply(text, cache_salt=salt)).cached_tokens for salt in "aab"]
     assert cached[0] == cached[2] == 0 < cached[1]

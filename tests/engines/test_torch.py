@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from transformers import MistralConfig, MistralForCausalLM, Phi3Config, Phi3ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Phi3Config, Phi3ForCausalLM
 
+from tests.support.engine_driver import Driver
 from tests.support.small_model import config_for, short_question, small_model, torch_engine, weights
+from tests.support.tiny_model import generated_alone, random_ids, tiny_model
 from unspool_workers.engines.base import Request
 from unspool_workers.engines.loading import load_engine
 from unspool_workers.engines.options import EngineOptions
@@ -33,14 +35,6 @@ async def run_staggered(engine, prompts, starts, lengths):
     return list(outputs.values())
 
 
-def generated_alone(model, prompt, length):
-    ids = torch.tensor([prompt])
-    options = {"do_sample": False, "max_new_tokens": length, "eos_token_id": None}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
-        0, len(prompt) :
-    ].tolist()
-
-
 async def test_greedy_output_equals_generate_while_jobs_join_and_leave(monkeypatch):
     monkeypatch.setitem(engine_module._PREFILL_TOKENS, "cpu", 48)  # so that one prompt takes two
     texts = [
@@ -58,13 +52,65 @@ async def test_greedy_output_equals_generate_while_jobs_join_and_leave(monkeypat
     ]
 
 
-def tiny_model():
+SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
+WINDOW = {**LLAMA, "sliding_window": 5}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+SHARING = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+SHARING |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 64}
+KINDS = {
+    "qwen3": LLAMA,
+    "mistral": WINDOW,
+    "gemma2": {**WINDOW, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma3n_text": WINDOW | SHARING,
+    "gpt_oss": {**WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2},  # attention sinks
+    "gpt2": {},  # learned positions
+    "bloom": {},  # ALiBi, in attention of its own
+    "deepseek_v3": {**LATENT, "v_head_dim": 6, "num_key_value_heads": 4, "intermediate_size": 32},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_each_kind_of_attention_comes_out_right_in_groups_and_from_a_prefix(kind):
     torch.manual_seed(0)
-    config = MistralConfig(
-        vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2,
-        num_attention_heads=4, num_key_value_heads=2, sliding_window=5, initializer_range=0.5,
-    )  # fmt: skip
-    return MistralForCausalLM(config).eval()
+    config = AutoConfig.for_model(kind, **SIZES | KINDS[kind], initializer_range=0.3)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    prompts = [random_ids(200), [9], random_ids(12), [*random_ids(200)[:150], 5, 6]]
+    lengths = [8, 8, 4, 4]
+    expected = [generated_alone(model, *each) for each in zip(prompts, lengths, strict=True)]
+    engine = engine_module.TorchEngine(model, config_for(), [])
+    assert await run_staggered(engine, prompts, [0, 0, 2, 3], lengths) == expected
+
+
+async def test_jobs_of_any_length_share_one_run_of_the_model_but_not_their_padding(monkeypatch):
+    model, shapes, runs = tiny_model(), [], []
+    engine = engine_module.TorchEngine(model, config_for(), [])
+    for number, size in enumerate([2000, *[50] * 7]):
+        await engine.add(Request(str(number), Prompt(random_ids(size)), [], GREEDY))
+    while len(await engine.step()) < 8:
+        pass
+    await engine.step()
+
+    def attend(query, key, *others, **options):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+        shapes.append((len(key), key.shape[2] // 10 * 10))
+        return plain(query, key, *others, **options)
+
+    plain = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    model.register_forward_hook(lambda *_: runs.append(1))
+    assert len(await engine.step()) == 8
+    assert (runs, shapes) == ([1], [(7, 50), (1, 2000)] * 2)
+
+
+async def test_running_jobs_get_a_token_at_every_step_of_a_long_prefill(monkeypatch):
+    monkeypatch.setitem(engine_module._PREFILL_TOKENS, "cpu", 16)
+    engine = engine_module.TorchEngine(tiny_model(), config_for(), [])
+    await engine.add(Request("short", Prompt([3, 4]), [], GREEDY))
+    await engine.step()
+    await engine.add(Request("long", Prompt(random_ids(64)), [], GREEDY))
+    heard = [[output.request_id for output in await engine.step()] for _ in range(4)]
+    assert heard == [["short"]] * 3 + [["short", "long"]]
 
 
 async def test_a_sliding_window_and_a_one_token_prompt_come_out_right():
@@ -107,8 +153,11 @@ async def test_a_longrope_model_is_held_to_its_original_context_unless_told_othe
     Phi3ForCausalLM(config).save_pretrained(tmp_path)
     small_model().tokenizer.save_pretrained(tmp_path)
     for asked, expected in ((None, 64), (200, 200)):
-        model, _ = await load_engine(EngineOptions(model=str(tmp_path), max_model_len=asked))
+        model, engine = await load_engine(EngineOptions(model=str(tmp_path), max_model_len=asked))
         assert model.context_length == expected
+        driver = Driver("torch", model, engine)
+        replies = [await driver.reply("sea " * 25, max_tokens=1) for _ in range(2)]
+        assert (replies[1].cached_tokens > 0) == (asked is None)  # rescaled keys are not reused
 
 
 @pytest.mark.gpu

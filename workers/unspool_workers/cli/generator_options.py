@@ -29,7 +29,7 @@ def _read_size(context: click.Context, option: object, text: str | None) -> int 
     if found := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)([kmgtKMGT]?)", text.strip()):
         number, unit = found.groups()
         power = "kmgt".index(unit.lower()) + 1 if unit else 0
-        if size := round(float(number) * (1024 if unit.isupper() else 1000) ** power):
+        if size := int(float(number) * (1024 if unit.isupper() else 1000) ** power):
             return size
     raise click.BadParameter("Give a number of bytes above 0, such as 500M or 4G.")
 

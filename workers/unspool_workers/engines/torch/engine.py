@@ -15,11 +15,12 @@ from time import monotonic
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.checks import ParamsChecker
 from unspool_workers.engines.support import ADD_A_PROCESSOR, Support
-from unspool_workers.engines.torch.group import Row, are_alike
+from unspool_workers.engines.torch.group import Group, Row, are_alike
 from unspool_workers.engines.torch.memory import default_budget, free_bytes, is_out_of_memory
 from unspool_workers.engines.torch.runner import Runner
 from unspool_workers.engines.torch.sampling import sample
@@ -152,8 +153,8 @@ class TorchEngine(Engine):
         self._outputs = []
         try:
             self._free_ended_jobs()
-            self._prefill()
-            self._decode()
+            self._make_room_for_a_token()
+            self._decode(self._prefill())
             return self._outputs
         except Exception as error:
             if not is_out_of_memory(error):
@@ -173,29 +174,33 @@ class TorchEngine(Engine):
             self._store.release(gone, saves=True)
             self._jobs = [job for job in self._jobs if job not in gone]
 
-    def _prefill(self) -> None:
-        """Put new jobs' tokens in the cache, all but each one's last.
+    def _make_room_for_a_token(self) -> None:
+        self._store.regroup()
+        while not self._store.grow():
+            self._set_back(self._started()[-1:])
 
-        That one goes through the model with the running batch, which gives its first new token.
-        """
-        store = self._store
+    def _prefill(self) -> dict[Group, Tensor]:
+        """Advance the new jobs. Return the logits of the groups that have reached their end."""
+        store, ready = self._store, {}
         left = total = max(self._prefill_tokens // (1 if store.limit == store.capacity else 8), 1)
         while left > 0 and (store.prefill or self._admit(left)):
             assert store.prefill
-            size, first = len(store.prefill.rows), store.prefill.rows[0]
-            count = min(len(first.ids) - 1 - first.held, max(left // size, 1))
-            left -= max(size * count, total // _PREFILLS, 1)
+            group, size = store.prefill, len(store.prefill.rows)
+            remaining = len(group.rows[0].ids) - group.rows[0].held
+            count = min(remaining, max(left // size, 1))
+            left -= max(size * count, total // _PREFILLS)
             try:
-                if count:
-                    self._runner.run([store.prefill], count)
+                logits = self._runner.run([group], count)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 self._abandon_prefill(error)
                 continue
-            store.prefill.advance(count)
-            if first.held == len(first.ids) - 1:
+            group.advance(count)
+            if count == remaining:
+                ready[group] = logits
                 store.finish_prefill()
+        return ready
 
     def _admit(self, tokens: int) -> bool:
         """Start the next job if it fits, with those after it that can share its prefill."""
@@ -236,18 +241,16 @@ class TorchEngine(Engine):
             message = f"The model failed on this prompt: {error!r}"
             self._fail(jobs[0], JobFailure("engine_error", message))
 
-    def _decode(self) -> None:
-        store = self._store
-        store.regroup()
-        while not store.grow():
-            self._set_back(self._started()[-1:])
-        rows = [row for group in store.running for row in group.rows]
+    def _decode(self, ready: dict[Group, Tensor]) -> None:
+        others = [group for group in self._store.running if group not in ready]
+        rows = [row for group in (*ready, *others) for row in group.rows]
         places = {row: place for place, row in enumerate(rows)}
         wanted = [job for job in self._jobs if job in places]
         self._processors.update(rearrange(self._batch, wanted, _Job.content))
         if not rows:
             return
-        logits = self._runner.run(store.running, 1)
+        parts = [*ready.values(), *([self._runner.run(others, 1)] if others else [])]
+        logits = torch.cat(parts) if len(parts) > 1 else parts[0]
         if rows != self._batch:
             logits = logits[[places[job] for job in self._batch]]
         settings = [(job.request.params, len(job.output_ids)) for job in self._batch]
@@ -256,8 +259,8 @@ class TorchEngine(Engine):
             () if index in self._processors.failures else self._processors.details(index, at, token)
             for index, ((_, at), token) in enumerate(zip(settings, tokens, strict=True))
         ]
-        # Nothing below uses the device, so a step that runs out of memory has changed no job.
-        for group in store.running:
+        # Nothing below uses the device, so running out of memory cannot interrupt it.
+        for group in others:
             group.advance(1)
         for index, (job, token) in enumerate(zip(self._batch, tokens, strict=True)):
             if failure := self._processors.failures.get(index):
@@ -272,7 +275,7 @@ class TorchEngine(Engine):
     def _use_less_memory(self) -> None:
         """The device ran out before the budget did. Free a quarter, the prefix cache first."""
         store, started = self._store, self._started()
-        is_alone = len(started) == 1 and not store.prefixes.cells
+        is_alone = len(started) == 1 and not started[0].is_gone and not store.prefixes.cells
         store.limit = min(store.limit, store.cells) * 3 // 4
         self._cautious_until = monotonic() + _CAUTION_SECONDS
         log.warning(
@@ -282,6 +285,8 @@ class TorchEngine(Engine):
         )
         store.prefixes.shrink_to(0)
         self._set_back([row for group in store.groups if group.is_torn for row in group.rows])
+        # A job that holds all its tokens has just been prefilled, and its logits are lost.
+        self._set_back([job for job in started if job.is_gone or job.held == len(job.ids)])
         while len(self._started()) > 1 and store.cells_needed > store.limit:
             self._set_back(self._started()[-1:])
         if is_alone:

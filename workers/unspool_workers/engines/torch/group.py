@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from unspool_workers.engines.torch.memory import allocate
+
 
 @dataclass(slots=True, eq=False)
 class Row:
@@ -42,7 +44,7 @@ class Group:
 
     @property
     def width(self) -> int:
-        return max((row.held for row in self.rows), default=0)
+        return max([0, *(row.held for row in self.rows)])
 
     @property
     def cells(self) -> int:
@@ -115,7 +117,7 @@ class Group:
                 tensor[place, :, : self._end] = tensor[len(self.rows), :, : self._end]
 
     def _allocate(self, like: Tensor) -> Tensor:
-        return like.new_empty(self.places, like.shape[1], self.columns, like.shape[3])
+        return allocate(like, (self.places, like.shape[1], self.columns, like.shape[3]))
 
     def _write(self, tensor: Tensor, place: int, content: Tensor) -> None:
         rows, start = tensor[place : place + len(content)], self._end - content.shape[2]

@@ -1,5 +1,8 @@
 """How much memory a device has, and how it says that it has run out."""
 
+import errno
+import math
+import mmap
 import os
 import re
 from contextlib import suppress
@@ -16,7 +19,21 @@ _CONTROL_GROUPS = {
 }
 
 
+def allocate(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """An uninitialised tensor. On a CPU, a large one goes back to the system when it is freed.
+
+    The C allocator would keep it, and a cache that keeps changing its shapes would then take much
+    more memory than it holds.
+    """
+    size = math.prod(shape) * like.element_size()
+    if not like.is_cpu or size < 1 << 20:
+        return like.new_empty(shape)
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=like.dtype).view(shape)
+
+
 def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
     )

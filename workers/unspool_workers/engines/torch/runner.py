@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from unspool_workers.engines.torch.group import Group, Row
 
@@ -59,7 +61,7 @@ def _attend(
     if name == "eager":  # each model's module has its own
         attend = sys.modules[type(layer).__module__].eager_attention_forward
     else:
-        attend = AttentionInterface()[name]
+        attend = ALL_ATTENTION_FUNCTIONS[name]
     if not isinstance(key, _Parts):
         return attend(layer, query, key, value, attention_mask, **options)
     outputs, start = [], 0
@@ -72,7 +74,7 @@ def _attend(
 
 for _name in ("sdpa", "eager"):
     AttentionInterface.register(_SPLIT + _name, partial(_attend, _name))
-    AttentionMaskInterface.register(_SPLIT + _name, AttentionMaskInterface()[_name])
+    AttentionMaskInterface.register(_SPLIT + _name, ALL_MASK_ATTENTION_FUNCTIONS[_name])
 
 
 class Runner:
@@ -93,7 +95,7 @@ class Runner:
 
         The groups do not advance, so a step that fails later can be run again.
         """
-        if self.splits_attention:
+        if self.splits_attention or len(groups) == 1:
             return self._run_together(groups, count)
         return torch.cat([self._run_together([group], count) for group in groups])
 
