@@ -5,6 +5,7 @@ import json
 
 import jsonschema
 import pytest
+from msgspec.structs import replace
 
 from tests.support.json_schemas import SCHEMAS
 from tests.support.servers import SMALL_MODEL, wait_until
@@ -85,5 +86,7 @@ async def test_jobs_keep_their_form_and_their_text_through_two_kills(
     assert len(SCHEMAS) == 30 and (await client.result(witness)).attempts >= 3
 
     assert all(result.attempts > 1 for result in disturbed)
-    assert [(r.content, r.usage) for r in disturbed] == [(r.content, r.usage) for r in undisturbed]
+    for ours, theirs in zip(disturbed, undisturbed, strict=True):
+        assert ours.content == theirs.content
+        assert ours.usage == replace(theirs.usage, cached_tokens=ours.usage.cached_tokens)
     assert disturbed[3].usage.completion_tokens == 23

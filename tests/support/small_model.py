@@ -13,7 +13,7 @@ from unspool_workers.engines.torch.engine import TorchEngine
 from unspool_workers.generator.worker import Generator
 from unspool_workers.logits import ProcessorConfig
 from unspool_workers.models.chat_template import ChatTemplate
-from unspool_workers.models.hf_model import HfModel
+from unspool_workers.models.hf_model import HfModel, with_version
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
 
@@ -74,6 +74,7 @@ async def torch_pipeline(url, *custom, slots=32):
     """A generator on the torch engine and a parser, on this event loop."""
     async with aclosing(await Deployment.connect(url, None)) as deployment:
         engine = torch_engine(*custom)
-        generator = Generator(deployment, small_model(), engine, served_name="small", slots=slots)
+        model = with_version(small_model(), SMALL_MODEL, None, list(custom))  # as a process has it
+        generator = Generator(deployment, model, engine, served_name="small", slots=slots)
         async with running(generator, ParserWorker(deployment)):
             yield
