@@ -8,7 +8,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 UV_VERSION := 0.13.15
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
-BENCHMARKS := pipeline parsing torch_engine masking durability gateway batch scaling hold_up fsync \
+BENCHMARKS := pipeline parsing torch_engine torch_pipeline masking durability gateway batch scaling hold_up fsync \
 	affinity fairness listing subscriptions release
 
 .PHONY: demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose test-upgrade \

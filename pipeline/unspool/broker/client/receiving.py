@@ -122,8 +122,9 @@ class Receiver:
                 return None
             self._waiting.pop(shard, None)
             receipt = Receipt(shard, self._group, self._process + secrets.token_hex(8))
-            self._asking[shard] = receipt, asyncio.create_task(self._take(receipt))
-            await asyncio.wait([self._asking[shard][1]], timeout=SLOW_SHARD_WAIT)
+            task = asyncio.create_task(self._take(receipt))
+            self._asking[shard] = receipt, task
+            await asyncio.wait([task], timeout=SLOW_SHARD_WAIT if len(self._shards) > 1 else None)
             self._check_open()
         receipt, task = self._asking[shard]
         if not task.done():

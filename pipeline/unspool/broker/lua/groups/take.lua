@@ -10,11 +10,11 @@ local waiting, pending, figures =
 
 local stored = redis.call('HGET', GROUPS, group)
 if not stored or (settings ~= '' and settings ~= stored) then return { 'gone' } end
-redis.call('HSET', figures, 'seen', now)
+local seen, missed, reported, report_until, reporter =
+  unpack(redis.call('HMGET', figures, 'seen', 'missed', 'reported', 'report_until', 'reporter'))
+if now - (seen or 0) >= 1000 then redis.call('HSET', figures, 'seen', now) end
 
 -- A report of missed deliveries is leased too. It comes again unless groups/settle.lua confirms it.
-local missed, reported, report_until, reporter =
-  unpack(redis.call('HMGET', figures, 'missed', 'reported', 'report_until', 'reporter'))
 local unreported = (missed or 0) - (reported or 0)
 if unreported > 0 and (reporter == token or now >= (report_until or 0) + 0) then
   redis.call('HSET', figures, 'report_until', now + lease, 'reporter', token)

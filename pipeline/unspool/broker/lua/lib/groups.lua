@@ -85,7 +85,12 @@ local function suspect_field(token) return 'suspect ' .. token:sub(1, 8) end
 -- Take an entry out of whichever set it is in, and forget its holder. Returns it as a `delivery`.
 local function unlist(group, entry)
   local state = group_key('state', group)
-  local count, due, token = (redis.call('HGET', state, entry) or '0 0 '):match('^(%d+) (%S+) (.*)$')
+  local stored = redis.call('HGET', state, entry)
+  if not stored then -- it has never been delivered
+    redis.call('ZREM', group_key('waiting', group), entry)
+    return { entry = entry, count = 0, due = 0 }
+  end
+  local count, due, token = stored:match('^(%d+) (%S+) (.*)$')
   redis.call('HDEL', state, entry, token, 'reason ' .. entry)
   if token ~= '' and redis.call('HGET', state, suspect_field(token)) == token then
     redis.call('HDEL', state, suspect_field(token))
@@ -100,8 +105,8 @@ end
 local function move(group, delivery, set, score, token)
   local entry, state = delivery.entry, group_key('state', group)
   redis.call('ZADD', group_key(set, group), score, entry)
-  redis.call('HSET', state, entry, table.concat({ delivery.count, delivery.due, token or '' }, ' '))
-  if token then redis.call('HSET', state, token, entry) end
+  local stored = table.concat({ delivery.count, string.format('%.0f', delivery.due), token or '' }, ' ')
+  redis.call('HSET', state, entry, stored, unpack(token and { token, entry } or {}))
 end
 
 local function park(group, delivery, reason)
