@@ -72,7 +72,7 @@ async def test_a_job_without_a_timeout_waits_for_seven_days(server, client, lane
 
 async def test_expired_results_are_named(server, client):
     async with echo_pipeline(server.url) as deployment:
-        await deployment.configure(retention_interactive=1)
+        await deployment.configure(retention_interactive=1, retention_unread=1)
         async with aclosing(client.subscribe("group")) as deliveries:
             await (await watch(client, echo_job("a", id="old"))).end()
             await anext(deliveries)

@@ -167,6 +167,6 @@ async def test_the_answers_of_all_choices_must_fit_too(deployment, server):
 async def test_status_shows_a_closed_lane(client, server, processes):
     await client.submit(echo_job("a" * 3_000_000))
     assert "is closed" not in processes.run("status").stdout
-    server.redis.config_set("maxmemory", "6mb")
+    server.redis.config_set("maxmemory", int(server.redis.info("memory")["used_memory"] / 0.78))
     shown = processes.run("status").stdout
     assert "The batch lane is closed" in shown and "interactive lane" not in shown

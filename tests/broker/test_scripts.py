@@ -1,11 +1,14 @@
 """Lua scripts take their arguments by name."""
 
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 
 from unspool.broker.driver.script import Script
-from unspool.broker.store import scripts
+from unspool.broker.store import group_scripts, scripts, upgrade
+
+LUA = Path(str(files("unspool.broker") / "lua"))
 
 
 def test_arguments_go_in_the_lua_files_order_and_rows_after_them():
@@ -18,18 +21,14 @@ def test_a_missing_or_unknown_name_is_refused(names):
         scripts.CONFIGURE.argv(dict.fromkeys(names, 1), [])
 
 
-def test_every_lua_file_has_a_script_of_its_name_and_every_library_is_used():
-    def sources_in(folder):
-        found = (file for file in folder.iterdir() if file.name.endswith(".lua"))
-        return {file.name.removesuffix(".lua"): file.read_text("utf-8") for file in found}
-
-    folder = files("unspool.broker") / "lua"
-    own = sources_in(folder)
-    loaded = {
-        name.lower(): each.source for name, each in vars(scripts).items() if type(each) is Script
-    }
-    assert loaded.keys() == own.keys()
-    for name, source in own.items():
-        assert loaded[name].endswith(source), name
-    for name, library in sources_in(folder / "lib").items():
-        assert any(library in source for source in loaded.values()), name
+def test_every_lua_file_is_part_of_a_script():
+    loaded = [
+        each.source
+        for module in (scripts, group_scripts, upgrade)
+        for each in vars(module).values()
+        if type(each) is Script
+    ]
+    sources = {file: file.read_text("utf-8") for file in LUA.rglob("*.lua")}
+    assert len(sources) > len(loaded) > 20
+    for file, text in sources.items():
+        assert any(text in source for source in loaded), file

@@ -58,12 +58,14 @@ def test_past_penalties_go_through_the_bridge_or_else_as_a_bias():
     assert sampling_fields(continued)["logit_bias"] == {2: -2, 3: -1.5}
 
 
-def vllm_config(speculates=False, is_diffusion=False):
+def vllm_config(speculates=False, is_diffusion=False, shards_sampling=False):
     return Config(
         speculative_config=speculates,
         use_v2_model_runner=False,
         model_config=Config(is_diffusion=is_diffusion),
-        parallel_config=Config(world_size_across_dp=8),
+        parallel_config=Config(
+            world_size_across_dp=8, enable_batch_sharded_sampling=shards_sampling
+        ),
     )
 
 
@@ -72,6 +74,7 @@ def vllm_config(speculates=False, is_diffusion=False):
     [
         ({"speculates": True}, None, "speculative decoding"),
         ({"is_diffusion": True}, None, "diffusion"),
+        ({"shards_sampling": True}, None, "--enable-batch-sharded-sampling"),
         (
             {},
             4,

@@ -18,6 +18,8 @@ from unspool_workers.engines.loading import load_engine
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.torch import engine as engine_module
 from unspool_workers.engines.torch import group, memory
+from unspool_workers.logits.builtin import Penalties
+from unspool_workers.logits.out_of_memory import is_out_of_memory
 from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import SetupError
@@ -73,6 +75,39 @@ async def test_a_prefix_is_reused_up_to_where_it_differs_and_only_under_its_salt
     assert await cached(engine, [*ids[:70], 0, *ids[71:]]) == 70
     assert await cached(engine, [0, *ids[1:]]) == 0
     assert await cached(engine, ids[:60], published=ids[60:], tokens=41) == 60
+
+
+async def test_cached_tokens_tell_nothing_of_a_prompt_that_is_prefilled_alongside():
+    engine, ids = tiny_engine(), random_ids(64)
+    await cached(engine, ids, salt="a")
+    replies = await run(engine, request(ids, salt="a"), request(random_ids(36, 1), salt="b"))
+    assert [reply.cached_tokens for reply in replies] == [63, 0]
+
+
+async def test_a_conversation_that_fills_the_budget_still_reuses_half_of_it():
+    engine, ids = tiny_engine(500), random_ids(440)
+    turns = [request(ids[:length], 3) for length in (85, 155, 225, 295, 365, 440)]
+    replies = [(await run(engine, turn))[0] for turn in turns]
+    assert [reply.cached_tokens for reply in replies] == [0, 85, 155, 225, 250, 250]
+    assert [reply.ids for reply in replies] == expected(*turns)
+    assert tokens_allocated(engine) <= 500
+
+
+async def test_memory_that_runs_out_inside_a_penalty_changes_no_token(monkeypatch):
+    def penalised():
+        params = SamplingParams(temperature=0, max_tokens=8, repetition_penalty=1.5)
+        return [Request(str(next(numbers)), Prompt(random_ids(40, n)), [], params) for n in (1, 2)]
+
+    def fails_for_a_while(processor, logits):
+        result = apply(processor, logits)
+        if 3 <= next(calls) <= 4:
+            raise torch.OutOfMemoryError
+        return result
+
+    wanted = [reply.ids for reply in await run(tiny_engine(), *penalised())]
+    apply, calls = Penalties.apply, count()
+    monkeypatch.setattr(Penalties, "apply", fails_for_a_while)
+    assert [reply.ids for reply in await run(tiny_engine(), *penalised())] == wanted
 
 
 async def test_a_running_job_lends_its_prefix_only_under_its_salt():
@@ -205,8 +240,8 @@ def test_the_cpus_own_refusals_count_as_running_out():
     for allocate in (torch.empty, lambda shape: memory.allocate(torch.empty(0), shape)):
         with pytest.raises((RuntimeError, OSError)) as error:
             allocate((1 << 58,))
-        assert memory.is_out_of_memory(error.value)
-    assert not memory.is_out_of_memory(RuntimeError("shapes cannot be multiplied"))
+        assert is_out_of_memory(error.value)
+    assert not is_out_of_memory(RuntimeError("shapes cannot be multiplied"))
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ async def test_an_expired_job_leaves_the_disk_under_any_prefixs_retention(folder
     monkeypatch.setenv("UNSPOOL_PREFIX", "brief")
     with durable_redis() as url:
         async with echo_pipeline(url) as deployment, Client(url) as client:
-            await deployment.configure(retention_batch=1)
+            await deployment.configure(retention_batch=1, retention_unread=1)
             await client.submit(echo_job(SECRET, lane="batch"))
             await wait_until(lambda: not ask_redis(folder, "KEYS", "*:job:*"))
             await wait_until(lambda: not is_on_disk(folder, SECRET))

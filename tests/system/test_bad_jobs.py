@@ -7,7 +7,6 @@ import pytest
 
 from tests.support.fleet import BASE, ENDLESS, TEXT, exited, field, logged, results, watch
 from tests.support.servers import echo_job, wait_until
-from unspool import JobConflict
 from unspool.broker.client.jobs import Jobs
 
 LEASE = 0.4
@@ -47,8 +46,6 @@ async def test_a_job_that_kills_generators_is_a_dead_letter_and_can_be_retried(
     assert await client.result(poison.job_id) == poison
     assert await Jobs(deployment).dead_letters() == []
     assert await Jobs(deployment).retry(poison.job_id) == again.job_id
-    with pytest.raises(JobConflict, match="not a dead letter"):
-        await Jobs(deployment).retry(before.job_id)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from tests.support.servers import RedisServer, echo_job, wait_until
 from unspool import Client, StreamLost, Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.driver import link
-from unspool.broker.store import scripts
+from unspool.broker.store import group_scripts, scripts
 from unspool.broker.worker.outages import Outages
 
 LEASE = 2.0
@@ -133,13 +133,15 @@ def test_only_leases_that_ran_out_during_a_gap_are_spared():
 
 
 async def test_a_command_whose_reply_is_lost_has_no_double_effect(fleet, proxy, server):
-    writes = ("SUBMIT", "CLAIM", "PUBLISH", "EMIT", "CANCEL", "RELEASE", "DELETE", "ACKNOWLEDGE")
+    names = ("SUBMIT", "CLAIM", "PUBLISH", "EMIT", "CANCEL", "RELEASE", "DELETE")
+    writes = {name: getattr(scripts, name) for name in names}
+    writes |= {"TAKE": group_scripts.TAKE, "SETTLE": group_scripts.SETTLE}
     unanswered, lost = set(), set()
-    for name in writes:
-        server.redis.script_load(getattr(scripts, name).source)
+    for script in writes.values():
+        server.redis.script_load(script.source)
 
     def loses_every_first_reply(command):
-        name = next((name for name in writes if runs(command, getattr(scripts, name))), None)
+        name = next((name for name, script in writes.items() if runs(command, script)), None)
         call = arguments_of(command, scripts.CLAIM)["fence"] if name == "CLAIM" else tuple(command)
         if name is None or call in unanswered:
             return False
@@ -162,7 +164,7 @@ async def test_a_command_whose_reply_is_lost_has_no_double_effect(fleet, proxy, 
 
         ended = await results(client, [each.job_id for each in (*watchers, endless)])
         assert [result.attempts for result in ended] == [1] * 4
-        assert server.redis.xlen(f"{BASE}results") == 4
+        assert server.redis.zcard(f"{BASE}ended") == 4
         assert server.redis.hget(f"{BASE}counters", "jobs|interactive:finished|echo") == b"3"
         async with aclosing(client.subscribe("group")) as deliveries:
             await (await anext(deliveries)).ack()

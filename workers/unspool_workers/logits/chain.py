@@ -19,6 +19,7 @@ from unspool_workers.logits.constraint_processor import ConstraintProcessor, voc
 from unspool_workers.logits.constraint_state import ConstraintState
 from unspool_workers.logits.interface import BatchUpdate, LogitsProcessor, RowContent, RowStates
 from unspool_workers.logits.loading import ProcessorClass, first_instance, new_processor
+from unspool_workers.logits.out_of_memory import is_out_of_memory
 from unspool_workers.logits.vocabulary import GrammarKey
 from unspool_workers.models.base import Model
 from unspool_workers.params import SamplingParams
@@ -126,13 +127,15 @@ class ProcessorChain:
 
     def _apply(self, logits: torch.Tensor, argmax_invariant: bool) -> torch.Tensor:
         for place, processor in enumerate(self._processors):
+            is_custom = type(processor) in self._custom
             try:
                 if processor.is_argmax_invariant() == argmax_invariant:
                     # A custom processor gets a copy, so that if it raises halfway, the other rows
                     # are not left partly changed.
-                    is_custom = type(processor) in self._custom
                     logits = _checked(processor, logits.clone() if is_custom else logits)
-            except Exception:
+            except Exception as error:
+                if is_out_of_memory(error) and not is_custom:
+                    raise  # the logits are partly changed, so the engine must repeat the step
                 self._isolate(place, logits)
         self._fail_unsampleable_rows(logits)
         return logits

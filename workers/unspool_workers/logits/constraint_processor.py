@@ -32,8 +32,8 @@ class ConstraintProcessor(LogitsProcessor):
     ) -> tuple[ConstraintState, bool] | None:
         if not ConstraintState.is_needed(params):
             return None
-        # Under pipeline parallelism a row is removed and added again between its steps. Reuse its
-        # state, because a new one would have to read the whole output again.
+        # An engine may leave a row out of a step, and add it again with the same `output_ids`.
+        # Reuse its state, because a new one would have to read the whole output again.
         state = self._recent.pop(id(output_ids), None)
         state = state or ConstraintState(vocabulary_for(self._config), params, output_ids)
         self._recent[id(output_ids)] = state

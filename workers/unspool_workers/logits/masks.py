@@ -65,7 +65,8 @@ class Masker:
             for row, mask in masks.by_row.items():
                 _apply_on_cpu(mask, values[row])
         elif count := len(masks.by_row):
-            buffer = masks.buffer.to(logits.device, non_blocking=True)
+            # On mps, a queued copy could read the buffer after it has been freed.
+            buffer = masks.buffer.to(logits.device, non_blocking=not logits.is_mps)
             rows, bits = buffer[: 4 * count].view(torch.int32), buffer[4 * count :].view(count, -1)
             for start in range(0, count, _ROWS_AT_ONCE):
                 some = slice(start, start + _ROWS_AT_ONCE)

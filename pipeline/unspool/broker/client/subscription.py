@@ -85,10 +85,11 @@ class Subscription:
     async def start(self) -> None:
         """Make the group. Before there is a layout too, so as not to miss the very first jobs."""
         deployment = self._groups.deployment
-        usable = await deployment.health.usable(deployment.shards)
-        if missing := [shard for shard in usable if shard not in self._joined]:
-            stored = await self._groups.join(self._group, self._settings, missing)
-            self._joined |= dict.fromkeys(missing, stored.encoded())
+        for shard in await deployment.health.usable(deployment.shards):
+            if shard not in self._joined:
+                await deployment.health.run_while_up(shard, self._settings_on(shard))
+        if not self._joined:  # every shard is away, so wait or fail
+            await self._settings_on(deployment.shards[0])
 
     async def next(self) -> Delivery:
         await self._confirm_report()
@@ -131,7 +132,7 @@ class Subscription:
             self._report = None
 
     async def _settings_on(self, shard: Shard) -> bytes:
-        if shard not in self._joined:  # it was away at the start
+        if shard not in self._joined:
             known = [each for each in self._groups.deployment.shards if each in self._joined]
             stored = await self._groups.join(self._group, self._settings, [*known[:1], shard])
             self._joined[shard] = stored.encoded()

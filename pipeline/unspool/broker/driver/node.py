@@ -89,8 +89,11 @@ class Node:
         try:
             if connection.is_connected:
                 try:
-                    await connection.can_read()
-                except ConnectionError:  # Redis has closed it, so let it connect anew
+                    # Anything that came unasked would be taken for this command's reply.
+                    is_stale = await connection.can_read()
+                except ConnectionError:  # Redis has closed it
+                    is_stale = True
+                if is_stale:
                     await connection.disconnect(nowait=True)
             # Both of these disconnect if they are interrupted, so no reply is ever left unread.
             await connection.send_packed_command(packed, check_health=False)

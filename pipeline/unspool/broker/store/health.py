@@ -1,8 +1,9 @@
 """Which shards answer, so that one that is away holds up only its own jobs."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from time import monotonic
+from typing import Any
 
 from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
 from unspool_schemas import Unavailable
@@ -41,6 +42,17 @@ class ShardHealth:
             if await self.is_up(shard):
                 return shard
         return shards[0]
+
+    async def run_while_up(self, shard: Shard, work: Coroutine[Any, Any, object]) -> None:
+        """Await work on one shard, but give it up if the shard stops answering."""
+        task = asyncio.create_task(work)
+        try:
+            while not (await asyncio.wait([task], timeout=SLOW_SHARD_WAIT))[0]:
+                if not await self.is_up(shard):
+                    return
+            task.result()
+        finally:
+            task.cancel()
 
     def close(self) -> None:
         for probe, _ in self._probes.values():

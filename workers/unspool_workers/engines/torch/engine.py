@@ -21,7 +21,7 @@ from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.checks import ParamsChecker
 from unspool_workers.engines.support import ADD_A_PROCESSOR, Support
 from unspool_workers.engines.torch.group import Group, Row, are_alike
-from unspool_workers.engines.torch.memory import default_budget, free_bytes, is_out_of_memory
+from unspool_workers.engines.torch.memory import default_budget, free_bytes
 from unspool_workers.engines.torch.runner import Runner
 from unspool_workers.engines.torch.sampling import sample
 from unspool_workers.engines.torch.store import KvStore
@@ -29,6 +29,7 @@ from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.chain import ProcessorChain
 from unspool_workers.logits.interface import RowContent
 from unspool_workers.logits.loading import ProcessorClass
+from unspool_workers.logits.out_of_memory import is_out_of_memory
 from unspool_workers.logits.rearranging import rearrange
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
@@ -207,26 +208,25 @@ class TorchEngine(Engine):
         started = set(self._started())
         waiting = [job for job in self._jobs if job not in started and not job.is_gone]
         chosen: list[_Job] = []
-        unknown: list[int] = []
+        uncached: list[int] = []
         for job in waiting:
             jobs = [*chosen, job]
             if not self._store.can_admit(jobs):
                 break
-            unknown.append(len(job.ids) - self._store.known_tokens(job))
-            padded = len(jobs) * max(unknown)
+            uncached.append(len(job.ids) - self._store.cached_tokens(job))
+            padded = len(jobs) * max(uncached)
             if chosen and (
-                padded > min(tokens, sum(unknown) + self._prefill_tokens // 4)
+                padded > min(tokens, sum(uncached) + self._prefill_tokens // 4)
                 or not are_alike([len(each.ids) - 1 for each in jobs])
                 or any(each.needs_own_prefill for each in jobs)
             ):
                 break
             chosen = jobs
         self._blocked = waiting[0] if waiting and not chosen else None
-        if chosen:
-            self._store.admit(chosen)
-        for job in chosen:
+        found = self._store.admit(chosen) if chosen else []
+        for job, cached in zip(chosen, found, strict=True):
             if job.cached_tokens is None:
-                job.cached_tokens = min(max(job.held, 0), len(job.request.prompt.ids))
+                job.cached_tokens = min(cached, len(job.request.prompt.ids))
         return bool(chosen)
 
     def _abandon_prefill(self, error: Exception) -> None:

@@ -87,6 +87,12 @@ class Group:
                     self._write(tensor, place, empty.new_empty(1, *empty.shape[1:]))
         self.is_torn = False
 
+    def move_from(self, source: "Group", row: Row, columns: int) -> None:
+        """Give `row` the first `row.held` tokens of the source's only row, and empty the source."""
+        self._tensors, source._tensors, source.is_torn = source._tensors, [], True
+        self.rows, self._end = [row], source._end - source.rows[0].held + row.held
+        self.resize(1, columns, row.held)
+
     def resize(self, places: int, columns: int, end: int) -> None:
         """Move to new tensors one at a time, so that the group is never in memory twice."""
         in_use = slice(self._end - self.width, self._end)

@@ -1,17 +1,13 @@
-"""How much memory a device has, and how it says that it has run out."""
+"""How much memory a device has, and how to take it."""
 
-import errno
 import math
 import mmap
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-# torch raises a plain RuntimeError on a CPU, on Apple's GPUs and inside CUDA's libraries.
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc")
 # Where each version of control groups is mounted, and its files for the limit and the use.
 _CONTROL_GROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "anon"),
@@ -29,14 +25,6 @@ def allocate(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     if not like.is_cpu or size < 1 << 20:
         return like.new_empty(shape)
     return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=like.dtype).view(shape)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
-    )
 
 
 def default_budget(device: torch.device, spare_bytes: int) -> int:

@@ -47,7 +47,10 @@ class PrefixCache:
         return best
 
     def save(self, group: Group, row: Row, limit: int) -> None:
-        """Keep a copy of the row, or of as much of its start as fits in `limit` cells."""
+        """Keep a copy of the row, or of as much of its start as fits in `limit` cells.
+
+        A group that has no other row gives up its tensors, so the two are never both in memory.
+        """
         count = min(row.held, limit)
         if count < _SHORTEST or ((known := self.find(row)) and known.tokens >= count):
             return
@@ -58,8 +61,14 @@ class PrefixCache:
         del known  # it may be the last reference to an entry that has just been replaced
         self.shrink_to(limit - count)
         entry = Group(self._layout)
-        entry.fill([copy], [group.read(row, count)], count)
+        if len(group.rows) == 1:
+            entry.move_from(group, copy, count)
+        else:
+            entry.fill([copy], [group.read(row, count)], count)
         self._entries.append(entry)
+
+    def drop(self, entry: Group) -> None:
+        self._entries.remove(entry)
 
     def shrink_to(self, limit: int) -> None:
         cells = self.cells

@@ -41,7 +41,7 @@ class KvStore:
     def admission_limit(self) -> int:
         return int(self.limit * _ADMIT_UP_TO)
 
-    def known_tokens(self, row: Row) -> int:
+    def cached_tokens(self, row: Row) -> int:
         match = self._find(row)
         return match.tokens if match else 0
 
@@ -50,24 +50,29 @@ class KvStore:
             return True
         return self.cells_needed + len(rows) * self._columns_for(rows) <= self.admission_limit
 
-    def admit(self, rows: Sequence[Row]) -> None:
+    def admit(self, rows: Sequence[Row]) -> list[int]:
         """Make the prefill group of these rows, with the tokens that can be reused already in it.
 
-        All of its rows advance together, so one may have to compute a few known tokens again.
+        All of its rows advance together, so one may have to compute a few cached tokens again.
+        Return how many were cached for each. That does not depend on the other rows, so it tells a
+        tenant nothing about another's prompt.
         """
         columns = self._columns_for(rows)
+        if len(rows) == 1 and self._take_over_entry(rows[0], columns):
+            return [rows[0].held]
         self._make_room(len(rows) * columns)
         matches = [self._find(row) for row in rows]
         pairs = list(zip(rows, matches, strict=True))
-        unknown = max(len(row.ids) - (match.tokens if match else 0) for row, match in pairs)
+        uncached = max(len(row.ids) - (match.tokens if match else 0) for row, match in pairs)
         for row in rows:
-            row.held = len(row.ids) - unknown
+            row.held = len(row.ids) - uncached
         contents = [
             match.group.read(match.row, row.held) if match and row.held > 0 else []
             for row, match in pairs
         ]
         self.prefill = Group(self._layout)
         self.prefill.fill(rows, contents, columns)
+        return [match.tokens if match else 0 for match in matches]
 
     def finish_prefill(self) -> None:
         assert self.prefill
@@ -79,7 +84,8 @@ class KvStore:
         for group in list(self.groups):
             for row in [row for row in reversed(group.rows) if row in rows]:
                 if saves and self._reuses_prefixes:
-                    room = min(self.limit // 2, self.limit - self._job_cells())
+                    freed = group.cells if len(group.rows) == 1 else 0
+                    room = min(self.limit // 2, self.limit - self._job_cells() + freed)
                     self.prefixes.save(group, row, room)
                 group.remove(row)
             if not group.rows and group is self.prefill:
@@ -113,6 +119,19 @@ class KvStore:
 
     def _find(self, row: Row) -> Match | None:
         return self.prefixes.find(row, self.running) if self._reuses_prefixes else None
+
+    def _take_over_entry(self, row: Row, columns: int) -> bool:
+        """If a copy of the row's cached prefix would not fit beside it, move it to the row."""
+        match = self._find(row)
+        if not match or match.group in self.running:
+            return False
+        if self._job_cells() + match.group.cells + columns <= self.limit:
+            return False
+        self.prefixes.drop(match.group)
+        self._make_room(columns)
+        row.held, self.prefill = match.tokens, Group(self._layout)
+        self.prefill.move_from(match.group, row, columns)
+        return True
 
     def _merge(self, host: Group, guest: Group) -> bool:
         lengths = [row.held for row in host.rows + guest.rows]

@@ -29,6 +29,7 @@ from unspool_workers.grammars.matcher import Mask, Matcher
 from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.logits.constraint_state import ConstraintState
 from unspool_workers.logits.masks import Masks, masker_for, write_mask
+from unspool_workers.logits.out_of_memory import is_out_of_memory
 from unspool_workers.runtime.errors import JobFailure, SetupError, Unenforceable
 
 
@@ -76,9 +77,9 @@ class Bridge:
         if masked:
             try:
                 self._masker.apply(self._masks_for(masked), logits)
-            except torch.OutOfMemoryError:
+            except Exception as error:
                 for row in masked:
-                    row.fail(JobFailure("engine_error", "The GPU had no memory left for a mask."))
+                    row.fail(_failure_of(error))
         for row, (first, draft) in places.items():
             if row.failure:
                 self._reports.put(row.request.folder_name, len(row.output_ids), row.failure)
@@ -136,6 +137,8 @@ def _forbid_early_ends(row: BridgedRow, place: Place, masks: Masks) -> None:
 
 
 def _failure_of(error: Exception) -> JobFailure:
+    if is_out_of_memory(error):
+        return JobFailure("engine_error", "There was no memory left for its constraint's mask.")
     if isinstance(error, Unenforceable):
         return JobFailure("invalid_request", str(error))
     return JobFailure("engine_error", f"Its constraint could not be applied: {error!r}.")

@@ -18,6 +18,7 @@ from unspool_workers.logits.chain import ProcessorChain
 from unspool_workers.logits.constraint_processor import ConstraintProcessor
 from unspool_workers.logits.interface import RowContent
 from unspool_workers.logits.loading import ProcessorClass
+from unspool_workers.logits.out_of_memory import is_out_of_memory
 from unspool_workers.logits.rearranging import rearrange
 from unspool_workers.runtime.errors import JobFailure
 
@@ -75,7 +76,9 @@ class Processing:
                 indexes = torch.tensor([places[row] for row in self._rows], device=logits.device)
                 logits[indexes] = self._process(logits[indexes]).to(logits.dtype)
                 return
-            except torch.OutOfMemoryError:
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
                 wanted.sort(key=lambda row: len(row.output_ids))
                 for row in wanted[: max(len(wanted) // 8, 1)]:
                     row.fail(JobFailure("engine_error", _OUT_OF_MEMORY))

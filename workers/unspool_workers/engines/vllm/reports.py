@@ -37,7 +37,7 @@ class BridgeRequest(msgspec.Struct, frozen=True):
     params: SamplingParams
     prompt_length: int  # of the job's own prompt; vLLM's also includes the published tokens
     has_native_penalties: bool  # vLLM applies the bias and the penalties, before the bridge
-    needs_only_masks: bool = False  # and the temperature, so the bridge has only the constraint
+    needs_only_masks: bool = False  # vLLM applies every setting but the constraint
 
 
 class FailureReport(msgspec.Struct, frozen=True, tag=True):

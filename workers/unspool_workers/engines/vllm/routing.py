@@ -58,6 +58,8 @@ def why_no_bridge(vllm_config: Any, bridges: int | None = None) -> str | None:
         return "its first model runner takes no logits processors under speculative decoding"
     if vllm_config.model_config.is_diffusion:
         return "its logits processors do not run on a diffusion model"
+    if getattr(vllm_config.parallel_config, "enable_batch_sharded_sampling", False):
+        return "--enable-batch-sharded-sampling moves a job between its workers' logits processors"
     # Every worker makes a bridge, although under pipeline parallelism only the workers of the last
     # stage sample. So there should be as many bridges as workers.
     if bridges is not None and bridges < vllm_config.parallel_config.world_size_across_dp:

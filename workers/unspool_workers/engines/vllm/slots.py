@@ -3,6 +3,8 @@
 vLLM keeps tokens on the device, and a read from there waits for all the work that was queued before
 it. So a read in `apply` would wait for that step's forward pass. Instead a copy is queued as soon
 as the step before has sampled, and `apply` waits only for that copy.
+
+A worker follows only the rows that it samples, so it must sample a request at every step.
 """
 
 from collections import defaultdict
@@ -40,7 +42,10 @@ class Slots:
         for slot, row in added.items():
             # A new job that needs only masks has nothing to copy: it does not need its prompt.
             if (end := int(self._states.prefill_len.np[slot])) > row.length:
-                self._queue_copy(self._states.all_token_ids.gpu[slot, row.length : end], row.extend)
+                # vLLM may keep these in mapped host memory, and CUDA makes the host wait for a
+                # copy from there to the host. So they go to the device first.
+                tokens = self._states.all_token_ids.gpu[slot, row.length : end].clone()
+                self._queue_copy(tokens, row.extend)
 
     def copy_newest_tokens(self) -> None:
         """Call this once vLLM has stored what it sampled. One copy has the ends of all slots."""
@@ -64,7 +69,8 @@ class Slots:
         ours = {slot: self._rows[slot] for slot in slots if slot in self._rows}
         if not ours:
             return
-        # These find nothing to do unless vLLM skipped a call. Then a late copy is slow, but right.
+        # These find nothing to do unless vLLM skipped a call in the last step. A late copy waits
+        # for the forward pass, but gives the same tokens.
         self.copy_first_tokens()
         if not ours.keys().isdisjoint(self._sampled):
             self.copy_newest_tokens()
