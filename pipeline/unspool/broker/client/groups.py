@@ -3,9 +3,9 @@
 import asyncio
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections.abc import AsyncGenerator, Collection, Coroutine, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -141,6 +141,13 @@ class Groups:
                 await group_scripts.replay(shard, group, entries[start : start + _PAGE])
             count += len(entries)
         return count
+
+    async def unless_away(self, shard: Shard, work: Coroutine[Any, Any, object]) -> None:
+        """Await work on one shard. If there are others, give it up when the shard is away."""
+        if len(self.deployment.shards) == 1:
+            await work
+        else:
+            await self.deployment.health.run_while_up(shard, work)
 
     def wait(self, shard: Shard, group: GroupId, last: NothingNew) -> asyncio.Task[None]:
         """A task that ends when the group may have something new on this shard.

@@ -113,7 +113,7 @@ class Receiver:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
             with suppress(Unavailable):  # it still comes again when its lease ends
-                await receipt.settle("untake", retry_for=0)
+                await self._groups.unless_away(receipt.shard, receipt.settle("untake", retry_for=0))
 
     async def _ask(self, shard: Shard) -> Received | None:
         self._check_open()

@@ -87,7 +87,7 @@ class Subscription:
         deployment = self._groups.deployment
         for shard in await deployment.health.usable(deployment.shards):
             if shard not in self._joined:
-                await deployment.health.run_while_up(shard, self._settings_on(shard))
+                await self._groups.unless_away(shard, self._settings_on(shard))
         if not self._joined:  # every shard is away, so wait or fail
             await self._settings_on(deployment.shards[0])
 
@@ -122,7 +122,10 @@ class Subscription:
         held, self._held = self._held, {}
         for shard, deliveries in _by_shard(held).items():
             with suppress(Unavailable):  # they still come again when their leases end
-                await group_scripts.settle(shard, self._group, "release", deliveries, retry_for=0)
+                release = group_scripts.settle(
+                    shard, self._group, "release", deliveries, retry_for=0
+                )
+                await self._groups.unless_away(shard, release)
 
     async def _confirm_report(self, retry_for: float | None = None) -> None:
         """Only once the subscriber has had the error. If it dies before then, another gets it."""
