@@ -21,7 +21,7 @@ from unspool_workers.runtime.logs import job_log
 # Redis, parsers and consumers all pay for each stream entry, and for each call as for a few
 # entries. A lane spends the first of these rates for as long as its tokens then wait too briefly
 # for a reader to notice. It spends more to keep to that wait, but no more than the second rate.
-_EASY_ENTRIES_PER_SECOND, _MOST_ENTRIES_PER_SECOND = 1100, 2200
+_EASY_ENTRIES_PER_SECOND, _MOST_ENTRIES_PER_SECOND = 1100, 2600
 _ENTRIES_PER_CALL = 4
 _UNNOTICED_INTERVAL, _LONGEST_INTERVAL = 0.045, 0.2
 _BATCH_INTERVAL = 1.0
