@@ -89,7 +89,7 @@ async def test_a_flush_reports_a_claim_that_was_lost(publisher, claim, decoder, 
 
 @pytest.mark.parametrize(
     ("jobs", "shards", "shortest", "interval"),
-    [(1, 1, 0, 0.004), (50, 1, 0, 0.045), (256, 16, 0, 0.145), (2000, 1, 0, 0.2), (1, 1, 1, 1)],
+    [(1, 1, 0, 0.004), (50, 1, 0, 0.045), (256, 16, 0, 0.123), (2000, 1, 0, 0.2), (1, 1, 1, 1)],
 )
 async def test_the_wait_after_a_flush_grows_with_its_size(
     monkeypatch, jobs, shards, shortest, interval
