@@ -10,7 +10,7 @@ export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
 export VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
 unset PYTHONDONTWRITEBYTECODE # without cached bytecode, each start takes minutes
 
-run() { .venv-vllm/bin/python -m pytest -q -m vllm tests/engines "$@"; }
+run() { .venv-vllm/bin/python -m pytest -q -m vllm tests/engines tests/system/test_vision.py "$@"; }
 
 [ $# -gt 0 ] || set -- 0.32 0.35 upstream
 failed=0

@@ -1,7 +1,7 @@
 """The client, for producers and consumers with an event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, Self, TypeVar
 
@@ -11,6 +11,7 @@ from unspool.broker.client.listing import JobFilter, list_all
 from unspool.broker.client.subscription import Delivery, Subscription
 from unspool.broker.client.watching import Watcher
 from unspool.broker.store.deployment import Deployment
+from unspool.mapping import DEFAULT_CONCURRENCY, Window, progress_bar
 from unspool_schemas import Event, Job, JobSummary, Result, StreamLost, Unavailable
 from unspool_schemas.groups import (
     DEFAULT_REDELIVER_AFTER,
@@ -72,9 +73,30 @@ class Client:
 
         Raises `InvalidJob`, `JobConflict` or `QueueFull`.
         """
-        checked = checked_job(job)
-        await self._until_followers_start()
-        return await (await self._connect()).jobs.submit(checked)
+        return await self._submit_checked(checked_job(job))
+
+    async def map(
+        self,
+        jobs: Iterable[Job] | AsyncIterable[Job],
+        concurrency: int = DEFAULT_CONCURRENCY,
+        progress: bool | None = None,
+    ) -> AsyncGenerator[Result]:
+        """Run many jobs, and yield their results in the order given, failed ones too.
+
+        If the jobs have ids, a second call gets the stored results, and runs only the rest. Leaving
+        early does not cancel the jobs that were submitted.
+
+        Args:
+            concurrency: How many jobs are submitted ahead. Keep it above the generators' slots.
+            progress: Whether to show a bar on standard error. By default, if that is a terminal.
+        """
+        window = self._window(concurrency)
+        with progress_bar(jobs, progress) as counted:
+            async for job in jobs if isinstance(jobs, AsyncIterable) else _one_by_one(jobs):
+                while not await window.offer(job):
+                    yield counted(await window.take())
+            while window:
+                yield counted(await window.take())
 
     async def events(
         self, job_id: str, after: str | None = None
@@ -190,6 +212,13 @@ class Client:
         )
         return self._watched(self._start(lambda each: Watcher(each.deployment, selection)))
 
+    async def _submit_checked(self, job: Job) -> str:
+        await self._until_followers_start()
+        return await (await self._connect()).jobs.submit(job)
+
+    def _window(self, size: int) -> Window:
+        return Window(self._submit_checked, self.result, size)
+
     def _start(self, make: Callable[[Connection], _Follower]) -> Awaitable[_Follower]:
         """Start a follower now. A generator's own code would run only when it is first iterated."""
 
@@ -259,3 +288,8 @@ class Client:
             connection = self._connection
         await connection.deployment.look_for_layout()
         return connection
+
+
+async def _one_by_one(jobs: Iterable[Job]) -> AsyncGenerator[Job]:
+    for job in jobs:
+        yield job

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
@@ -12,6 +12,7 @@ import uvloop
 
 from unspool.broker.client.subscription import Delivery
 from unspool.client import Client
+from unspool.mapping import DEFAULT_CONCURRENCY, progress_bar
 from unspool_schemas import Event, Job, JobSummary, Result, Unavailable
 from unspool_schemas.groups import DEFAULT_REDELIVER_AFTER, Start, Subject
 from unspool_schemas.job_fields import Lane
@@ -90,6 +91,21 @@ class SyncClient:
     def submit(self, job: Job) -> str:
         """Queue a job and return its id. Submitting the same id and body again does nothing."""
         return self._run(self._client.submit(job))
+
+    def map(
+        self,
+        jobs: Iterable[Job],
+        concurrency: int = DEFAULT_CONCURRENCY,
+        progress: bool | None = None,
+    ) -> Generator[Result]:
+        """Run many jobs, and yield their results in the order given. See `Client.map`."""
+        window = self._client._window(concurrency)
+        with progress_bar(jobs, progress) as counted:
+            for job in jobs:
+                while not self._run(window.offer(job)):
+                    yield counted(self._run(window.take()))
+            while window:
+                yield counted(self._run(window.take()))
 
     def events(self, job_id: str, after: str | None = None) -> Generator[tuple[str, Event]]:
         """Yield each event with its cursor, up to the terminal one. `after` resumes from a cursor.

@@ -19,14 +19,18 @@ from unspool_schemas.events import (
     Event,
     Failed,
     Finished,
+    Logprob,
     Reasoning,
     Started,
     TokenChoice,
+    Tokens,
     ToolCallArguments,
     ToolCallEnd,
     ToolCallStart,
+    TopLogprob,
     Usage,
 )
+from unspool_schemas.images import image_part
 from unspool_schemas.job import Job
 from unspool_schemas.results import JobSummary, Result, Timings, ToolCall
 
@@ -45,6 +49,7 @@ __all__ = [
     "JobConflict",
     "JobNotFound",
     "JobSummary",
+    "Logprob",
     "QueueFull",
     "Reasoning",
     "Result",
@@ -52,11 +57,14 @@ __all__ = [
     "StreamLost",
     "Timings",
     "TokenChoice",
+    "Tokens",
     "ToolCall",
     "ToolCallArguments",
     "ToolCallEnd",
     "ToolCallStart",
+    "TopLogprob",
     "Unavailable",
     "UnspoolError",
     "Usage",
+    "image_part",
 ]

@@ -10,11 +10,19 @@ from unspool_schemas.limits import MAX_NAME_LENGTH
 ToolName = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
 
-class TextPart(TypedDict):
-    """One piece of a message's text."""
+class ImageUrl(TypedDict):
+    """An image's file."""
 
-    type: Annotated[Literal["text"], about("Only text is supported.")]
-    text: Annotated[str, about("The text. Parts are joined with newlines.")]
+    url: Annotated[str, about("A `data:` URL, in base64, of a PNG, JPEG, WebP or GIF.")]
+    detail: NotRequired[Annotated[str, about("Has no effect: the generator chooses the size.")]]
+
+
+class Part(TypedDict):
+    """One piece of a message's content. It has the one other key that its `type` names."""
+
+    type: Annotated[Literal["text", "image_url"], about("Images go in user and tool messages.")]
+    text: NotRequired[Annotated[str, about("The text. Adjacent texts are joined with newlines.")]]
+    image_url: NotRequired[Annotated[ImageUrl, about("The image.")]]
 
 
 class CalledFunction(TypedDict):
@@ -41,7 +49,7 @@ class Message(TypedDict):
     ]
     content: NotRequired[
         Annotated[
-            str | list[TextPart] | None, about("The text. Only an assistant message may lack it.")
+            str | list[Part] | None, about("What is said. Only an assistant message may lack it.")
         ]
     ]
     name: NotRequired[Annotated[str, about("The speaker's name, for the chat template.")]]
@@ -112,6 +120,14 @@ class StructuredOutputs(TypedDict, total=False):
 
 
 def text_of(message: Message) -> str:
-    """A message's content as one string."""
+    """A message's content as one string, without its images."""
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if "text" in part)
+
+
+def images_of(message: Message) -> list[ImageUrl]:
+    content = message.get("content")
+    parts = content if isinstance(content, list) else ()
+    return [part["image_url"] for part in parts if "image_url" in part]

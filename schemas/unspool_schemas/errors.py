@@ -11,6 +11,10 @@ class InvalidJob(UnspoolError, ValueError):
     """The job is malformed or over a limit. The message names the field."""
 
 
+class JobTooLarge(InvalidJob):
+    """The job's text or its images are over their limit in bytes."""
+
+
 class UnknownField(InvalidJob):
     """The job has a field or a choice that this version does not know.
 

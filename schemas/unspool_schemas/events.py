@@ -117,6 +117,42 @@ class Enforcement(_Event, frozen=True, tag="enforcement"):
 TokenDetail: TypeAlias = Enforcement
 
 
+class TopLogprob(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """One of the likeliest tokens at a position."""
+
+    id: Annotated[int, about("The token's id in the model's vocabulary.")]
+    token: Annotated[str, about("The token's text. Part of a character shows as U+FFFD.")]
+    logprob: Annotated[float, about("The natural logarithm of its probability.")]
+    bytes: Annotated[list[int] | None, about("Its bytes, if `token` cannot show them.")] = None
+
+
+class Logprob(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """How likely the model found a token, before the temperature, penalties and constraints."""
+
+    id: Annotated[int, about("The token's id in the model's vocabulary.")]
+    token: Annotated[str, about("The token's text. Part of a character shows as U+FFFD.")]
+    logprob: Annotated[
+        float | None,
+        about("The natural logarithm of its probability. Null for the prompt's first token."),
+    ]
+    top_logprobs: Annotated[list[TopLogprob], about("The likeliest tokens there, best first.")]
+    bytes: Annotated[list[int] | None, about("Its bytes, if `token` cannot show them.")] = None
+    rank: Annotated[int | None, about("For a prompt's token: 1 if it was the likeliest.")] = None
+
+
+class Tokens(_Event, frozen=True, tag="tokens", omit_defaults=True):
+    """The next tokens of the output, for a job that asked for ids or logprobs."""
+
+    ids: Annotated[list[int], about("Their ids. A stop token is among them.")]
+    logprobs: Annotated[list[Logprob] | None, about("One for each id, or null unless asked for.")]
+    prompt_token_ids: Annotated[
+        list[int] | None, about("In the first such event, with `return_token_ids`.")
+    ] = None
+    prompt_logprobs: Annotated[
+        list[Logprob] | None, about("In the first such event, if asked for: one for each token.")
+    ] = None
+
+
 class Finished(_Event, frozen=True, tag="finished"):
     """The model ended its reply, or reached the token limit. This is the job's last event."""
 
@@ -125,6 +161,9 @@ class Finished(_Event, frozen=True, tag="finished"):
         about("`length` at the token limit; else `tool_calls` if a call is complete, or `stop`."),
     ]
     usage: Annotated[Usage | None, about("The job's token counts.")] = None
+    stop_reason: Annotated[
+        str | int | None, about("Which of the job's `stop` or `stop_token_ids` ended it, if any.")
+    ] = None
 
 
 class Failed(_Event, frozen=True, tag="failed"):
@@ -149,6 +188,7 @@ Event = (
     | ToolCallArguments
     | ToolCallEnd
     | TokenDetail
+    | Tokens
     | Finished
     | Failed
     | Cancelled

@@ -17,7 +17,7 @@ from unspool_schemas.validation import job_from_fields, typed_job
 
 
 class Job(JobFields):
-    """One chat request. `None` means unset. docs/jobs.md explains each field."""
+    """One request. `None` means unset. docs/jobs.md explains each field."""
 
     @classmethod
     def from_openai(cls, body: Mapping[str, Any]) -> Self:

@@ -12,7 +12,15 @@ import msgspec
 from msgspec import Meta
 
 from unspool_schemas import limits
-from unspool_schemas.chat import Message, NamedToolChoice, ResponseFormat, StructuredOutputs, Tool
+from unspool_schemas.chat import (
+    ImageUrl,
+    Message,
+    NamedToolChoice,
+    ResponseFormat,
+    StructuredOutputs,
+    Tool,
+    images_of,
+)
 from unspool_schemas.describing import about
 from unspool_schemas.given import Accepting, GivenFormat, GivenOutputs, GivenTools
 
@@ -21,7 +29,6 @@ LANES: tuple[Lane, ...] = ("interactive", "batch")
 
 Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
 Count = Annotated[int, Meta(ge=0, le=limits.MAX_TOKENS)]
-PositiveCount = Annotated[int, Meta(ge=1, le=limits.MAX_TOKENS)]
 CountOrOff = Annotated[int, Meta(ge=-1, le=limits.MAX_TOKENS)]
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -32,6 +39,7 @@ Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Salt = Annotated[str, Meta(min_length=1, max_length=limits.MAX_SALT_LENGTH)]
 Stop = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 TokenId = Annotated[int, Meta(ge=0, le=limits.MAX_TOKENS)]
+Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
 Bias = dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]]
 Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
 
@@ -58,7 +66,11 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
 
     # OpenAI's
     model: Annotated[Name, about("The name that a generator serves.")]
-    messages: Annotated[list[Message], Meta(min_length=1), about("The conversation so far.")]
+    messages: Annotated[list[Message], about("The conversation so far.")] = []
+    prompt: Annotated[
+        str | list[TokenId] | None,
+        about("Text or token ids to continue, in place of `messages`. No template applies."),
+    ] = None
     tools: Annotated[
         Accepting[Tools | None, GivenTools], about("The tools that the model may call.")
     ] = _NONE
@@ -73,9 +85,9 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
         Accepting[ResponseFormat | None, GivenFormat], about("The form that the answer must take.")
     ] = _NONE
     max_tokens: Annotated[
-        PositiveCount | None,
+        Count | None,
         Setting(limits.MAX_TOKENS),
-        about("The most tokens to write, reasoning included."),
+        about("The most tokens to write, reasoning included. 0 needs `prompt_logprobs`."),
     ] = None
     temperature: Annotated[
         Temperature | None,
@@ -106,6 +118,11 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
     ] = None
     logit_bias: Annotated[
         Bias | None, Setting({}), about("Token ids, each with a number to add to its logit.")
+    ] = None
+    logprobs: Annotated[
+        Alternatives | None,
+        Setting(None),
+        about("Asks for each output token's logprob, and for this many of the likeliest tokens."),
     ] = None
     metadata: Annotated[
         dict[str, Any] | None, about("Comes back in the result. The model never sees it.")
@@ -147,6 +164,16 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
         Salt | None,
         Setting(None),
         about("A secret. Only jobs with the same one share cached prompts."),
+    ] = None
+    prompt_logprobs: Annotated[
+        Alternatives | None, Setting(None), about("The same as `logprobs`, for the prompt.")
+    ] = None
+    return_token_ids: Annotated[bool, about("Asks for the prompt's and the output's ids.")] = False
+    ignore_eos: Annotated[bool, Setting(False), about("Go on past the model's end token.")] = False
+    stop_token_ids: Annotated[
+        Annotated[list[TokenId], Meta(max_length=limits.MAX_STOP_TOKENS)] | None,
+        Setting([]),
+        about("More tokens that end the output. They are not part of its text."),
     ] = None
 
     # unspool's own
@@ -196,6 +223,15 @@ class JobFields(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown
             for name, setting in SETTINGS.items()
             if setting.gives_details
         )
+
+    @property
+    def asks_for_tokens(self) -> bool:
+        """Whether the job gets `Tokens` events."""
+        return self.return_token_ids or (self.logprobs, self.prompt_logprobs) != (None, None)
+
+    @property
+    def images(self) -> list[ImageUrl]:
+        return [image for message in self.messages for image in images_of(message)]
 
     @property
     def stop_strings(self) -> list[str]:

@@ -1,6 +1,14 @@
 """The limits on a job. docs/jobs.md lists them for users."""
 
-MAX_JOB_BYTES = 16 << 20
+MAX_JOB_BYTES = 16 << 20  # without its images
+MAX_IMAGES = 256
+MAX_IMAGE_BYTES = 48 << 20  # of all of a job's image files together
+MAX_REQUEST_BYTES = MAX_JOB_BYTES + MAX_IMAGE_BYTES * 4 // 3  # with the images in base64
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_JOB_PIXELS = 256_000_000
+MAX_LOGPROBS = 20
+MAX_PROMPT_LOGPROBS = 1_000_000  # values for one prompt, alternatives included
+MAX_STOP_TOKENS = 128
 MAX_NESTING = 64
 MAX_VALUES = 200_000
 MAX_DIGITS = 300  # the time to convert an integer is quadratic in its length

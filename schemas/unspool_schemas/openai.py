@@ -12,6 +12,7 @@ from unspool_schemas.errors import InvalidJob
 from unspool_schemas.job_fields import FIELD_TYPES, JobFields
 from unspool_schemas.json_checks import check_values, shown
 from unspool_schemas.json_text import read_json
+from unspool_schemas.limits import MAX_LOGPROBS
 from unspool_schemas.validation import JobT, check_fields_agree, job_from_fields
 
 # These fields cannot change the answer, so they are dropped.
@@ -24,13 +25,13 @@ _IGNORED = {
 # These unsupported fields could change the answer. Each is accepted only with the value given here,
 # at which it has no effect.
 _HARMLESS_VALUES: dict[str, Any] = {
-    "n": 1, "best_of": 1, "logprobs": False, "top_logprobs": 0, "modalities": ["text"],
-    "verbosity": "medium", "echo": False, "ignore_eos": False, "use_beam_search": False,
-    "include_stop_str_in_output": False, "stop_token_ids": [], "bad_words": [],
+    "n": 1, "best_of": 1, "modalities": ["text"],
+    "verbosity": "medium", "echo": False, "use_beam_search": False,
+    "include_stop_str_in_output": False, "bad_words": [],
     "functions": [], "function_call": "none", "audio": None, "web_search_options": None,
-    "prompt_logprobs": None, "guided_grammar": None, "moderation": None,
+    "guided_grammar": None, "moderation": None,
     "skip_special_tokens": True, "spaces_between_special_tokens": True, "length_penalty": 1.0,
-    "add_special_tokens": False, "include_reasoning": True, "return_token_ids": False,
+    "add_special_tokens": False, "include_reasoning": True,
     "return_tokens_as_token_ids": False, "return_prompt_text": False, "early_stopping": False,
     "truncate_prompt_tokens": None, "allowed_token_ids": None, "chat_template": None,
     "documents": [], "mm_processor_kwargs": {}, "media_io_kwargs": {}, "logits_processors": [],
@@ -68,6 +69,7 @@ def job_from_request(kind: type[JobT], body: Mapping[str, Any]) -> JobT:
     _refuse_unsupported(fields)
     _translate_names(fields)
     _translate_thinking(fields)
+    _translate_logprobs(fields)
     _translate_unset_values(fields)
     fields = with_schemas(fields)  # before an instance in place of a class is turned into a dict
     for name, translate in _PARTS.items():
@@ -107,6 +109,19 @@ def _translate_names(fields: dict[str, Any]) -> None:
                 raise InvalidJob(f"`{spelling}` is another name for `{name}`. Send only one.")
 
 
+def _translate_logprobs(fields: dict[str, Any]) -> None:
+    """Chat has a switch and a count, where a job has only the count."""
+    asked, count = fields.pop("logprobs", False), fields.pop("top_logprobs", 0)
+    if asked is True:
+        if type(count) not in (int, float) or count not in range(MAX_LOGPROBS + 1):
+            raise InvalidJob(f"`top_logprobs` must be a whole number from 0 to {MAX_LOGPROBS}.")
+        fields["logprobs"] = count
+    elif count != 0:
+        raise InvalidJob("`top_logprobs` needs `logprobs` to be true.")
+    elif asked is not False:
+        fields["logprobs"] = asked
+
+
 def _translate_unset_values(fields: dict[str, Any]) -> None:
     for name in _WHOLE_NUMBERS:
         if isinstance(number := fields.get(name), float) and number.is_integer():
@@ -114,7 +129,7 @@ def _translate_unset_values(fields: dict[str, Any]) -> None:
     for name in _UNSET_AT_MINUS_ONE:
         if fields.get(name) == -1:
             del fields[name]
-    for name in ("tools", "stop"):
+    for name in ("tools", "stop", "stop_token_ids"):
         if fields.get(name) in ([], ""):
             del fields[name]
     if fields.get("top_p") == 0:  # OpenAI allows it, but engines do not

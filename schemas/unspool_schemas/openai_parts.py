@@ -49,6 +49,11 @@ def translate_messages(messages: Any) -> Any:
                 part.update(type="text", text=part.pop("refusal"))
             elif part.get("type") in ("input_text", "output_text"):
                 part["type"] = "text"
+            elif part.get("type") in ("image_url", "input_image"):
+                part["type"] = "image_url"
+                if isinstance(url := part.get("image_url"), str):
+                    part["image_url"] = {"url": url}
+                    part.pop("detail", None)
     return messages
 
 

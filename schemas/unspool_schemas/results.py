@@ -16,7 +16,9 @@ from unspool_schemas.events import (
     Failed,
     Finished,
     FinishReason,
+    Logprob,
     Reasoning,
+    Tokens,
     ToolCallArguments,
     ToolCallEnd,
     ToolCallStart,
@@ -87,6 +89,17 @@ class Result(msgspec.Struct, kw_only=True):
         list[str], about("All versions that wrote to the job, in order.")
     ] = []
     cancel_reason: Annotated[str | None, about("The `cancelled` event's reason.")] = None
+    stop_reason: Annotated[str | int | None, about("As in the `finished` event.")] = None
+    token_ids: Annotated[list[int] | None, about("The output's, with `return_token_ids`.")] = None
+    prompt_token_ids: Annotated[
+        list[int] | None, about("The prompt's, with `return_token_ids`.")
+    ] = None
+    logprobs: Annotated[
+        list[Logprob] | None, about("One for each token of the output, if asked for.")
+    ] = None
+    prompt_logprobs: Annotated[
+        list[Logprob] | None, about("One for each token of the prompt, if asked for.")
+    ] = None
 
     def parse(self, kind: type[_T]) -> _T:
         """The content as a `kind`. Raises `InvalidOutput` unless it is whole, and fits."""
@@ -156,6 +169,7 @@ def build_result(
     content: list[str] = []
     calls: list[ToolCall] = []
     arguments: list[list[str]] = []
+    tokens: list[Tokens] = []
     event = None
     for event in events:
         if isinstance(event, Content):
@@ -169,11 +183,13 @@ def build_result(
             arguments.append([])
         elif isinstance(event, ToolCallEnd):
             calls[event.index].complete = True
+        elif isinstance(event, Tokens):
+            tokens.append(event)
     for call, pieces in zip(calls, arguments, strict=True):
         call.arguments = "".join(pieces)
     finished = event if isinstance(event, Finished) else None
     error = event if isinstance(event, Failed) else None
-    return _UnstoredResult(
+    result = _UnstoredResult(
         job_id=job_id,
         model=model,
         status="finished" if finished else "failed" if error else "cancelled",
@@ -185,4 +201,18 @@ def build_result(
         error=error,
         metadata=metadata,
         cancel_reason=event.reason if isinstance(event, Cancelled) else None,
+        stop_reason=finished.stop_reason if finished else None,
     )
+    if tokens:
+        _add_tokens(result, tokens)
+    return result
+
+
+def _add_tokens(result: Result, events: list[Tokens]) -> None:
+    """The first event shows what the job asked for."""
+    first = events[0]
+    result.prompt_token_ids, result.prompt_logprobs = first.prompt_token_ids, first.prompt_logprobs
+    if first.prompt_token_ids is not None:
+        result.token_ids = [token_id for event in events for token_id in event.ids]
+    if first.logprobs is not None:
+        result.logprobs = [entry for event in events for entry in event.logprobs or ()]

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from unspool_schemas.events import TokenDetail
+from unspool_schemas.events import TokenDetail, Tokens
 
 
 class _Record(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -37,7 +37,7 @@ class Delta(_Record, frozen=True, tag="d"):
     text: str
     reasoning_tokens: int = 0  # in the whole output so far
     closer_at: int | None = None  # where in `text` the reasoning closer's token starts
-    details: tuple[TokenDetail, ...] = ()
+    details: tuple[TokenDetail | Tokens, ...] = ()  # events that the parser only passes on
 
 
 class Closing(_Record, frozen=True, tag="close"):
@@ -45,6 +45,7 @@ class Closing(_Record, frozen=True, tag="close"):
     reason: str = ""  # the finish reason, or the failure's code
     message: str = ""  # the failure's message, or the reason for a cancel
     cached_tokens: int = 0
+    stop_reason: str | int | None = None
 
 
 TokenRecord = Opening | Delta | Closing

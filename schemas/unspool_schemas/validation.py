@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from unspool_schemas import limits
+from unspool_schemas.chat import images_of
 from unspool_schemas.class_fields import with_schemas
-from unspool_schemas.errors import InvalidJob, UnknownField
+from unspool_schemas.errors import InvalidJob, JobTooLarge, UnknownField
+from unspool_schemas.images import read_data_url
 from unspool_schemas.job_fields import JobFields
 from unspool_schemas.json_checks import check_names, check_values, shown
 from unspool_schemas.json_schema import stray_key
@@ -31,10 +33,12 @@ def job_from_fields(kind: type[JobT], fields: dict[str, Any]) -> JobT:
     except (TypeError, ValueError) as error:
         raise InvalidJob(f"The job cannot be written as JSON: {error}") from None
     job = typed_job(kind, plain)
-    # The size limit applies to the job as it is stored. The messages are most of that, so their
-    # length is taken from above instead of encoding them again.
+    # The size limit applies to the job as it is stored, which is without its images. The messages
+    # are most of that, so their length is taken from above instead of encoding them again.
     rest = msgspec.json.encode(msgspec.structs.replace(job, messages=[]))
-    _check_sizes(job, len(rest) - len("[]") + len(texts["messages"]))
+    size = len(rest) + (len(',"messages":') + len(texts["messages"]) if job.messages else 0)
+    _check_sizes(job, size - sum(len(image["url"]) for image in job.images))
+    _check_images(job)
     _check_names_in(job)
     _check_schemas(job)
     return job
@@ -64,18 +68,38 @@ def _refuse_media(messages: Any) -> None:
     for index, message in enumerate(messages if isinstance(messages, list) else ()):
         parts = message.get("content") if isinstance(message, dict) else None
         for part in parts if isinstance(parts, list) else ():
-            if isinstance(part, dict) and part.get("type", "text") != "text":
+            if isinstance(part, dict) and part.get("type", "text") not in ("text", "image_url"):
                 raise UnknownField(
-                    f"`{shown(part['type'])}` parts are not supported: send text only, without "
-                    f"images, audio or files - at `$.messages[{index}].content`"
+                    f"`{shown(part['type'])}` parts are not supported: send `text` and `image_url` "
+                    f"parts, without audio, video or files - at `$.messages[{index}].content`"
                 )
 
 
 def _check_sizes(job: JobFields, size: int) -> None:
     if size > limits.MAX_JOB_BYTES:
-        raise InvalidJob(f"The job is {size:,} bytes; the limit is {limits.MAX_JOB_BYTES:,}.")
+        raise JobTooLarge(f"The job is {size:,} bytes; the limit is {limits.MAX_JOB_BYTES:,}.")
     if len(msgspec.json.encode(job.metadata)) > limits.MAX_METADATA_BYTES:
         raise InvalidJob(f"`metadata` is over its limit of {limits.MAX_METADATA_BYTES:,} bytes.")
+
+
+def _check_images(job: JobFields) -> None:
+    if len(job.images) > limits.MAX_IMAGES:
+        raise InvalidJob(
+            f"The job has {len(job.images):,} images, and the limit is {limits.MAX_IMAGES}. Drop "
+            "the oldest."
+        )
+    size = 0
+    for index, message in enumerate(job.messages):
+        for image in images_of(message):
+            try:
+                size += len(read_data_url(image["url"])[1])
+            except ValueError as error:
+                raise InvalidJob(f"{error} - at `$.messages[{index}].content`") from None
+    if size > limits.MAX_IMAGE_BYTES:
+        raise JobTooLarge(
+            f"The job's images are {size:,} bytes; the limit is {limits.MAX_IMAGE_BYTES:,}. Scale "
+            "them down, or drop the oldest."
+        )
 
 
 def _check_names_in(job: JobFields) -> None:
@@ -109,15 +133,53 @@ def _check_schemas(job: JobFields) -> None:
 
 
 def check_fields_agree(job: JobFields) -> None:
-    if job.min_tokens and job.max_tokens and job.min_tokens > job.max_tokens:
+    if job.max_tokens == 0 and job.prompt_logprobs is None:
+        raise InvalidJob("`max_tokens` must be at least 1, unless the job sets `prompt_logprobs`.")
+    if job.min_tokens and job.max_tokens is not None and job.min_tokens > job.max_tokens:
         raise InvalidJob("`min_tokens` must not be greater than `max_tokens`.")
-    for index, message in enumerate(job.messages):
-        if message["role"] != "assistant" and message.get("content") is None:
-            raise InvalidJob(f"Missing `content` - at `$.messages[{index}]`")
-    if job.continue_final_message and job.messages[-1]["role"] != "assistant":
-        raise InvalidJob("`continue_final_message` needs an assistant message at the end.")
+    if job.prompt is None:
+        _check_messages(job)
+    else:
+        _check_prompt(job)
     _check_tools(job)
     _check_answer_form(job)
+
+
+def _check_messages(job: JobFields) -> None:
+    if not job.messages:
+        raise InvalidJob(
+            "`messages` must hold at least one message, unless the job has a `prompt`."
+        )
+    for index, message in enumerate(job.messages):
+        content = message.get("content")
+        if message["role"] != "assistant" and content is None:
+            raise InvalidJob(f"Missing `content` - at `$.messages[{index}]`")
+        for place, part in enumerate(content if isinstance(content, list) else ()):
+            at, kind = f"at `$.messages[{index}].content[{place}]`", part["type"]
+            if part.keys() != {"type", kind}:
+                raise InvalidJob(f"A part of the type `{kind}` takes `{kind}`, and no more - {at}")
+            if kind == "image_url" and message["role"] not in ("user", "tool"):
+                raise InvalidJob(f"Only user and tool messages can hold an `image_url` - {at}")
+    if job.continue_final_message and job.messages[-1]["role"] != "assistant":
+        raise InvalidJob("`continue_final_message` needs an assistant message at the end.")
+
+
+def _check_prompt(job: JobFields) -> None:
+    if job.messages:
+        raise InvalidJob("Set `prompt` or `messages`, not both.")
+    if not job.prompt:
+        raise InvalidJob("`prompt` must not be empty.")
+    # Two of these are also read by a format, if the job names one.
+    for name, is_unread in {
+        "continue_final_message": job.continue_final_message,
+        "chat_template_kwargs": job.chat_template_kwargs and not job.reasoning_parser,
+        "tools": job.tools and not job.tool_call_parser,
+    }.items():
+        if is_unread:
+            raise InvalidJob(
+                f"`{name}` is for the chat template, which does not apply to a `prompt`. Leave it "
+                "out, or send `messages`."
+            )
 
 
 def _check_tools(job: JobFields) -> None:

@@ -1,5 +1,6 @@
 """What goes in and what comes out."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,8 +8,8 @@ from openai.types.chat import ChatCompletion
 
 from tests.support.batch_files import answers_in, request_line, rows_in, write_requests
 from tests.support.servers import ROOT, SMALL_MODEL
-from unspool_workers.batch import input_file
-from unspool_workers.batch.input_file import BatchError
+from unspool_workers.batch import lines as batch_lines
+from unspool_workers.batch.lines import BatchError
 
 TEXTS = {"a": "plain", "潮": "日本語 🌊 עברית", "c": "one\u2028line\x85still"}
 FILE = "".join(request_line(*item) for item in TEXTS.items())
@@ -50,7 +51,7 @@ async def test_a_row_holds_a_chat_completion_and_nothing_is_left(echo, run, sour
 
 
 async def test_bad_lines_become_error_rows_and_the_rest_run(echo, run, source, out, monkeypatch):
-    monkeypatch.setattr(input_file, "MAX_LINE_LENGTH", 5000)
+    monkeypatch.setattr(batch_lines, "MAX_LINE_LENGTH", 5000)
     bad = [
         (b'{"custom_id": "cut', None, "one whole JSON object"),
         (b"[1]", None, "one whole JSON object"),
@@ -142,3 +143,28 @@ async def test_a_line_is_validated_once(echo, run, source, out, validations):
     source.write_text(request_line("a", "plain", n=2))
     assert await run() == 0
     assert (answers_in(out), validations.call_count) == ({"a": "plain"}, 1)
+
+
+async def test_bare_requests_and_completions_run_with_the_commands_model(
+    echo, processes, source, out
+):
+    lines = [
+        {"messages": [{"role": "user", "content": "a"}], "logprobs": True},
+        {"prompt": ["b", "c"], "echo": True, "custom_id": "mine"},
+        {
+            "custom_id": "d",
+            "url": "/v1/completions",
+            "body": {"prompt": "d", "return_token_ids": True},
+        },
+        {"prompt": "e", "model": "ecko"},
+    ]
+    source.write_text("\n\n".join(map(json.dumps, lines)))
+    for _ in range(2):  # the second run finds every row
+        done = await asyncio.to_thread(processes.run, "batch", source, "-o", out, "--model", "echo")
+        assert done.returncode == 1
+    rows = {row["custom_id"]: row for row in rows_in(out)}
+    assert (len(rows_in(out)), rows.pop("request-4")["error"]["code"]) == (4, "model_not_found")
+    choices = {name: row["response"]["body"]["choices"] for name, row in rows.items()}
+    assert choices["request-1"][0]["logprobs"]["content"][0]["token"] == "a"
+    assert [choice["text"] for choice in choices["mine"]] == ["bb", "cc"]
+    assert choices["d"][0]["token_ids"] == [100]

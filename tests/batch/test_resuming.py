@@ -19,7 +19,8 @@ from tests.support.batch_files import (
     write_requests,
 )
 from tests.support.servers import echo_generator, echo_pipeline, wait_until
-from unspool_workers.batch.input_file import BatchError, InputFile
+from unspool_workers.batch.input_file import InputFile
+from unspool_workers.batch.lines import BatchError
 from unspool_workers.batch.output_file import OutputFile
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
@@ -82,12 +83,12 @@ async def test_nothing_is_submitted_while_rows_pile_up_behind_a_slow_disk(
 
     def note_line(input_file, request):
         taken_up.append(request.custom_id)
-        return job_of(input_file, request)
+        return request_of(input_file, request)
 
-    append, job_of, taken_up = OutputFile.append, InputFile.job_of, []
+    append, request_of, taken_up = OutputFile.append, InputFile.request_of, []
     is_writing, is_disk_ready = threading.Event(), threading.Event()
     monkeypatch.setattr(OutputFile, "append", append_when_ready)
-    monkeypatch.setattr(InputFile, "job_of", note_line)
+    monkeypatch.setattr(InputFile, "request_of", note_line)
     source.write_text("A bad line has its row at once.\n" * 100 + request_line("good", "fine"))
     batch = asyncio.create_task(run(max_jobs=1024))
     try:

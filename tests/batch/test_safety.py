@@ -17,7 +17,7 @@ from tests.support.batch_files import (
     write_requests,
 )
 from tests.support.servers import echo_job, echo_pipeline, wait_until
-from unspool_workers.batch.input_file import BatchError
+from unspool_workers.batch.lines import BatchError
 from unspool_workers.batch.output_file import OutputFile
 from unspool_workers.batch.progress import time_left
 

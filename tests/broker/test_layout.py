@@ -16,6 +16,15 @@ from tests.support.servers import ROOT, echo_job, echo_pipeline
 from unspool import Client, JobNotFound, Unavailable
 from unspool.broker.store.deployment import Deployment
 
+MISSING_IF_NULL = (
+    "cancel_reason",
+    "stop_reason",
+    "token_ids",
+    "prompt_token_ids",
+    "logprobs",
+    "prompt_logprobs",
+)
+
 
 async def test_a_newer_format_is_refused(server, processes):
     server.redis.set("unspool:layout", '{"version": 3, "tags": {"now": "a map"}}')
@@ -104,7 +113,7 @@ async def test_a_consumer_needs_nothing_but_the_protocol_page(sharded, server, c
         for seen, (cursor, _) in enumerate(plain, start=1):
             assert list(read_events(server.redis, job_id, cursor)) == plain[seen:]
     for result in await results(client, job_ids):
-        assert {"cancel_reason": None} | read_result(server.redis, result.job_id) == (
+        assert dict.fromkeys(MISSING_IF_NULL) | read_result(server.redis, result.job_id) == (
             msgspec.to_builtins(result)
         )
 

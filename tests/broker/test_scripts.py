@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from unspool.broker.driver.script import Script
-from unspool.broker.store import group_scripts, scripts, upgrade
+from unspool.broker.store import blobs, group_scripts, questions, scripts, upgrade
 
 LUA = Path(str(files("unspool.broker") / "lua"))
 
@@ -24,7 +24,7 @@ def test_a_missing_or_unknown_name_is_refused(names):
 def test_every_lua_file_is_part_of_a_script():
     loaded = [
         each.source
-        for module in (scripts, group_scripts, upgrade)
+        for module in (scripts, group_scripts, upgrade, blobs, questions)
         for each in vars(module).values()
         if type(each) is Script
     ]

@@ -259,7 +259,9 @@ def test_the_two_clients_have_the_same_methods_and_arguments():
     def surface(kind):
         methods = inspect.getmembers(kind, inspect.isfunction)
         return {
-            name: list(inspect.signature(method).parameters.values())
+            name: [
+                (p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()
+            ]
             for name, method in methods
             if name == "__init__" or not name.startswith("_")
         }

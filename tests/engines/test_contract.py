@@ -12,7 +12,7 @@ import pytest_asyncio
 from tests.support.engine_driver import Driver
 from tests.support.real_vllm import SMALL_VLLM, START_TIMEOUT
 from tests.support.servers import SMALL_MODEL
-from tests.support.small_model import small_model, torch_engine
+from tests.support.small_model import forward_logprobs, small_model, torch_engine
 from unspool_workers.engines.loading import default_engine, load_engine
 from unspool_workers.engines.options import EngineOptions
 
@@ -315,3 +315,55 @@ async def test_a_job_goes_on_when_vllm_says_to_try_again(
         await driver.engine.add(request := driver.request())
         assert [output.is_stalled for output in await driver.engine.step()] == [True]
         driver.engine.abort(request.id)
+
+
+def assert_scores_are_raw(scores, ids, expected, count):
+    assert len(scores) == len(ids)
+    for score, token_id, row in zip(scores, ids, expected, strict=False):
+        values, top_ids = row.topk(count)
+        assert score.logprob == pytest.approx(row[token_id].item(), abs=1e-3)
+        assert [each for each, _ in score.top] == top_ids.tolist()
+        assert [value for _, value in score.top] == pytest.approx(values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "shaping",
+    [
+        {"temperature": 1.9, "seed": 3, "repetition_penalty": 1.5, "logit_bias": {504: 9}},
+        {"structured_outputs": {"regex": "[0-9]{9}"}},
+    ],
+    ids=["sampled", "masked"],
+)
+async def test_logprobs_are_the_models_raw_ones(driver, shaping):
+    has_a_model(driver)
+    request = driver.request(logprobs=3, max_tokens=4, **shaping)
+    reply, plain = await driver.run(request, driver.request(max_tokens=2))
+    expected = forward_logprobs([*request.prompt.ids, *reply.ids])[len(request.prompt.ids) - 1 :]
+    assert_scores_are_raw(reply.scores, reply.ids, expected, 3)
+    assert plain.scores == []
+
+
+async def test_a_prompt_is_scored_whole_even_if_it_is_cached(driver):
+    has_a_model(driver)
+    text = " ".join(f"tide {number}" for number in range(70))  # longer than one piece of a prefill
+    first = await driver.reply(text, max_tokens=1)
+    request = driver.request(text, prompt_logprobs=2, max_tokens=0)
+    continued = driver.request(text, first.ids, prompt_logprobs=2, logprobs=0, max_tokens=2)
+    reply, later = await driver.run(request, continued)
+    ids, expected = request.prompt.ids[1:], forward_logprobs(request.prompt.ids)
+    assert_scores_are_raw(reply.prompt_scores, ids, expected, 2)
+    ranks = [1 + (row > row[each]).sum().item() for row, each in zip(expected, ids, strict=False)]
+    assert [s.rank for s in reply.prompt_scores] == pytest.approx(ranks, rel=0.01, abs=1)
+    assert (later.prompt_scores, [score.top for score in later.scores]) == (None, [[]])
+
+
+async def test_ignore_eos_goes_past_the_end_token_without_forbidding_it(driver):
+    has_a_model(driver)
+    (end,) = driver.model.stop_token_ids
+    bias = {"logit_bias": {end: 100}, "max_tokens": 3}
+    ended, going_on, stopped = await driver.run(
+        driver.request(**bias),
+        driver.request(**bias, ignore_eos=True),
+        driver.request(logit_bias={504: 100}, stop_token_ids=[504], ignore_eos=True),
+    )
+    assert (ended.ids, going_on.ids, stopped.ids) == ([end], [end] * 3, [504])

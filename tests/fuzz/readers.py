@@ -19,7 +19,8 @@ with atheris.instrument_imports(include=["unspool", "unspool_schemas", "unspool_
     from unspool_schemas import openai, openai_parts
     from unspool_schemas.identity import request_digest
     from unspool_schemas.job import decode_job
-    from unspool_workers.batch.input_file import BatchError, InputFile
+    from unspool_workers.batch.input_file import InputFile
+    from unspool_workers.batch.lines import BatchError
     from unspool_workers.grammars import keywords
     from unspool_workers.grammars.compiling import Compiler
     from unspool_workers.grammars.matcher import Matcher

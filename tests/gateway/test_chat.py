@@ -178,7 +178,7 @@ async def test_explain_puts_enforcements_beside_the_message(echo, openai, monkey
 
 
 async def test_a_field_that_we_lack_or_cannot_read_is_named(scaled_to_zero, openai, server):
-    wrong = {"logprobs": True, "guided_grammar": "a", "temprature": 1, "n": 129, "stream": "yes"}
+    wrong = {"echo": True, "guided_grammar": "a", "temprature": 1, "n": 129, "stream": "yes"}
     for name, value in wrong.items():
         with pytest.raises(BadRequestError, match=rf"`(\$\.)?{name}`"):
             await openai.chat.completions.create(**ask("hi", extra_body={name: value}))

@@ -10,7 +10,7 @@ from tests.support.gateway import ask, content_of, events_in, job_ids, running_g
 from tests.support.servers import RedisServer, echo_pipeline
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.driver import link
-from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_schemas.limits import MAX_REQUEST_BYTES
 
 POSTS = ("/v1/chat/completions", "/v1/jobs")
 
@@ -37,7 +37,7 @@ async def test_a_bad_body_gets_a_400_that_names_the_cause(scaled_to_zero, http):
 
 async def test_wrong_paths_and_ids_get_errors_in_the_same_shape(http):
     for method, path, status in [
-        ("POST", "/v1/completions", 404),
+        ("POST", "/v1/embeddings", 404),
         ("GET", "/v1/chat/completions", 405),
         ("GET", "/v1/jobs/a%0D%0Ax-set:%201/events", 404),
         ("GET", "/v1/jobs/%E6%97%A5", 404),
@@ -52,8 +52,8 @@ async def test_wrong_paths_and_ids_get_errors_in_the_same_shape(http):
 @pytest.mark.parametrize(
     "start",
     [
-        b"Content-Length: %d\r\n\r\n" % (MAX_JOB_BYTES + 1),
-        b"Transfer-Encoding: chunked\r\n\r\n%x\r\n" % (1 << 30) + b" " * (MAX_JOB_BYTES + 1),
+        b"Content-Length: %d\r\n\r\n" % (MAX_REQUEST_BYTES + 1),
+        b"Transfer-Encoding: chunked\r\n\r\n%x\r\n" % (1 << 30) + b" " * (MAX_REQUEST_BYTES + 1),
     ],
     ids=["declared", "chunked"],
 )

@@ -19,7 +19,7 @@ CHAT = "/v1/chat/completions"
         ({"messages": [{"content": "a"}]}, "messages[0].role"),
         ({"model": None}, "model"),
         ({"model": "other"}, "model"),
-        ({"logprobs": True}, "logprobs"),
+        ({"use_beam_search": True}, "use_beam_search"),
         ({"n": 0}, "n"),
         ({"stream": "yes"}, "stream"),
         ({"tool_choice": "required"}, "tool_choice"),

@@ -75,8 +75,12 @@ async def test_no_route_shows_or_changes_another_tenants_job(echo, http, client,
         if path.startswith("/v1/groups") and (path, method) != ("/v1/groups", "get"):
             await try_a_group_route(http, method, path, key(stranger), result.tenant, receipt)
             continue
+        if path.endswith("tokenize"):  # these name no job
+            continue
         has_body = paths[path][method].get("requestBody", {}).get("required")
         body = ask(secret, id=job_id) if has_body else None
+        if path == "/v1/completions":
+            body = {"model": "echo", "prompt": secret, "id": job_id}
         url = path.format(id=job_id, model="echo")
         reply = await http.request(method, url, json=body, headers=key(stranger))
         assert reply.status_code == (404 if "{id}" in path else 409 if has_body else 200), url

@@ -15,7 +15,8 @@ UNUSUAL = {
     "max_tokens": 40, "min_tokens": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 3, "min_p": 0.1,
     "seed": 7, "presence_penalty": 0.25, "frequency_penalty": 0.75, "repetition_penalty": 1.1,
     "logit_bias": {5: -1.5}, "thinking_token_budget": 9, "cache_salt": "salt", "explain": True,
-    "extra_args": {"a": 1},
+    "extra_args": {"a": 1}, "logprobs": 0, "prompt_logprobs": 2, "ignore_eos": True,
+    "stop_token_ids": [7],
 }  # fmt: skip
 # As an earlier version stored them, for the echo engine and for the small model. Never edit them.
 OLDER_ECHO, OLDER_SMALL = (ROOT / "tests/data/older_plans.jsonl").read_bytes().splitlines()

@@ -29,7 +29,7 @@ from unspool import (
     ToolCallStart,
     Usage,
 )
-from unspool_schemas import limits
+from unspool_schemas import Tokens, limits
 from unspool_schemas.errors import UnknownField
 from unspool_schemas.events import decode_events
 from unspool_schemas.job import decode_job
@@ -178,7 +178,7 @@ def test_a_quoted_name_cannot_forge_a_line():
     [
         {"lane": "overnight"},
         {"messages": [{"role": "critic", "content": "Hi"}]},
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+        {"messages": [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}]},
     ],
 )
 def test_a_stored_job_with_a_value_from_a_newer_version_is_left_for_one(newer):
@@ -213,10 +213,10 @@ class Turn:
         ({"metadata": {"a": {float("inf")}}}, "finite number, got inf - at `$.metadata.a[0]`"),
         ({"extra_args": {"a": object()}}, "got `object` - at `$.extra_args.a`"),
         ({"messages": [Turn("user", "Hi")]}, "did you mean `content`?"),
-        ({"messages": []}, "`$.messages`"),
+        ({"messages": []}, "`messages` must hold"),
         ({"messages": [{"role": "user"}]}, "Missing `content` - at `$.messages[0]`"),
         ({"lane": None}, "`$.lane`"),
-        ({"max_tokens": 0}, "`$.max_tokens`"),
+        ({"max_tokens": 0}, "`max_tokens` must be at least 1"),
         ({"timeout": 0}, "`$.timeout`"),
         ({"stop": ""}, "`$.stop`"),
         ({"tools": [tool("tide\n")]}, "`$.tools[0].function.name`"),
@@ -280,7 +280,11 @@ EVENTS = {
     "tool_call_arguments": (ToolCallArguments(0, "{}"), ["index", "text"]),
     "tool_call_end": (ToolCallEnd(0, "c", "tide", "{}"), ["index", "id", "name", "arguments"]),
     "enforcement": (Enforcement(0, CHOICE, CHOICE), ["position", "generated", "leading"]),
-    "finished": (Finished("stop", Usage(prompt_tokens=1)), ["finish_reason", "usage"]),
+    "finished": (
+        Finished("stop", Usage(prompt_tokens=1)),
+        ["finish_reason", "usage", "stop_reason"],
+    ),
+    "tokens": (Tokens([1], None), ["ids", "logprobs"]),
     "failed": (Failed("Late.", "timeout"), ["message", "code"]),
     "cancelled": (Cancelled(), []),
 }

@@ -94,7 +94,7 @@ def test_the_response_format_that_parse_sends_becomes_the_answers_form(sdk):
 
 
 def test_every_field_that_the_openai_package_knows_has_a_ruling():
-    translated = {"max_completion_tokens", "reasoning_effort"}
+    translated = {"max_completion_tokens", "reasoning_effort", "top_logprobs"}
     ruled = {*Job.__struct_fields__, *_IGNORED, *_HARMLESS_VALUES, *translated}
     assert set(CompletionCreateParamsStreaming.__annotations__) - ruled == set()
 
@@ -179,7 +179,7 @@ def test_other_spellings_are_translated(sent, meant):
         (turn(content=[{"type": "file", "file": {}}]), "file"),
         (turn(function_call={"name": "a", "arguments": "{}"}), "function_call"),
         ({"messages": [{"role": "function", "name": "a", "content": "b"}]}, "function"),
-        ({"logprobs": True}, "logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"top_logprobs": 5}, "top_logprobs"),
         ({"n": 2}, "n"),
         ({"modalities": ["text", "audio"]}, "modalities"),

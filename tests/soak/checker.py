@@ -53,6 +53,7 @@ def broken_promises(seen):
     if any(event.type == "started" for event in events[1:]):
         yield 3, "it started again"
     yield from _check_text(seen.case, events, seen.result)
+    yield from _check_tokens(seen.case.job, events, seen.result)
     if not seen.other_body_was_refused:
         yield 6, "its id was accepted with another body"
     yield from _check_ending(seen, ends[0])
@@ -117,6 +118,21 @@ def _check_text(case, events, result):
             "tool_call_arguments"
         ):
             yield 5, f"its calls have the arguments {calls}"
+
+
+def _check_tokens(job, events, result):
+    """The echo engine's tokens are its prompt's bytes, so each is known."""
+    reported = [event for event in events if event.type == "tokens"]
+    count = result.usage.completion_tokens if job.return_token_ids else 0
+    prompt = job.messages[-1]["content"].encode()
+    ids = [token_id for event in reported for token_id in event.ids]
+    scored = [entry.id for event in reported for entry in event.logprobs]
+    if bytes(ids).replace(b"B", b"b") != prompt[:count] or scored != ids:
+        yield 3, f"its {count} tokens were reported as {ids}, and scored as {scored}"
+    if [len(e.prompt_logprobs) for e in reported if e.prompt_logprobs] != [len(prompt)][:count]:
+        yield 3, "its prompt was not scored exactly once"
+    if (result.token_ids or []) != ids:
+        yield 2, "its result has other token ids than its events"
 
 
 def _check_ending(seen, end):

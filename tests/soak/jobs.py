@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from unspool import Job
 
 _TOOLS = [{"type": "function", "function": {"name": "note"}}]
+_ASKING_FOR_TOKENS = {"return_token_ids": True, "logprobs": 1, "prompt_logprobs": 0}
 STOP = "<end>"
 TENANTS = 3
 MAX_DELIVERIES = 5
@@ -72,6 +73,7 @@ def make_case(seed, number, *, run, model, size):
         lane="batch" if rng.random() < 0.25 else "interactive",
         timeout=rng.uniform(0.05, 2) if rng.random() < 0.06 else None,
         metadata={"number": number},
+        **_ASKING_FOR_TOKENS if number % 5 == 0 else {},
         **fields,
     )
     cancel_after = rng.uniform(0, 2) if rng.random() < 0.08 else None

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from itertools import count
 
-from tests.support.small_model import short_question
+from tests.support.small_model import question, short_question
+from unspool.broker.store.blobs import split_blobs
 from unspool_workers.engines.base import Engine, Request
-from unspool_workers.generator.plan import make_plan
+from unspool_workers.generator.plan import image_files, make_plan
 from unspool_workers.models.base import Model
 from unspool_workers.runtime.errors import JobFailure
 
@@ -20,6 +21,8 @@ class Reply:
     failure: JobFailure | None = None
     enforcements: list = field(default_factory=list)
     cached_tokens: int = 0
+    scores: list = field(default_factory=list)
+    prompt_scores: list | None = None
 
 
 @dataclass
@@ -32,6 +35,14 @@ class Driver:
         job = short_question(text, **{"max_tokens": 5, **fields})
         plan = make_plan(job, self.model)
         return Request(f"request-{next(_numbers)}", plan.prompt, list(published), plan.params)
+
+    async def seeing(self, content, published=(), **fields):
+        """A request whose user message has images."""
+        job = question("", messages=[{"role": "user", "content": content}], **fields)
+        job, blobs = split_blobs(job)
+        prompt = await self.engine.expand_images(self.model.render(job, image_files(job, blobs)))
+        params = make_plan(job, self.model, prompt).params
+        return Request(f"request-{next(_numbers)}", prompt, list(published), params)
 
     async def reply(self, *arguments, **fields):
         return (await self.run(self.request(*arguments, **fields)))[0]
@@ -63,6 +74,8 @@ class Driver:
 def _record(reply, output, params):
     """Return whether the reply has ended."""
     reply.enforcements += output.details
+    reply.scores += output.scores or ()
+    reply.prompt_scores = reply.prompt_scores or output.prompt_scores
     reply.cached_tokens = output.cached_tokens or reply.cached_tokens
     for token_id in output.token_ids:
         reply.ids.append(token_id)

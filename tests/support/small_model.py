@@ -4,6 +4,7 @@ import copy
 from contextlib import aclosing, asynccontextmanager
 from functools import cache
 
+import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.servers import SMALL_MODEL
@@ -78,3 +79,9 @@ async def torch_pipeline(url, *custom, slots=32):
         generator = Generator(deployment, model, engine, served_name="small", slots=slots)
         async with running(generator, ParserWorker(deployment)):
             yield
+
+
+def forward_logprobs(ids):
+    """Row n has the logprobs of what follows the first n + 1 ids, from one plain forward pass."""
+    with torch.inference_mode():
+        return weights()(torch.tensor([ids])).logits[0].log_softmax(1)

@@ -15,7 +15,7 @@ from tests.support.servers import echo_generator, echo_job, wait_until
 from unspool import Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
-from unspool_workers.batch.input_file import BatchError
+from unspool_workers.batch.lines import BatchError
 from unspool_workers.batch.runner import run_batch
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running

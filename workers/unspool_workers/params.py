@@ -60,17 +60,16 @@ class SamplingParams(_Settings, frozen=True, kw_only=True):  # type: ignore[misc
 
     A `temperature` of 0 is greedy, and a `top_k` of 0 is no limit. Token counts, such as
     `max_tokens`, include the tokens from before a takeover. `extra_args` is None or has keys.
+    `stop_token_ids` has the model's end tokens too, unless `ignore_eos` is set.
     """
 
     is_seeded: bool = True  # False if the job has no seed, so that `seed` was drawn at random
-    stop_token_ids: list[int] = []  # noqa: RUF012 (msgspec copies it)
-    eos_token_id: int | None = None  # the tokenizer's, which is one of `stop_token_ids`
+    eos_token_id: int | None = None  # the tokenizer's
     constraint: Constraint | None = None
     reply_format: ReplyFormat = ReplyFormat()
 
     # For processors written for vLLM. Each of a request's choices is a job of its own.
     n: ClassVar[int] = 1
-    ignore_eos: ClassVar[bool] = False
 
     @property
     def all_stop_token_ids(self) -> set[int]:

@@ -15,7 +15,8 @@ from typing import IO, Any
 
 import msgspec
 
-from unspool_workers.batch.input_file import BatchError, InputFile, key_in
+from unspool_workers.batch.input_file import InputFile, key_in
+from unspool_workers.batch.lines import BatchError
 from unspool_workers.batch.run_file import RunFile, is_at, lock
 from unspool_workers.runtime.escaping import json_line
 

@@ -14,7 +14,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import IO
 
-from unspool_workers.batch.input_file import BatchError
+from unspool_workers.batch.lines import BatchError
 
 _MARK = b" unspool batch\n"
 _FIRST_LINE = re.compile(rb"([0-9a-f]{32})(%b)?" % _MARK)  # format 1 has no _MARK

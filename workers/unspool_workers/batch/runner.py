@@ -23,7 +23,8 @@ from unspool.broker.client.jobs import Jobs
 from unspool.broker.client.submission import Submission, choice_id
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas import InvalidJob, JobConflict, JobNotFound, QueueFull, Result, StreamLost
-from unspool_workers.batch.input_file import BatchError, InputFile, InputLine
+from unspool_workers.batch.input_file import InputFile
+from unspool_workers.batch.lines import BatchError, InputLine
 from unspool_workers.batch.output_file import MAX_GROUP, OutputFile, Row, RowError, RowResponse
 from unspool_workers.batch.progress import ProgressBar
 from unspool_workers.batch.versions import VersionCheck
@@ -31,7 +32,6 @@ from unspool_workers.dialects.choices import outcome_of, submissions_for
 from unspool_workers.dialects.errors import ApiError, error_of
 from unspool_workers.dialects.known_models import KnownModels
 from unspool_workers.dialects.openai_chat.errors import error_body
-from unspool_workers.dialects.openai_chat.replies import completion_of
 from unspool_workers.runtime.escaping import one_line
 from unspool_workers.runtime.logs import job_log
 
@@ -52,13 +52,14 @@ async def run_batch(
     retry_failed: bool,
     max_jobs: int,
     allow_model_change: bool = False,
+    model: str | None = None,
 ) -> int:
     """Answer every line of `file` that has no row in `output`. Return the number of error rows."""
     connection = Connection(deployment)
     jobs = connection.jobs
     try:
         with closing(InputFile()) as input_file:
-            input_file.load(file)
+            input_file.load(file, model)
             with closing(OutputFile(output)) as output_file:
                 await deployment.look_for_layout()
                 for job_id in output_file.check(input_file):
@@ -151,11 +152,12 @@ class _Runner:
         """Submit a line. Return its number of choices, and whether it wants per-token details."""
         async with self._submissions:
             await self._disk_keeps_up.wait()
-            job, count = self._input_file.job_of(input_line)
+            _, request = self._input_file.request_of(input_line)
+            job, count = request.job, request.choices
             # A batch may start before its generator does.
             await self._models.check(job.model, unless_none_is_known=True)
             self._output_file.run_file.note_submitted(input_line.key)
-            await self._submit(submissions_for(job, first_id, count))
+            await self._submit(submissions_for(job, first_id, count, request.prompts))
         return count, job.asks_for_details
 
     async def _submit(self, choices: list[Submission]) -> None:
@@ -192,7 +194,8 @@ class _Runner:
                 # If one choice failed, the others were cancelled, so the failure is the cause.
                 raise error_of(next((result.error for result in results if result.error), None))
             outcomes = [await outcome_of(each, self._events, has_details) for each in results]
-            response = RowResponse(200, first_id, completion_of(outcomes))
+            dialect, request = self._input_file.request_of(input_line)
+            response = RowResponse(200, first_id, dialect.write_reply(request, outcomes))
             version = next(reversed(results[0].model_versions), None)
             row = Row(input_line.row_id, input_line.custom_id, response, None, version)
         except ApiError as error:

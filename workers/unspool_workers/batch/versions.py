@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Result
-from unspool_workers.batch.input_file import BatchError
+from unspool_workers.batch.lines import BatchError
 
 
 class VersionCheck:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
 from unspool.parsing.formats import find_formats
 from unspool_workers.cli.common import options
@@ -32,6 +33,29 @@ def _read_size(context: click.Context, option: object, text: str | None) -> int 
         if size := int(float(number) * (1024 if unit.isupper() else 1000) ** power):
             return size
     raise click.BadParameter("Give a number of bytes above 0, such as 500M or 4G.")
+
+
+def _read_object(context: click.Context, option: object, text: str | None) -> Any:
+    try:
+        return None if text is None else msgspec.json.decode(text, type=dict[str, Any])
+    except ValueError as error:
+        raise click.BadParameter(f"Give a JSON object, in single quotes. {error}.") from None
+
+
+def _read_image_limit(context: click.Context, option: object, text: str | None) -> Any:
+    """The other media that vLLM's option can name are kept, for vLLM."""
+    limits = _read_object(context, option, text) or {}
+    count = _image_count_in(limits)
+    if not (count is None or (type(count) is int and count >= 0)):
+        raise click.BadParameter("""Give a number of images, such as '{"image": 4}'.""")
+    if unknown := limits.keys() - {"image", "video", "audio"}:
+        raise click.BadParameter(f"""{min(unknown)!r} is no medium. Try '{{"image": 4}}'.""")
+    return limits
+
+
+def _image_count_in(limits: dict[str, Any]) -> Any:
+    limit = limits.get("image")
+    return limit.get("count") if isinstance(limit, dict) else limit
 
 
 generator_options = options(
@@ -75,6 +99,18 @@ generator_options = options(
         help="For torch and vllm: memory for the cache, such as 4G. By default torch takes half "
         "of what the weights leave free, or 80% on CUDA.",
     ),
+    click.option(
+        "--limit-mm-per-prompt",
+        metavar="JSON",
+        callback=_read_image_limit,
+        help="""The most images in a job, such as '{"image": 4}'.""",
+    ),
+    click.option(
+        "--mm-processor-kwargs",
+        metavar="JSON",
+        callback=_read_object,
+        help="""For torch and vllm: options for images, such as '{"max_pixels": 1000000}'.""",
+    ),
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
     click.option(
         "--logits-processors", multiple=True, metavar="MODULE:CLASS", help="May be repeated."
@@ -100,6 +136,11 @@ def read_generator_options(model: str, given: dict[str, Any]) -> GeneratorOption
     template = given["chat_template"] and read_template(given["chat_template"])
     slots = given["max_num_seqs"] or (16 if given["engine"] == "torch" else 256)
     given = given | {"model": model, "chat_template": template, "max_num_seqs": slots}
+    given["max_images"] = _image_count_in(given["limit_mm_per_prompt"])
+    for name in ("limit_mm_per_prompt", "mm_processor_kwargs"):
+        if given["engine"] == "vllm" and given[name]:
+            flag = "--" + name.replace("_", "-")
+            given["vllm_arguments"] += (flag, msgspec.json.encode(given[name]).decode())
     if size := given["kv_cache_memory_bytes"]:
         if given["engine"] == "vllm":
             given["vllm_arguments"] += ("--kv-cache-memory-bytes", str(size))

@@ -26,6 +26,8 @@ class ApiRequest:
     job: Job  # already validated
     choices: int = 1  # how many answers it asks for. Each one is a job.
     is_streamed: bool = False
+    # If it has several raw prompts, `job` holds the first, and the choices go prompt by prompt.
+    prompts: Sequence[str | list[int]] = ()
 
 
 RequestT = TypeVar("RequestT", bound=ApiRequest)

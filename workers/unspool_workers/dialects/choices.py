@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from unspool.broker.client.events import Events
 from unspool.broker.client.submission import Submission, choice_id
+from unspool.broker.store.blobs import Blobs, split_blobs
 from unspool_schemas import InvalidJob, Job, Result
 from unspool_schemas.events import TokenDetail
 from unspool_schemas.limits import MAX_ID_LENGTH
@@ -27,20 +28,31 @@ async def outcome_of(result: Result, events: Events, has_details: bool) -> Outco
     return Outcome(result, [event async for _, event in stream if isinstance(event, TokenDetail)])
 
 
-def submissions_for(job: Job, first_id: str, count: int) -> list[Submission]:
-    """One submission for each of `count` choices. `job` must be valid already."""
+def submissions_for(
+    job: Job,
+    first_id: str,
+    count: int,
+    prompts: Sequence[str | list[int]] = (),
+    blobs: Blobs | None = None,
+) -> list[Submission]:
+    """One submission for each of `count` choices. See `ApiRequest` and `Submission.of`."""
     if len(choice_id(first_id, count - 1)) > MAX_ID_LENGTH:
         room = MAX_ID_LENGTH - len(choice_id("", count - 1))
         raise InvalidJob(
             f"`id` can have at most {room} characters when `n` is {count}, since each choice "
             "after the first adds `.1`, `.2` and so on to it."
         )
+    if blobs is None:
+        job, blobs = split_blobs(job)
     metadata = {"n": count} | (job.metadata or {}) if count > 1 else job.metadata
-    choices = (
-        replace(job, id=choice_id(first_id, i), seed=_seed_for(job.seed, i), metadata=metadata)
-        for i in range(count)
-    )
-    return [Submission.of(job, choice_id(first_id, i), i, count) for i, job in enumerate(choices)]
+    submissions = []
+    for index in range(count):
+        which, sample = divmod(index, count // (len(prompts) or 1))
+        job_id, seed = choice_id(first_id, index), _seed_for(job.seed, sample)
+        prompt = prompts[which] if prompts else job.prompt
+        choice = replace(job, id=job_id, seed=seed, metadata=metadata, prompt=prompt)
+        submissions.append(Submission.of(choice, job_id, index, count, blobs))
+    return submissions
 
 
 def _seed_for(seed: int | None, index: int) -> int | None:

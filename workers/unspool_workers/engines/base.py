@@ -8,7 +8,8 @@ soon as the job has ended, so an engine may generate past the end, but does not 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Literal
 
 import msgspec
@@ -31,6 +32,27 @@ class Request(msgspec.Struct, frozen=True):
         """The tokens that come before the next one: the prompt, then the published output."""
         return [*self.prompt.ids, *self.output_ids]
 
+    @property
+    def prompt_logprobs(self) -> int | None:
+        """The job's setting, but None once the prompt's logprobs have been published."""
+        return None if self.output_ids else self.params.prompt_logprobs
+
+
+class Score(msgspec.Struct, gc=False):
+    """One token's raw logprob, and the ids and logprobs of the likeliest ones, best first."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+    rank: int | None = None  # only for a prompt's token
+
+    @classmethod
+    def among(
+        cls, logprobs: Mapping[int, float], token_id: int, count: int, rank: int | None = None
+    ) -> "Score":
+        """From logprobs as vLLM gives them: the token's own, and those of the likeliest."""
+        top = sorted(logprobs.items(), key=itemgetter(1), reverse=True)[:count]
+        return cls(logprobs[token_id], top, rank)
+
 
 class Output(msgspec.Struct, gc=False):
     """The tokens that one step produced for one request, or the reason why there are none."""
@@ -42,6 +64,9 @@ class Output(msgspec.Struct, gc=False):
     details: tuple[TokenDetail, ...] = ()  # about these tokens, if the job asked for any
     cached_tokens: int = 0
     is_stalled: bool = False  # the engine is out of service, so the job should be queued again
+    scores: list[Score] | None = None  # one for each token, if the job has `logprobs`
+    # With the first token, if the request has `prompt_logprobs`: from the prompt's second token on.
+    prompt_scores: list[Score] | None = None
 
 
 class EngineDied(UnspoolError):
@@ -54,6 +79,13 @@ class Engine(ABC):
     # must keep updating it. Otherwise the engine looks hung, and its jobs' leases run out.
     last_progress_at = 0.0
     on_room: Callable[[], None] | None = None  # the engine calls this when `room` has grown
+
+    async def expand_images(self, prompt: Prompt) -> Prompt:
+        """Give a prompt's images the tokens that they take. It may raise `JobFailure`.
+
+        This is called only if the engine's model has `max_images`.
+        """
+        raise NotImplementedError
 
     async def prepare(self, params: SamplingParams) -> None:  # noqa: B027 (optional)
         """Do the slow work that comes before `add`, such as compiling a grammar.

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from unspool_workers.engines.base import Engine, Output, Request
+from unspool_workers.engines.base import Engine, Output, Request, Score
 from unspool_workers.engines.support import Support
 
 _UNTHROTTLED_TOKENS = 64  # how many each job gets in one step when `rate` is 0
 _LONGEST_STEP = 0.05
+_LONGEST_REPETITION = 1_000_000  # with `ignore_eos`, the prompt repeats until `max_tokens`
 
 
 @dataclass(slots=True)
@@ -17,6 +18,7 @@ class _Echo:
     ids: Sequence[int]
     position: int
     next_tick: int
+    scored: Request | None  # the request, if it asks for logprobs
 
 
 class EchoEngine(Engine):
@@ -28,7 +30,13 @@ class EchoEngine(Engine):
         settings={
             "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
             "presence_penalty", "frequency_penalty", "repetition_penalty", "constraint",
-            "thinking_token_budget", "explain", "cache_salt",
+            "thinking_token_budget", "explain", "cache_salt", "logprobs", "prompt_logprobs",
+            "ignore_eos", "stop_token_ids",
+        },
+        limits={
+            f"`ignore_eos` without a `max_tokens` of at most {_LONGEST_REPETITION:,}": (
+                lambda params: params.ignore_eos and params.max_tokens > _LONGEST_REPETITION
+            )
         },
         refusal="The echo engine has no logits, so it cannot apply {}. "
         "Leave that out, or use a real engine.",
@@ -43,7 +51,11 @@ class EchoEngine(Engine):
 
     async def add(self, request: Request) -> None:
         next_tick = int(monotonic() * self._rate) + 1
-        self._echoes[request.id] = _Echo(request.prompt.ids, len(request.output_ids), next_tick)
+        ids, params = request.prompt.ids, request.params
+        if params.ignore_eos and ids:
+            ids = ids * (params.max_tokens // len(ids) + 1)
+        scored = None if (params.logprobs, params.prompt_logprobs) == (None, None) else request
+        self._echoes[request.id] = _Echo(ids, len(request.output_ids), next_tick, scored)
 
     def abort(self, request_id: str) -> None:
         self._echoes.pop(request_id, None)
@@ -65,4 +77,14 @@ class EchoEngine(Engine):
                 is_over = end >= len(echo.ids)
                 token_ids = list(echo.ids[start:end])
                 outputs.append(Output(request_id, token_ids, "stop" if is_over else None))
+                if echo.scored:
+                    self._score(outputs[-1], echo.scored, is_first=not start)
         return outputs
+
+    def _score(self, output: Output, request: Request, is_first: bool) -> None:
+        """Each token is certain, so it has a logprob of 0 and no alternative."""
+        if (count := request.params.logprobs) is not None:
+            output.scores = [Score(0.0, [(each, 0.0)][:count]) for each in output.token_ids]
+        if is_first and (count := request.prompt_logprobs) is not None:
+            ids = request.prompt.ids[1:]
+            output.prompt_scores = [Score(0.0, [(each, 0.0)][:count], 1) for each in ids]

@@ -55,6 +55,8 @@ def _refuse_what_does_not_apply(options: EngineOptions) -> None:
     engine = options.engine
     if engine == "echo" and options.logits_processors:
         raise SetupError("The echo engine has no logits. Drop --logits-processors.")
+    if engine in ("echo", "openai") and options.mm_processor_kwargs:
+        raise SetupError(f"The {engine} engine processes no images. Drop --mm-processor-kwargs.")
     if engine != "openai" and (options.upstream or options.upstream_api_key):
         raise SetupError(f"The {engine} engine has no upstream. Add --engine openai.")
     if engine == "vllm" and options.device != "auto":

@@ -1,6 +1,7 @@
 """What an operator chooses about a generator's model and engine."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 ENGINES = ("vllm", "torch", "openai", "echo")
 
@@ -17,6 +18,8 @@ class EngineOptions:
     kv_cache_memory_bytes: int | None = None  # for torch; vLLM gets it in `vllm_arguments`
     trust_remote_code: bool = False
     logits_processors: tuple[str, ...] = ()
+    max_images: int | None = None  # in one job
+    mm_processor_kwargs: dict[str, Any] | None = None
     echo_rate: float = 0
     upstream: str | None = None
     upstream_api_key: str | None = field(default=None, repr=False)

@@ -11,6 +11,7 @@ from unspool_workers.params import SamplingParams
 VLLM_SETTINGS = frozenset({
     "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
     "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "cache_salt",
+    "logprobs", "prompt_logprobs", "ignore_eos", "stop_token_ids",
 })  # fmt: skip
 # The most tokens that a `logit_bias` may name. vLLM does not check this when it accepts a request:
 # its sampler raises later, which kills the engine.
@@ -30,7 +31,7 @@ def sampling_fields(request: Request, always_seeded: bool = False) -> dict[str, 
     them as output, so they are subtracted from `max_tokens` and `min_tokens` here.
     """
     params, done = request.params, len(request.output_ids)
-    left = params.max_tokens - done
+    left = max(params.max_tokens - done, 1)  # vLLM scores a prompt only with a token after it
     temperature = temperature_of(params)
     # Send a seed only when needed: one seeded request makes vLLM use a slower sampler for the whole
     # batch.
@@ -48,6 +49,9 @@ def sampling_fields(request: Request, always_seeded: bool = False) -> dict[str, 
         "repetition_penalty": params.repetition_penalty,
         "logit_bias": _bias_with_past_penalties(request) or None,
         "stop_token_ids": list(params.stop_token_ids),
+        "ignore_eos": params.ignore_eos,
+        "logprobs": params.logprobs,
+        "prompt_logprobs": request.prompt_logprobs,
     }
 
 
@@ -56,7 +60,7 @@ def is_complete(request: Request) -> bool:
 
     This can happen when a generator with a shorter context takes the job over.
     """
-    return bool(len(request.output_ids) >= request.params.max_tokens)
+    return bool(len(request.output_ids) >= max(request.params.max_tokens, 1))
 
 
 def _bias_with_past_penalties(request: Request) -> dict[int, float]:

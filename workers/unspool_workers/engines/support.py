@@ -32,6 +32,9 @@ class Support:
         """The support of the same engine once it has something that reads `extra_args`."""
         return replace(self, settings={*self.settings, "extra_args"})
 
+    def with_limits(self, limits: Limits) -> "Support":
+        return replace(self, limits={**self.limits, **limits})
+
     def check(self, params: SamplingParams) -> None:
         """Raise `JobFailure` if the job asks for something that the engine would not apply."""
         for name, default in _DEFAULTS.items():

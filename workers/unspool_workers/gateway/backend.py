@@ -1,6 +1,7 @@
 """What all of a gateway's requests share."""
 
 import asyncio
+from collections import defaultdict
 
 from unspool.broker.client.connection import Connection
 from unspool.broker.client.monitoring import Monitor
@@ -11,6 +12,7 @@ from unspool_workers.gateway.pending import PendingResponses
 
 _PING_RETRY_FOR = 1.0
 _PING_TIMEOUT = 1.5
+_QUESTIONS_AT_ONCE = 3
 
 
 class Backend:
@@ -24,6 +26,10 @@ class Backend:
         self.monitor = Monitor(deployment)
         self.models = KnownModels(deployment)
         self.pending = PendingResponses()
+        # A generator answers four questions at once, so one tenant's cannot hold up all others'.
+        self.tokenizer_turns = defaultdict[str | None, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_QUESTIONS_AT_ONCE)
+        )
         self._ping: asyncio.Task[None] | None = None
 
     async def check_redis(self) -> None:

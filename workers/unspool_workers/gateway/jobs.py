@@ -10,6 +10,7 @@ from starlette.responses import Response
 from unspool.broker.client.jobs import not_found
 from unspool.broker.client.listing import JobFilter, list_page, position_of
 from unspool.broker.client.submission import Submission
+from unspool.broker.store.blobs import split_blobs
 from unspool_schemas import InvalidJob, Job, JobSummary, Result, Unavailable
 from unspool_schemas.groups import Reason
 from unspool_schemas.json_checks import shown
@@ -65,10 +66,10 @@ class CancelReport(msgspec.Struct):
 async def submit_job(backend: Backend, request: Request) -> Response:
     """Queue a job. It goes on whether or not anyone reads it."""
     body, size = await wire.read_body(request)
-    job = await large_json.step(size, lambda: Job.from_openai(body))
-    job_id, is_repeatable, submitter = await identify(backend, request, job, "job_")
+    job, blobs = await large_json.step(size, lambda: split_blobs(Job.from_openai(body)))
+    job_id, is_repeatable, submitter = await identify(backend, request, job, blobs, "job_")
     job.id = job_id if is_repeatable else None
-    submission = await large_json.step(size, lambda: Submission.of(job, job_id))
+    submission = await large_json.step(size, lambda: Submission.of(job, job_id, blobs=blobs))
     await backend.jobs.submit_all([submission], submitter)
     job_log(job_id).info("Accepted for %r.", job.model)
     headers = {"location": f"/v1/jobs/{job_id}", "x-request-id": job_id}

@@ -7,11 +7,13 @@ A caller that hangs up has its jobs cancelled, unless it chose their id, with an
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from unspool.broker.store.blobs import split_blobs
 from unspool_schemas import Cancelled, Failed, Finished, Unavailable, UnspoolError, Usage
 from unspool_workers.dialects.base import ApiRequest, Dialect
 from unspool_workers.dialects.choices import Outcome, outcome_of, submissions_for
@@ -28,6 +30,7 @@ _T = TypeVar("_T")
 # A stream's status is held back until the first token, so that an early failure gets an error
 # status. Proxies commonly give up after 60 seconds, so it is not held longer than this.
 FIRST_TOKEN_WAIT = 45.0
+_BYTES_PER_LOGPROB = 100
 
 
 async def relay(
@@ -35,12 +38,15 @@ async def relay(
 ) -> Response | PendingResponse:
     body, size = await wire.read_body(http_request)
     request: ApiRequest = await large_json.step(size, lambda: dialect.read_request(body))
+    job, blobs = await large_json.step(size, lambda: split_blobs(request.job))
+    request = replace(request, job=job)  # so that no image stays in memory while the job runs
     caller = caller_of(http_request)
     first_id, is_repeatable, submitter = await identify(
-        backend, http_request, request.job, dialect.id_prefix, request.choices
+        backend, http_request, job, blobs, dialect.id_prefix, request.choices
     )
     submissions = await large_json.step(
-        size * request.choices, lambda: submissions_for(request.job, first_id, request.choices)
+        size * request.choices,
+        lambda: submissions_for(job, first_id, request.choices, request.prompts, blobs),
     )
     await backend.models.check(request.job.model, is_shown=caller.may_use)
     job_ids = [submission.id for submission in submissions]
@@ -110,8 +116,14 @@ class _Relay(PendingResponse):
                 raise error_of(result.error)
             return await outcome_of(result, events, self._request.job.asks_for_details)
 
-        reply = self._dialect.write_reply(self._request, await self._for_each_choice(wait))
-        return wire.json_response(reply, headers=self.headers)
+        def write() -> Response:
+            reply = self._dialect.write_reply(self._request, outcomes)
+            return wire.json_response(reply, headers=self.headers)
+
+        outcomes = await self._for_each_choice(wait)
+        results = [outcome.result for outcome in outcomes]
+        entries = sum(len(r.logprobs or ()) + len(r.prompt_logprobs or ()) for r in results)
+        return await large_json.step(entries * _BYTES_PER_LOGPROB, write)
 
     async def _stream(self) -> Response:
         writer = self._dialect.write_stream(self._request, self.job_id)

@@ -12,11 +12,12 @@ from unspool_schemas import Event, Job
 from unspool_schemas.groups import GroupSettings, GroupStatus
 from unspool_workers.dialects.base import Dialect
 from unspool_workers.dialects.openai_chat.dialect import OpenAiChat
-from unspool_workers.gateway import groups, jobs, metrics, models
+from unspool_workers.dialects.openai_completions.dialect import OpenAiCompletions
+from unspool_workers.gateway import groups, jobs, metrics, models, tokenizer
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.relay import relay
 
-DIALECTS: tuple[Dialect[Any], ...] = (OpenAiChat(),)
+DIALECTS: tuple[Dialect[Any], ...] = (OpenAiChat(), OpenAiCompletions())
 
 JSON, SSE = "application/json", "text/event-stream"
 Handler = Callable[[Backend, Request], Awaitable[ASGIApp]]
@@ -56,6 +57,20 @@ def _on_a_group(
 
 OPERATIONS = (
     *map(_operation_of, DIALECTS),
+    Operation(
+        "POST",
+        "/tokenize",
+        tokenizer.tokenize,
+        {200: {JSON: tokenizer.Tokenized}},
+        tokenizer.TokenizeRequest,
+    ),
+    Operation(
+        "POST",
+        "/detokenize",
+        tokenizer.detokenize,
+        {200: {JSON: tokenizer.Detokenized}},
+        tokenizer.DetokenizeRequest,
+    ),
     Operation("GET", "/v1/models", models.list_models, {200: {JSON: models.ModelList}}),
     Operation("GET", "/v1/models/{model:path}", models.get_model, {200: {JSON: models.Model}}),
     Operation(

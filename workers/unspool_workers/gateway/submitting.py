@@ -6,6 +6,7 @@ from typing import NamedTuple
 from starlette.requests import Request
 
 from unspool.broker.client.submission import Submitter
+from unspool.broker.store.blobs import Blobs
 from unspool_schemas import InvalidJob, Job
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.gateway.access import caller_of
@@ -21,7 +22,7 @@ class Identity(NamedTuple):
 
 
 async def identify(
-    backend: Backend, request: Request, job: Job, id_prefix: str, choices: int = 1
+    backend: Backend, request: Request, job: Job, blobs: Blobs, id_prefix: str, choices: int = 1
 ) -> Identity:
     """Set the job's tenant, and find its id. Raises if the caller may not submit it."""
     caller = caller_of(request)
@@ -34,7 +35,8 @@ async def identify(
     submitter = caller.submitter if is_own else Submitter()
     if chosen := job.id or await _id_from_key(backend, request, job, id_prefix):
         return Identity(chosen, True, submitter)
-    return Identity(await backend.jobs.new_id(id_prefix, choices), False, submitter)
+    job_id = await backend.jobs.new_id(id_prefix, choices, job.tenant, blobs)
+    return Identity(job_id, False, submitter)
 
 
 async def _id_from_key(backend: Backend, request: Request, job: Job, prefix: str) -> str | None:

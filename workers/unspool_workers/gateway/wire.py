@@ -19,9 +19,10 @@ from unspool_schemas import (
     StreamLost,
     Unavailable,
 )
+from unspool_schemas.errors import JobTooLarge
 from unspool_schemas.json_checks import shown
 from unspool_schemas.json_text import read_json
-from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_schemas.limits import MAX_JOB_BYTES, MAX_REQUEST_BYTES
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.runtime import large_json
@@ -31,6 +32,7 @@ _T = TypeVar("_T")
 BODY_TIMEOUT = 30.0  # the longest wait for the next piece of a request's body
 
 _REFUSALS = {
+    JobTooLarge: (413, "request_too_large"),
     InvalidJob: (400, "invalid_request"),
     JobNotFound: (404, "job_not_found"),
     JobConflict: (409, "job_conflict"),
@@ -50,13 +52,13 @@ _HEADERS_OF_STATUS = {
 
 async def read_body(request: Request) -> tuple[Any, int]:
     """The request's JSON, and its size in bytes."""
-    body = await _receive(request)
+    body = await _receive(request, MAX_REQUEST_BYTES)
     return await large_json.step(len(body), lambda: _decode(body)), len(body)
 
 
 async def read_struct(request: Request, kind: type[_T]) -> _T:
     """A small body of a known shape. An empty one counts as {}."""
-    body = await _receive(request)
+    body = await _receive(request, MAX_JOB_BYTES)
     fields = await large_json.step(len(body), lambda: _decode(body)) if body.strip() else {}
     try:
         return msgspec.convert(fields, kind)
@@ -64,18 +66,16 @@ async def read_struct(request: Request, kind: type[_T]) -> _T:
         raise InvalidJob(shown(error, 300)) from None
 
 
-async def _receive(request: Request) -> bytearray:
-    too_large = ApiError(
-        413, "request_too_large", f"The body is over {MAX_JOB_BYTES:,} bytes. Send less."
-    )
-    if int(request.headers.get("content-length", 0)) > MAX_JOB_BYTES:
+async def _receive(request: Request, limit: int) -> bytearray:
+    too_large = ApiError(413, "request_too_large", f"The body is over {limit:,} bytes. Send less.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body, loop = bytearray(), asyncio.get_running_loop()
     try:
         async with asyncio.timeout(BODY_TIMEOUT) as deadline:
             async for piece in request.stream():
                 body += piece
-                if len(body) > MAX_JOB_BYTES:
+                if len(body) > limit:
                     raise too_large
                 deadline.reschedule(loop.time() + BODY_TIMEOUT)
     except ClientDisconnect:

@@ -44,6 +44,7 @@ async def loaded_generator(
             model,
             engine,
             served_name=options.served_name,
+            source=chosen.model,
             slots=chosen.max_num_seqs,
             lease=options.lease,
             affinity_wait=options.affinity_wait,

@@ -9,11 +9,12 @@ job with stop strings.
 from collections.abc import Sequence
 from functools import lru_cache
 
-from unspool_schemas.events import TokenDetail
+from unspool_schemas.events import TokenDetail, Tokens
 from unspool_schemas.tokens import Closing, Delta, Opening, TokenRecord
 from unspool_workers.engines.base import Output
 from unspool_workers.generator.plan import Plan
 from unspool_workers.generator.stop_strings import StopStrings
+from unspool_workers.generator.token_report import TokenReport
 from unspool_workers.models.base import Model
 
 
@@ -55,7 +56,11 @@ class OutputDecoder:
                 reasoning.answer_opener,
                 params.reply_format.has_channels,
             )
+        self._report = None
+        if TokenReport.is_needed(plan):
+            self._report = TokenReport(plan, model, is_continued=bool(published))
         self._cached_tokens = 0
+        self._own_stop_ids = plan.own_stop_ids or ()
         self._stop_ids = _shared_set(*params.stop_token_ids)
         self._max_tokens: int = params.max_tokens
         self._tokens_left: int = self._max_tokens  # how many more tokens may be decoded
@@ -64,7 +69,7 @@ class OutputDecoder:
         self._ids: list[int] = []
         self._text = ""
         self._closer_at: int | None = None
-        self._details: tuple[TokenDetail, ...] = ()
+        self._details: tuple[TokenDetail | Tokens, ...] = ()
 
         for delta in published:
             self._add(delta.ids)
@@ -78,6 +83,10 @@ class OutputDecoder:
     def _decoded(self) -> int:
         return self._max_tokens - self._tokens_left
 
+    @property
+    def _is_finished(self) -> bool:
+        return self.closing is not None and self.closing.status == "finished"
+
     def defer(self, output: Output) -> bool:
         """The fast path of `accept`. Return whether it took the output.
 
@@ -85,7 +94,7 @@ class OutputDecoder:
         undecoded, which means that a flush is already scheduled. Most tokens take this path, so it
         does as little as it can.
         """
-        if self._undecoded and self._is_routine(output):
+        if self._undecoded and not output.scores and self._is_routine(output):
             self._undecoded += output.token_ids
             return True
         return False
@@ -94,11 +103,16 @@ class OutputDecoder:
         if self.closing:  # an engine may send more tokens after the job has ended
             return
         self._cached_tokens = output.cached_tokens or self._cached_tokens
+        if self._report:
+            self._report.add(output)
         if self._is_routine(output) and not self._stop_strings:
             self._undecoded += output.token_ids
             return
         self._decode()
-        self._add(output.token_ids)
+        if self._max_tokens:
+            self._add(output.token_ids)
+        elif output.token_ids:  # the job only scores its prompt, but engines write a token anyway
+            self._finish("length")
         if output.details:
             kept = (each for each in output.details if each.position < self._decoded)
             self._details += tuple(kept)
@@ -118,9 +132,12 @@ class OutputDecoder:
             # The parser must get the closer in one piece.
             end, closer_at = end if self.closing else min(end, closer_at), None
         records: list[TokenRecord] = []
-        if self._ids or end:
+        if self._ids or end or (self._report and self._report.owes_prompt and self._is_finished):
             text, reasoning_tokens = self._text[:end], self._watch.reasoning_tokens
-            records.append(Delta(self._ids, text, reasoning_tokens, closer_at, self._details))
+            details = self._details
+            if self._report and (self._ids or self._report.owes_prompt):
+                details = (self._report.take(self._ids), *details)
+            records.append(Delta(self._ids, text, reasoning_tokens, closer_at, details))
             self._drop_published(end)
         if self.closing:
             records.append(self.closing)
@@ -155,13 +172,13 @@ class OutputDecoder:
             self._ids.append(token_id)
             self._tokens_left -= 1
             if token_id in self._stop_ids:
-                return self._finish("stop")
+                return self._finish("stop", token_id if token_id in self._own_stop_ids else None)
             text = "" if token_id in self._hidden_ids else self._detokenizer.step(token_id)
             self._text += text
             if self._is_watching:
                 self._follow_reasoning(token_id, text)
-            if self._stop_strings and self._cut_at_stop_string():
-                self.closing = Closing("finished", "stop", cached_tokens=self._cached_tokens)
+            if self._stop_strings and (stop := self._cut_at_stop_string()):
+                self.closing = Closing("finished", "stop", "", self._cached_tokens, stop)
                 return None
             if self._tokens_left <= 0:
                 return self._finish("length")
@@ -174,21 +191,23 @@ class OutputDecoder:
             self._closer_at = len(self._text) - len(self._reasoning.closer)
         self._is_watching = not self._watch.step(token_id, text)
 
-    def _cut_at_stop_string(self) -> bool:
-        start = self._stop_strings.find(self._text) if self._stop_strings else None
-        if start is None or self._decoded <= self._params.min_tokens:
-            return False
+    def _cut_at_stop_string(self) -> str | None:
+        """Return the stop string that the text was cut at, if any."""
+        found = self._stop_strings.find(self._text) if self._stop_strings else None
+        if found is None or self._decoded <= self._params.min_tokens:
+            return None
+        start, stop = found
         self._text = self._text[:start]
-        return True
+        return stop
 
-    def _finish(self, reason: str) -> None:
+    def _finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         # The detokenizer may be holding complete characters along with an unfinished one, and they
         # may complete a stop string.
         rest = self._detokenizer.flush()
         self._text += rest
-        if rest and self._cut_at_stop_string():
-            reason = "stop"
-        self.closing = Closing("finished", reason, cached_tokens=self._cached_tokens)
+        if rest and (stop := self._cut_at_stop_string()):
+            reason, stop_reason = "stop", stop
+        self.closing = Closing("finished", reason, "", self._cached_tokens, stop_reason)
 
     def _drop_published(self, characters: int) -> None:
         self._ids, self._text, self._details = [], self._text[characters:], ()

@@ -5,16 +5,26 @@ templates can hold today's date, and another generator may have other defaults.
 """
 
 import secrets
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import msgspec
 
+from unspool.broker.store.blobs import Blobs, digest_in
 from unspool.parsing.formats import find_formats, markup_of
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
 from unspool_schemas.chat import text_of
 from unspool_schemas.job_fields import SETTINGS
-from unspool_workers.models.base import Model, Prompt, TokenIds, prompt_too_long
+from unspool_schemas.limits import MAX_PROMPT_LOGPROBS
+from unspool_workers.models.base import (
+    ImageFile,
+    Model,
+    Prompt,
+    PromptImage,
+    TokenIds,
+    prompt_too_long,
+)
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
@@ -26,9 +36,12 @@ class Plan(msgspec.Struct, frozen=True):
     params: SamplingParams
     # The control tokens that appear in the output's text. None, as in older plans, means all.
     shown_control_ids: list[int] | None = None
+    # These are the job's own, so they are not stored:
+    own_stop_ids: list[int] | None = None
+    returns_token_ids: bool = False
 
 
-class _StoredPlan(msgspec.Struct):
+class _StoredPlan(msgspec.Struct, omit_defaults=True):
     """A plan as it is kept in Redis."""
 
     fingerprint: str
@@ -36,62 +49,109 @@ class _StoredPlan(msgspec.Struct):
     stop_strings: list[str]
     params: SamplingParams
     shown_control_ids: list[int] | None = None
+    # With images, `prompt_ids` has their placeholders, because vLLM would expand it a second time.
+    images: list[tuple[str, int, int]] = []  # each one's digest, start and end
+    expanded_length: int = 0
 
 
-def make_plan(job: Job, model: Model) -> Plan:
-    """Render the prompt and resolve the settings. Raises `JobFailure` if the job cannot run."""
-    prompt = _prompt_for(job, model)
-    params = _params_for(job, model, prompt)
-    return Plan(model.fingerprint, prompt, job.stop_strings, params, _shown_ids(job, model))
+def make_plan(job: Job, model: Model, expanded: Prompt | None = None) -> Plan:
+    """Render the prompt and resolve the settings. Raises `JobFailure` if the job cannot run.
+
+    For a job with images, pass the prompt as the engine has `expanded` it.
+    """
+    prompt = expanded or model.render(job)
+    _check_prompt(job, model, prompt)
+    params, shown_ids = _params_for(job, model, prompt), _shown_ids(job, model)
+    own = job.stop_token_ids, job.return_token_ids
+    return Plan(model.fingerprint, prompt, job.stop_strings, params, shown_ids, *own)
 
 
 def encode_plan(plan: Plan) -> bytes:
+    prompt = plan.prompt.unexpanded or plan.prompt
     # The echo engine's prompt is the job's own text as bytes, so it is not stored a second time.
-    ids = b"" if isinstance(plan.prompt.ids, bytes) else plan.prompt.ids
-    return msgspec.json.encode(
-        _StoredPlan(plan.fingerprint, ids, plan.stop_strings, plan.params, plan.shown_control_ids)
+    ids = b"" if isinstance(prompt.ids, bytes) else prompt.ids
+    stored = _StoredPlan(
+        plan.fingerprint, ids, plan.stop_strings, plan.params, plan.shown_control_ids
     )
+    if prompt.images:
+        stored.images = [(file.digest, start, end) for file, start, end in prompt.images]
+        stored.expanded_length = len(plan.prompt.ids)
+    return msgspec.json.encode(stored)
 
 
-def decode_plan(data: bytes, job: Job, model: Model, tokens_so_far: int) -> Plan:
+def image_files(job: Job, blobs: Blobs) -> list[ImageFile]:
+    return [ImageFile(digest, blobs[digest]) for digest in map(digest_in, job.images)]
+
+
+def unexpanded_prompt(data: bytes, model: Model, images: Sequence[ImageFile]) -> Prompt:
+    """The stored prompt of a begun job that has images, for the engine to expand again."""
+    stored = msgspec.json.decode(data, type=_StoredPlan)
+    if stored.fingerprint != model.fingerprint or len(images) > model.max_images:
+        raise _model_changed()
+    files = {file.digest: file for file in images}
+    placed = tuple(PromptImage(files[digest], *place) for digest, *place in stored.images)
+    return Prompt(stored.prompt_ids, images=placed)
+
+
+def decode_plan(
+    data: bytes, job: Job, model: Model, tokens_so_far: int, expanded: Prompt | None = None
+) -> Plan:
     """Read the plan of a begun job. Raises `JobFailure` if this model cannot continue it."""
     stored = msgspec.json.decode(data, type=_StoredPlan)
-    is_same_model = stored.fingerprint == model.fingerprint
+    if stored.fingerprint != model.fingerprint:
+        raise _model_changed()
     is_prompt_left_out = isinstance(stored.prompt_ids, bytes)
-    prompt = (
-        model.render(job) if is_prompt_left_out and is_same_model else Prompt(stored.prompt_ids)
-    )
+    prompt = expanded or (model.render(job) if is_prompt_left_out else Prompt(stored.prompt_ids))
     room = model.context_length - len(prompt.ids)
-    if not is_same_model or room <= tokens_so_far:
-        raise JobFailure(
-            "model_changed",
-            "The job was begun on a model with another tokenizer or a longer context, under the "
-            "same name, so it cannot be continued. Submit it again.",
-        )
+    if room <= tokens_so_far or stored.expanded_length not in (0, len(prompt.ids)):
+        raise _model_changed()
     params = msgspec.structs.replace(stored.params, max_tokens=min(stored.params.max_tokens, room))
-    return Plan(stored.fingerprint, prompt, stored.stop_strings, params, stored.shown_control_ids)
+    own = job.stop_token_ids, job.return_token_ids
+    return Plan(
+        stored.fingerprint, prompt, stored.stop_strings, params, stored.shown_control_ids, *own
+    )
 
 
-def _prompt_for(job: Job, model: Model) -> Prompt:
-    prompt = model.render(job)
+def _model_changed() -> JobFailure:
+    return JobFailure(
+        "model_changed",
+        "The job was begun on a model with another tokenizer, a longer context or other options "
+        "for images, under the same name, so it cannot be continued. Submit it again.",
+    )
+
+
+def _check_prompt(job: Job, model: Model, prompt: Prompt) -> None:
     if len(prompt.ids) >= model.context_length:
         raise prompt_too_long(f"{len(prompt.ids):,}", model.context_length)
+    if job.prompt and not prompt.ids:
+        raise JobFailure("invalid_request", "`prompt` has no tokens. Give it some text.")
     if isinstance(prompt.ids, list) and max(prompt.ids, default=0) >= model.vocab_size:
         token = model.tokenizer.decode([max(prompt.ids)], skip_special_tokens=False)
         raise JobFailure(
             "invalid_request",
             f"The model has no embedding for the token {token!r}. Take it out of the messages.",
         )
-    return prompt
+    if job.prompt_logprobs is not None:
+        values = len(prompt.ids) * (job.prompt_logprobs + 1)
+        if values > MAX_PROMPT_LOGPROBS:
+            raise JobFailure(
+                "invalid_request",
+                f"`prompt_logprobs` asks for {values:,} values, and the limit is "
+                f"{MAX_PROMPT_LOGPROBS:,}. Lower it, or shorten the prompt.",
+            )
 
 
 def _params_for(job: Job, model: Model, prompt: Prompt) -> SamplingParams:
     """Take each setting from the job, or else the model's defaults, or else `Setting.default`."""
-    if any(token_id >= model.vocab_size for token_id in job.logit_bias or ()):
-        raise JobFailure(
-            "invalid_request", f"`logit_bias` takes token ids below {model.vocab_size:,}."
-        )
+    model.check_ids(job.logit_bias or (), "logit_bias")
+    model.check_ids(job.stop_token_ids or (), "stop_token_ids")
     constraint = _constraint(job)
+    if constraint and job.ignore_eos:
+        raise JobFailure(
+            "invalid_request",
+            "`ignore_eos` cannot go on past the end of a constrained reply. Drop one of the two.",
+        )
+    ends = () if job.ignore_eos else model.stop_token_ids
     reply_format = _reply_format(job, model, prompt.text, constraint)
     budget = _thinking_budget(job, reply_format)
     is_shaped = job.answer_form or job.forces_a_call
@@ -106,16 +166,16 @@ def _params_for(job: Job, model: Model, prompt: Prompt) -> SamplingParams:
     room = model.context_length - len(prompt.ids)
     is_seeded = job.seed not in (None, -1)
     settings |= {
-        "max_tokens": min(job.max_tokens or room, room),
+        "max_tokens": min(settings.get("max_tokens", room), room),
         "seed": job.seed if is_seeded else secrets.randbits(63),
         "top_k": max(settings.get("top_k", 0), 0),  # -1 and 0 both mean no limit
         "thinking_token_budget": budget,
         "cache_salt": _cache_salt(job),
+        "stop_token_ids": list(dict.fromkeys([*ends, *(job.stop_token_ids or ())])),
     }
     return SamplingParams(
         **settings,
         is_seeded=is_seeded,
-        stop_token_ids=list(model.stop_token_ids),
         eos_token_id=getattr(model.tokenizer, "eos_token_id", None),
         constraint=constraint,
         reply_format=reply_format,
@@ -156,8 +216,10 @@ def _shown_ids(job: Job, model: Model) -> list[int]:
 def _reply_format(
     job: Job, model: Model, prompt: str, constraint: Constraint | None
 ) -> ReplyFormat:
-    reasoning_name = job.reasoning_parser or model.reasoning_parser
-    tool_name = job.tool_call_parser or model.tool_call_parser
+    reasoning_name, tool_name = job.reasoning_parser, job.tool_call_parser
+    if job.messages:  # a raw prompt has only the formats that its job names
+        reasoning_name = reasoning_name or model.reasoning_parser
+        tool_name = tool_name or model.tool_call_parser
     needs_a_grammar = constraint and constraint.tools
     if job.offered_tools and (tool_name is None or (tool_name == "none" and needs_a_grammar)):
         raise JobFailure(

@@ -13,17 +13,24 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from time import monotonic
 
+from unspool.broker.store.blobs import read_blobs
 from unspool.broker.worker.queue import Claim, ShardQueue
-from unspool_schemas import InvalidJob, StreamLost, Unavailable
+from unspool_schemas import InvalidJob, Job, JobNotFound, StreamLost, Unavailable
 from unspool_schemas.errors import UnknownField
 from unspool_schemas.job import decode_job
 from unspool_schemas.tokens import Delta, decode_record
 from unspool_workers.engines.base import Engine, EngineDied, Output, Request
 from unspool_workers.generator.decoder import OutputDecoder
-from unspool_workers.generator.plan import decode_plan, encode_plan, make_plan
+from unspool_workers.generator.plan import (
+    decode_plan,
+    encode_plan,
+    image_files,
+    make_plan,
+    unexpanded_prompt,
+)
 from unspool_workers.generator.publisher import publishers_for
 from unspool_workers.generator.run import Run, RunState
-from unspool_workers.models.base import Model
+from unspool_workers.models.base import Model, Prompt
 from unspool_workers.runtime import large_json
 from unspool_workers.runtime.errors import JobFailure
 from unspool_workers.runtime.logs import job_log
@@ -108,6 +115,8 @@ class RunningJobs:
             self._fail(run, JobFailure("invalid_request", str(error)))
         except JobFailure as error:
             self._fail(run, error)
+        except JobNotFound as error:
+            self._fail(run, JobFailure("engine_error", str(error)))
         except StreamLost:
             self._fail(run, JobFailure("engine_error", "The job's tokens in Redis are damaged."))
         except Exception as error:
@@ -123,12 +132,14 @@ class RunningJobs:
         body, stored_plan = await run.queue.read_body_and_plan(claim)
         # A begun job is decoded too. If a newer generator began it, it may have unknown fields.
         job = await large_json.step(len(body), lambda: decode_job(body))
+        expanded = await self._expanded_prompt(run, job, stored_plan) if job.images else None
         if claim.written:
             records = map(decode_record, await run.queue.read_written(claim))
             published = [record for record in records if isinstance(record, Delta)]
             output_ids = [token_id for delta in published for token_id in delta.ids]
             plan = await large_json.step(
-                len(stored_plan), lambda: decode_plan(stored_plan, job, model, len(output_ids))
+                len(stored_plan),
+                lambda: decode_plan(stored_plan, job, model, len(output_ids), expanded),
             )
             decoder = await asyncio.to_thread(OutputDecoder, plan, model, published)
             job_log(claim.job_id).info("Continuing after %d tokens.", len(output_ids))
@@ -137,9 +148,9 @@ class RunningJobs:
             # Handing a short job to a thread and back costs more than rendering it. Template
             # variables can make any rendering slow.
             if len(body) <= _SHORT_BODY_BYTES and not job.chat_template_kwargs:
-                plan = make_plan(job, model)
+                plan = make_plan(job, model, expanded)
             else:
-                plan = await asyncio.to_thread(make_plan, job, model)
+                plan = await asyncio.to_thread(make_plan, job, model, expanded)
             stored_plan = await large_json.step(len(body), lambda: encode_plan(plan))
             decoder = OutputDecoder(plan, model)
         engine.support.check(plan.params)
@@ -153,6 +164,14 @@ class RunningJobs:
         run.decoder, run.inherited_tokens = decoder, decoder.token_count
         if not claim.written:
             self._publishers[run.queue].open(claim, decoder, stored_plan)
+
+    async def _expanded_prompt(self, run: Run, job: Job, stored_plan: bytes) -> Prompt:
+        images = image_files(job, await read_blobs(run.queue.shard, job))
+        if run.claim.written:
+            prompt = await asyncio.to_thread(unexpanded_prompt, stored_plan, self._model, images)
+        else:
+            prompt = await asyncio.to_thread(self._model.render, job, images)
+        return await self._engine.expand_images(prompt)
 
     # Engine, decoder, publisher
 

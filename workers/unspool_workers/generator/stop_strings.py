@@ -34,8 +34,8 @@ class StopStrings:
         self._answer_at = 0  # where the answer starts in `text`, once reasoning has ended
         self._searched_to = 0
 
-    def find(self, text: str) -> int | None:
-        """Search the text added since the last call. Return where the first stop string begins."""
+    def find(self, text: str) -> tuple[int, str] | None:
+        """Search the text added since the last call. Return the first stop's start, and itself."""
         if not self._has_answer_begun(text):
             return None
         start, self._searched_to = max(self._searched_to, self._answer_at), len(text)
@@ -45,8 +45,8 @@ class StopStrings:
                 continue
             stops = self._by_last_character.get(character)
             if stops and text.endswith(stops, self._answer_at, end):
-                found = (text.find(s, max(end - len(s), self._answer_at)) for s in self._stops)
-                return min(position for position in found if position >= 0)
+                found = ((text.find(s, max(end - len(s), self._answer_at)), s) for s in self._stops)
+                return min(match for match in found if match[0] >= 0)
         return None
 
     def safe_length(self, text: str) -> int:

@@ -14,6 +14,7 @@ from unspool.broker.store.shard import pool_for
 from unspool.broker.worker.queue import ShardQueue
 from unspool_schemas import Unavailable
 from unspool_workers.engines.base import Engine, EngineDied
+from unspool_workers.generator.answering import Answerer
 from unspool_workers.generator.running import RunningJobs
 from unspool_workers.generator.scheduler import Scheduler
 from unspool_workers.models.base import Model
@@ -29,6 +30,7 @@ class Generator(Worker):
         engine: Engine,
         *,
         served_name: str,
+        source: str = "",
         slots: int,
         lease: float = DEFAULT_LEASE,
         affinity_wait: float = DEFAULT_AFFINITY_WAIT,
@@ -36,6 +38,8 @@ class Generator(Worker):
         super().__init__(deployment, lease)
         self._served_name, self._slots = served_name, slots
         self.model_version = model.version
+        self._source, self._context_length = source, model.context_length
+        self._answerer = Answerer(deployment, served_name, model, engine)
         claimant = Claimant(
             "generator", pool_for(served_name), self.name, lease, model.version, affinity_wait
         )
@@ -50,6 +54,8 @@ class Generator(Worker):
             role="generator",
             model=self._served_name,
             model_version=self.model_version,
+            model_source=self._source,
+            context_length=self._context_length,
             slots=self._slots,
             jobs=Counter(run.claim.lane for run in self._running),
         )
@@ -62,6 +68,7 @@ class Generator(Worker):
         try:
             async with asyncio.TaskGroup() as tasks:
                 loops = [self._running.keep_stepping(), self._watch_for_a_hang()]
+                loops.append(self._answerer.keep_answering())
                 for queue in self._queues:
                     loops.append(self._running.keep_publishing(queue))
                     loops.append(self._keep_leases(queue))

@@ -1,11 +1,12 @@
 """The echo engine's model: one token for each UTF-8 byte, and the last user message as prompt."""
 
 import codecs
+from collections.abc import Sequence
 
 from unspool_schemas import Job
 from unspool_schemas.chat import text_of
 from unspool_schemas.limits import MAX_TOKENS
-from unspool_workers.models.base import Detokenizer, Model, Prompt
+from unspool_workers.models.base import Detokenizer, ImageFile, Model, Prompt, TokenText
 
 
 class ByteTokenizer:
@@ -22,8 +23,12 @@ class ByteModel(Model):
     version = "echo"
     vocab_size = 256
     context_length = MAX_TOKENS
+    token_text = [TokenText.of(bytes([byte])) for byte in range(256)].__getitem__
 
-    def render(self, job: Job) -> Prompt:
+    def encode_prompt(self, text: str, add_special_tokens: bool = True) -> Prompt:
+        return Prompt(text.encode(), text)
+
+    def render_messages(self, job: Job, images: Sequence[ImageFile]) -> Prompt:
         said = [message for message in job.messages if message["role"] == "user"]
         return Prompt(text_of(said[-1]).encode() if said else b"")
 

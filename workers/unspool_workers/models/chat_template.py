@@ -13,6 +13,7 @@ from typing import Any
 from unspool_schemas.chat import Tool
 from unspool_workers.models.fitting import Fitting, outline, without_repeats
 from unspool_workers.models.history import Turn, with_optional_keys
+from unspool_workers.models.image_marks import as_parts, has_marks, image_mark, with_placeholders
 from unspool_workers.models.reshapes import instructions_first, results_in_call_order
 from unspool_workers.models.variables import Variables
 from unspool_workers.runtime.errors import JobFailure, SetupError
@@ -32,6 +33,16 @@ class ChatTemplate:
         self.source: str = tokenizer.get_chat_template(self._text, tools=[{}])
         reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self.variables = Variables(self.source + tokenizer.get_chat_template(self._text), reserved)
+        # Some vision models' templates read only lists of parts.
+        self._needs_parts = False
+        self._needs_parts = _QUESTION not in self._try(_QUESTION)
+
+    @cached_property
+    def image_placeholder(self) -> str:
+        """What the template writes for one more image, if anything."""
+        one, two = (self._try(image_mark(0) * count + _QUESTION) for count in (1, 2))
+        start = next((i for i, each in enumerate(one) if each != two[i : i + 1]), len(one))
+        return two[start : start + len(two) - len(one)] if one and two else ""
 
     def render(
         self, turns: list[Turn], tools: list[Tool], switches: dict[str, Any], continues: bool
@@ -67,7 +78,7 @@ class ChatTemplate:
             text = self._apply([{"role": "user", "content": _QUESTION}], switches)
         except JobFailure as failure:
             raise SetupError(f"{failure} {advice}") from None
-        if _QUESTION not in text:  # some vision models' templates read only lists of parts
+        if _QUESTION not in text:
             raise SetupError(f"The chat template drops the messages' text. {advice}")
         return text
 
@@ -95,6 +106,21 @@ class ChatTemplate:
             return all(turn["content"] in text for turn in turns)
         return False
 
+    def _try(self, question: str) -> str:
+        with suppress(JobFailure):
+            return self._apply([{"role": "user", "content": question}], {})
+        return ""
+
+    def _as_it_reads(self, turn: Turn) -> Turn:
+        content = turn["content"]
+        if content is None or not (self._needs_parts or has_marks(content)):
+            return turn
+        if turn["role"] == "tool":  # many templates would print a result's parts as Python does
+            content = with_placeholders(content, self.image_placeholder)
+            if not self._needs_parts:
+                return turn | {"content": content}
+        return turn | {"content": as_parts(content)}
+
     def _apply(
         self,
         turns: list[Turn],
@@ -104,7 +130,7 @@ class ChatTemplate:
     ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                turns,
+                list(map(self._as_it_reads, turns)),
                 tools=tools or None,
                 chat_template=self._text,
                 add_generation_prompt=not continues,
@@ -118,8 +144,6 @@ class ChatTemplate:
 
 
 def _replacement_for(own: Any) -> str | None:
-    if not own:
-        raise SetupError("The model has no chat template. Pass one with --chat-template.")
     if "named SmolLM" in own and "tools" not in own:
         return (files(__package__) / "smollm2.jinja").read_text("utf-8")
     return None

@@ -1,28 +1,38 @@
 """A model from the Hugging Face hub, or a folder laid out like one."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from huggingface_hub import try_to_load_from_cache
-from tokenizers.decoders import DecodeStream
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.utils.hub import cached_file
 
 from unspool.parsing.formats import HARMONY, detect_formats, find_formats, markup_of
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
 from unspool_schemas.job_fields import SETTINGS
-from unspool_schemas.limits import MAX_TOKENS
-from unspool_workers.models.base import Detokenizer, Model, Prompt, prompt_too_long
+from unspool_schemas.limits import MAX_IMAGES, MAX_TOKENS
+from unspool_workers.models.base import Detokenizer, ImageFile, Model, Prompt, prompt_too_long
 from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.models.control_tokens import MARK, ControlTokens, as_text, encode
+from unspool_workers.models.detokenizing import StreamDetokenizer, token_text
 from unspool_workers.models.history import Turn, turns_of
+from unspool_workers.models.image_marks import numbers_in, place_images
+from unspool_workers.models.images import check_sizes
+from unspool_workers.models.reshapes import results_in_call_order
+from unspool_workers.models.template_file import read_template
 from unspool_workers.models.version import version_of, weights_digest
-from unspool_workers.runtime.errors import SetupError
+from unspool_workers.runtime.errors import JobFailure, SetupError
 
+log = logging.getLogger("unspool")
+
+_NO_TEMPLATE = "This model has no chat template."
 _PRIMING_TOKENS = 4
 _CHUNK_LENGTH = 128 << 10
 
@@ -65,7 +75,7 @@ class HfModel(Model):
         self.tokenizer.backend_tokenizer.no_padding()
         added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self.control_tokens = {id_: token.content for id_, token in added.items() if token.special}
-        self.template = ChatTemplate(self.tokenizer, chat_template)
+        self.token_text = cache(partial(token_text, self.tokenizer.backend_tokenizer))
 
         text_config = self.config.get_text_config()
         longest = getattr(text_config, "max_position_embeddings", None) or MAX_TOKENS
@@ -83,6 +93,17 @@ class HfModel(Model):
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self.stop_token_ids = sorted({end for end in ends if end is not None})
 
+        if not (chat_template or self.tokenizer.chat_template):
+            chat_template = _processors_template(name)
+        self.has_template = bool(chat_template or self.tokenizer.chat_template)
+        if self.has_template:
+            self._adopt_template(ChatTemplate(self.tokenizer, chat_template), name, added)
+        else:
+            log.warning("%s It takes only jobs with a `prompt`.", _NO_TEMPLATE)
+
+    def _adopt_template(self, template: ChatTemplate, name: str, added: dict[int, Any]) -> None:
+        """Learn from the chat template the model's formats, its markers, and whether it sees."""
+        self.template = template
         self.template.sample()  # raises if the template cannot render a plain question
         self.reasoning_parser, self.tool_call_parser = detect_formats(
             f"{name} {self.config.model_type}", self.template.source, self.template.sample
@@ -94,15 +115,35 @@ class HfModel(Model):
         texts = [token.content for token in added.values() if not token.special]
         markers = [text for text in texts if text.strip() and not text[0].isalnum()]
         roles = [marker for marker in markers if marker in plain and marker not in markup]
+        # An image's placeholder is what the template writes from one added token to the last.
+        written = encode(self.tokenizer.backend_tokenizer, template.image_placeholder)
+        if at := [
+            i for i, each in enumerate(written) if each in added and added[each].content.strip()
+        ]:
+            self.image_placeholder, self.max_images = written[at[0] : at[-1] + 1], MAX_IMAGES
+            roles += [added[written[i]].content for i in at]
         others = [
             m for m in markers if m not in roles and (m in self.template.source or m in markup)
         ]
         self._spellings = ControlTokens([*self.control_tokens.values(), *roles, *others])
         self._other_markup = " ".join(others)
 
-    def render(self, job: Job) -> Prompt:
+    def encode_prompt(self, text: str, add_special_tokens: bool = True) -> Prompt:
+        self._refuse_if_far_too_long(text)
+        backend = self.tokenizer.backend_tokenizer
+        (encoded,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return Prompt(encoded.ids, text)
+
+    def render_messages(self, job: Job, images: Sequence[ImageFile]) -> Prompt:
+        if not self.has_template:
+            raise JobFailure(
+                "invalid_request",
+                f"{_NO_TEMPLATE} Send a `prompt` in place of `messages`, or start the generator "
+                "with --chat-template.",
+            )
+        check_sizes(images)
         marked = self._spellings.marked
-        turns = turns_of(job.messages)
+        turns = results_in_call_order(turns_of(job.messages))
         reasoning = find_formats(self.reasoning_parser, None)[0] or ReasoningFormat()
         if reasoning.closer in self.template.source:
             for turn in turns[:-1] if job.continue_final_message else turns:
@@ -117,7 +158,10 @@ class HfModel(Model):
             job.continue_final_message,
         )
         self._refuse_if_far_too_long(text)
-        return Prompt(encode(self.tokenizer.backend_tokenizer, text), text.replace(MARK, ""))
+        ids = encode(self.tokenizer.backend_tokenizer, text)
+        files = [images[i] for turn in turns for i in numbers_in(turn["content"])] if images else []
+        placed = place_images(ids, self.image_placeholder, files) if files else ()
+        return Prompt(ids, text.replace(MARK, ""), placed)
 
     def _markup(self, job: Job) -> str:
         names = (self.reasoning_parser, self.tool_call_parser)
@@ -154,7 +198,7 @@ class HfModel(Model):
                 raise prompt_too_long(f"over {self.context_length:,}", self.context_length)
 
     def detokenizer(self, prompt: Prompt) -> Detokenizer:
-        return _Detokenizer(self.tokenizer.backend_tokenizer, prompt.ids[-_PRIMING_TOKENS:])
+        return StreamDetokenizer(self.tokenizer.backend_tokenizer, prompt.ids[-_PRIMING_TOKENS:])
 
 
 def _with_closer_escaped(turn: Turn, reasoning: ReasoningFormat) -> str:
@@ -172,6 +216,14 @@ def _with_closer_escaped(turn: Turn, reasoning: ReasoningFormat) -> str:
     return as_text(content, reasoning.closer)
 
 
+def _processors_template(name: str) -> str | None:
+    """Older vision models keep their template apart from their tokenizer."""
+    with suppress(OSError):
+        if path := cached_file(name, "chat_template.json"):
+            return read_template(Path(path))
+    return None
+
+
 def _load_config(name: str, trust_remote_code: bool) -> Any:
     """Load the model's config, or just the fields that we need if transformers cannot load it.
 
@@ -187,39 +239,16 @@ def _load_config(name: str, trust_remote_code: bool) -> Any:
     return PreTrainedConfig(**{key: settings[key] for key in wanted if key in settings})
 
 
-class _Detokenizer:
-    """Decodes tokens one at a time.
-
-    `context` is the prompt's last tokens. Without them, some tokenizers would drop a space at the
-    start of the output.
-    """
-
-    def __init__(self, backend: Any, context: Sequence[int]) -> None:
-        self._backend = backend
-        self._stream = DecodeStream(skip_special_tokens=False)
-        self._unfinished: list[int] = []
-        if "\ufffd" not in backend.decode(context, skip_special_tokens=False):
-            for token_id in context:
-                self.step(token_id)
-
-    def step(self, token_id: int) -> str:
-        text: str | None = self._stream.step(self._backend, token_id)
-        if text is None:
-            self._unfinished.append(token_id)
-            return ""
-        self._unfinished.clear()
-        return text
-
-    def flush(self) -> str:
-        return str(self._backend.decode(self._unfinished, skip_special_tokens=False))
-
-
 def with_version(
-    model: HfModel, weights: str, revision: str | None, processors: Sequence[type]
+    model: HfModel,
+    weights: str,
+    revision: str | None,
+    processors: Sequence[type],
+    image_options: Mapping[str, Any] | None = None,
 ) -> HfModel:
-    """Give a model the version of its weights and logits processors. Call it once they are loaded.
+    """Give a model the version of its weights and processors. Call it once they are loaded.
 
-    `weights` is their path, or their name on the hub.
+    `weights` is their path, or their name on the hub. `image_options` is --mm-processor-kwargs.
     """
     place = Path(weights)
     if not place.exists():
@@ -228,4 +257,5 @@ def with_version(
     # An engine can load weights that are in no local file, such as vLLM from object storage.
     digest = weights_digest(place) or f"{weights} {revision}"
     names = [f"{kind.__module__}:{kind.__qualname__}" for kind in processors]
+    names += [msgspec.json.encode(image_options, order="sorted").decode()] if image_options else []
     return model.with_overrides(version=version_of(model.fingerprint, digest, *names))

@@ -1,14 +1,16 @@
 """Converts messages and tools from OpenAI's shapes to those that chat templates expect."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import msgspec
 
-from unspool_schemas.chat import Message, PastToolCall, Tool, text_of
+from unspool_schemas.chat import Message, PastToolCall, Tool
 from unspool_schemas.limits import MAX_VALUES
+from unspool_workers.models.image_marks import marked_text
 
 Turn = dict[str, Any]
 
@@ -19,12 +21,13 @@ def turns_of(messages: Sequence[Message]) -> list[Turn]:
     # against `MAX_VALUES`. Estimate their number, and decode only if it is not too large.
     texts = [text for call in calls if isinstance(text := call["function"].get("arguments"), str)]
     may_decode = sum(text.count(sign) for text in texts for sign in ",[{") <= 2 * MAX_VALUES
-    return [_turn(message, may_decode) for message in messages]
+    image_numbers = count()
+    return [_turn(message, may_decode, image_numbers) for message in messages]
 
 
-def _turn(message: Message, may_decode: bool) -> Turn:
+def _turn(message: Message, may_decode: bool, image_numbers: Iterator[int]) -> Turn:
     turn: Turn = {key: value for key, value in message.items() if value}
-    turn["content"] = text_of(message)
+    turn["content"] = marked_text(message, image_numbers)
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         turn["reasoning"] = turn["reasoning_content"] = reasoning
         # gpt-oss's template reads `thinking`. In a turn with calls, it treats the content as

@@ -6,6 +6,7 @@ The same records must always give the same events, because a takeover replays th
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from unspool.parsing import Parser
 from unspool.parsing.formats import find_formats
@@ -69,7 +70,7 @@ class Transcriber:
         self._has_whole_call |= any(isinstance(event, ToolCallEnd) for event in kept)
         last = kept[-1] if kept and not self._has_whole_call else None
         if isinstance(last, Finished) and last.finish_reason == "tool_calls":
-            kept[-1] = Finished("stop", last.usage)
+            kept[-1] = replace(last, finish_reason="stop")
         return kept
 
     def result_of(self, all_events: list[Event]) -> Result:
@@ -113,9 +114,12 @@ class Transcriber:
     def _close(self, closing: Closing) -> list[Event]:
         self._cached_tokens = closing.cached_tokens
         if self._parser and closing.status == "finished":
-            return self._parser.finish(
+            events = self._parser.finish(
                 "stop" if closing.reason == "stop" else "length", self._usage()
             )
+            if closing.stop_reason is not None:
+                events[-1] = replace(events[-1], stop_reason=closing.stop_reason)
+            return events
         held_back = self._parser.finish("length")[:-1] if self._parser else []
         if closing.status == "cancelled":
             return [*held_back, Cancelled(closing.message or None)]

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from unspool.broker.client.submission import Submission, Submitter
 from unspool.broker.store import scripts
 from unspool.broker.store.affinity import find_generator
+from unspool.broker.store.blobs import stage_blobs
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.group_scripts import GroupId
 from unspool.broker.store.scripts import Refusal, Room
@@ -43,7 +44,7 @@ class Admission:
         await deployment.ensure_layout()
         await deployment.check_layout()
         preferred = await find_generator(deployment, first.turns)
-        if len(submissions) == 1 and len(first.body) <= _SMALL_BODY_BYTES:
+        if len(submissions) == 1 and len(first.body) <= _SMALL_BODY_BYTES and not first.blobs:
             await self._store(first, submitter, preferred, is_admitted=False)
             return
         missing = [each for each in submissions if not await self._is_stored(each, submitter)]
@@ -68,6 +69,8 @@ class Admission:
         shard = self._deployment.shard_of(submission.id)
         while True:
             checksum_seed, body = secrets.randbits(32), submission.body
+            if submission.blobs:
+                await stage_blobs(shard, submission.job.tenant, submission.blobs)
             if len(body) > _LARGE_BODY_BYTES:
                 staged, body = f"{shard.base}staged:{checksum_seed}:{submission.id}", b""
                 await scripts.stage(shard, staged)
@@ -86,6 +89,7 @@ class Admission:
                 allow_model_change=submission.job.allow_model_change,
                 turn=submission.turns.to_remember,
                 preferred=preferred,
+                blobs=submission.blobs,
                 room=self._room_for([submission], submitter),
                 is_admitted=is_admitted,
             )
@@ -135,7 +139,8 @@ def _bytes_of(submissions: Sequence[Submission]) -> int:
     room for their output.
     """
     reserved = sum(each.bytes_to_reserve for each in submissions[:-1])
-    return reserved + sum(each.bytes_at_start for each in submissions)
+    blobs = sum(map(len, submissions[0].blobs.values()))  # which a request's jobs share
+    return reserved + blobs + sum(each.bytes_at_start for each in submissions)
 
 
 def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolError:

@@ -12,6 +12,7 @@ from unspool.broker.client.groups import checked
 from unspool.broker.client.read_marks import ReadMarks
 from unspool.broker.client.submission import Submission, Submitter, choice_id
 from unspool.broker.store import scripts
+from unspool.broker.store.blobs import Blobs, read_request, shard_with, split_blobs
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import StreamPosition, read_all
@@ -42,12 +43,23 @@ class Jobs:
             raise not_found(job_id[:200])
         return self._deployment.shard_of(job_id)
 
-    async def new_id(self, prefix: str, choices: int = 1) -> str:
-        """A random id for a request. If a shard is away, its jobs fall on the others."""
-        deployment = self._deployment
+    async def new_id(
+        self, prefix: str, choices: int = 1, tenant: str | None = None, blobs: Blobs | None = None
+    ) -> str:
+        """A random id for a request. If a shard is away, its jobs fall on the others.
+
+        If a shard has some of the tenant's `blobs` already, the first job falls on that one.
+        """
+        deployment, wanted = self._deployment, None
         await deployment.look_for_layout()
+        if blobs and len(deployment.shards) > 1:
+            wanted = await shard_with(
+                await deployment.health.usable(deployment.shards), tenant, blobs
+            )
         for _ in range(_MAX_DRAWS):
             first_id = prefix + secrets.token_hex(16)
+            if wanted not in (None, self.shard_of(first_id)):
+                continue
             for index in range(choices):
                 if not await deployment.is_usable(self.shard_of(choice_id(first_id, index))):
                     break
@@ -66,9 +78,10 @@ class Jobs:
 
         Those validate it, and it is not validated again here.
         """
-        submission = Submission.of(job, job.id or await self.new_id("job_"))
-        await self.submit_all([submission])
-        return submission.id
+        job, blobs = split_blobs(job)
+        job_id = job.id or await self.new_id("job_", tenant=job.tenant, blobs=blobs)
+        await self.submit_all([Submission.of(job, job_id, blobs=blobs)])
+        return job_id
 
     async def submit_all(
         self, choices: Sequence[Submission], submitter: Submitter | None = None
@@ -132,10 +145,10 @@ class Jobs:
 
     async def request(self, job_id: str) -> Job:
         (body,) = await self._fields(job_id, "body")
-        return decode_job(body)
+        return await read_request(self.shard_of(job_id), body)
 
     async def stored(self, job_id: str) -> tuple[Job, list[TokenRecord]]:
-        """The job as it was submitted, and its token records so far."""
+        """The job, without its images' files, and its token records so far."""
         shard = self.shard_of(job_id)
         checksum_seed, body = await self._fields(job_id, "seed", "body")
         records = await read_all(
@@ -171,7 +184,7 @@ class Jobs:
         checksum_seed, body, has_result = await self._fields(job_id, "seed", "body", "expires")
         if not has_result:
             raise JobConflict(f"Job {job_id!r} has no result yet. Wait for that, or cancel it.")
-        job = decode_job(body)
+        job = await read_request(self.shard_of(job_id), body)
         job.id = "retry_" + blake2b(job_id.encode() + checksum_seed, digest_size=16).hexdigest()
         job.metadata = {**(job.metadata or {}), "retry_of": job_id}
         await self.submit_all([Submission.of(job, job.id)])

@@ -14,10 +14,10 @@ import msgspec
 
 from unspool.broker.client.groups import Groups, group_not_found
 from unspool.broker.store import group_scripts
+from unspool.broker.store.blobs import read_request
 from unspool.broker.store.group_scripts import Action, GroupId, Missed, NothingNew, Taken
 from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
 from unspool_schemas import Job, JobNotFound, Result, Started, ToolCallEnd, Unavailable
-from unspool_schemas.job import decode_job
 
 _decode_result = msgspec.json.Decoder(Result).decode
 _decode_event = msgspec.json.Decoder(Started | ToolCallEnd).decode
@@ -37,12 +37,12 @@ class Receipt:
         await group_scripts.settle(self.shard, self.group, action, held, **options)
 
     async def job(self) -> Job:
-        body = await group_scripts.read_request(self.shard, self.group, self.entry)
+        body = await group_scripts.read_body(self.shard, self.group, self.entry)
         if body is None:
             raise JobNotFound(
                 "This delivery has been acknowledged or has expired. Ask for its job before `ack`."
             )
-        return decode_job(body)
+        return await read_request(self.shard, body)
 
 
 class Contents(NamedTuple):

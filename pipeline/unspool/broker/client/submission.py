@@ -7,11 +7,14 @@ from typing import NamedTuple
 import msgspec
 
 from unspool.broker.store.affinity import Turns, turns_of
+from unspool.broker.store.blobs import Blobs, split_blobs
 from unspool.broker.store.settings import DEFAULT_TIMEOUT, TenantPolicy
 from unspool_schemas import Job
+from unspool_schemas.limits import MAX_PROMPT_LOGPROBS
 
 _BYTES_PER_JOB = 4000
 _BYTES_PER_TOKEN = 64
+_BYTES_PER_ID, _BYTES_PER_LOGPROB = 16, 180  # each is in both streams and in the result
 _USUAL_ANSWER, _LONG_ANSWER = 1000, 4000  # tokens
 
 
@@ -31,18 +34,26 @@ class Submitter(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Submission:
     id: str
-    job: Job
+    job: Job  # as it is stored, with references to `blobs`
     body: bytes
+    blobs: Blobs
     digest: str
     choice: str  # such as "0/1", or "2/3" for the last of three
     turns: Turns
 
     @classmethod
-    def of(cls, job: Job, job_id: str, index: int = 0, count: int = 1) -> "Submission":
-        """Encode `job` as choice `index` of `count`. It is not validated again."""
+    def of(
+        cls, job: Job, job_id: str, index: int = 0, count: int = 1, blobs: Blobs | None = None
+    ) -> "Submission":
+        """Encode `job` as choice `index` of `count`. It is not validated again.
+
+        Pass `blobs` if they have been split from the job already.
+        """
+        if blobs is None:
+            job, blobs = split_blobs(job)
         body = msgspec.json.encode(job)
         digest = blake2b(body, digest_size=16).hexdigest()
-        return cls(job_id, job, body, digest, f"{index}/{count}", turns_of(job))
+        return cls(job_id, job, body, blobs, digest, f"{index}/{count}", turns_of(job))
 
     @property
     def timeout(self) -> float:
@@ -59,5 +70,15 @@ class Submission:
     @property
     def bytes_to_reserve(self) -> int:
         """The memory that the job's streams and result are expected to take once it has ended."""
-        tokens = min(self.job.max_tokens or _USUAL_ANSWER, _LONG_ANSWER)
-        return _BYTES_PER_JOB + _BYTES_PER_TOKEN * tokens
+        job = self.job
+        tokens = min(job.max_tokens or _USUAL_ANSWER, _LONG_ANSWER)
+        size = _BYTES_PER_JOB + _BYTES_PER_TOKEN * tokens
+        if job.asks_for_tokens:
+            prompt = len(job.prompt) if isinstance(job.prompt, list) else len(self.body) // 4
+            size += _BYTES_PER_ID * (tokens + prompt * job.return_token_ids)
+            if job.logprobs is not None:
+                size += _BYTES_PER_LOGPROB * tokens * (job.logprobs + 1)
+            if job.prompt_logprobs is not None:
+                values = min(prompt * (job.prompt_logprobs + 1), MAX_PROMPT_LOGPROBS)
+                size += _BYTES_PER_LOGPROB * values
+        return size

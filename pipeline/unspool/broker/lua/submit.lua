@@ -1,14 +1,14 @@
 -- Store a job and queue it. Returns one of:
 -- - {'accepted'}, also if the same job is already stored
 -- - {'taken'}, if a job with this id has a different digest or choice
--- - {'unstaged'}, if the staged body is missing
+-- - {'unstaged'}, if the staged body or one of the `blobs` is missing
 -- - {cause, limit}, from `refusal` in room.lua
 --
 -- An empty `body` means that the body is in the hash that stage.lua created. The arguments from
 -- `pool` on are for `refusal`, which is skipped if `is_admitted` is 1. `preferred` is the generator
 -- that had the conversation's previous turn, and `turn` names this turn for the next one.
 local id, body, digest, choice, seed, model, timeout, queue_timeout, reserve, priority,
-  allow_model_change, turn, preferred, is_admitted,
+  allow_model_change, turn, preferred, blobs, blob_bytes, is_admitted,
   pool, lane, tenant, policy, jobs, bytes, shards, max_queued, max_memory_percent = unpack(ARGV)
 local staged = base .. 'staged:' .. seed .. ':' .. id
 
@@ -21,6 +21,9 @@ local refused = is_admitted == '0'
   and refusal(pool, lane, tenant, policy, jobs, bytes, shards, max_queued, max_memory_percent)
 if refused then return refused end
 
+for digest in blobs:gmatch('%S+') do
+  if redis.call('EXISTS', blob_key(tenant, digest)) == 0 then return { 'unstaged' } end
+end
 if body ~= '' then
   redis.call('HSET', job_key(id), 'body', body)
 elseif redis.call('HEXISTS', staged, 'body') == 1 then
@@ -36,13 +39,17 @@ redis.call('ZREM', base .. 'dead', id)
 redis.call('ZREM', base .. 'expired', id)
 
 local key = job_key(id)
-local size = redis.call('HSTRLEN', key, 'body') + reserve
+local size = redis.call('HSTRLEN', key, 'body') + blob_bytes + reserve
 redis.call('INCRBY', base .. 'reserved', reserve)
 add_tenant_bytes(tenant, size)
 redis.call('HSET', key,
   'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool, 'lane', lane,
   'tenant', tenant, 'priority', priority, 'turn', turn, 'size', size, 'reserve', reserve,
   'order', now_us, 'submitted', now, 'attempts', 0)
+if blobs ~= '' then
+  redis.call('HSET', key, 'blobs', blobs)
+  keep_blobs_until(key, NEVER)
+end
 if preferred ~= '' then
   redis.call('HSET', key, 'preferred', preferred)
   -- Affinity can hold a job back for half a minute, and must not be the reason that it times out.

@@ -26,7 +26,7 @@ from unspool.broker.store import scripts
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool_schemas import Job, Unavailable
-from unspool_schemas.chat import text_of
+from unspool_schemas.chat import Message, images_of, text_of
 
 _REMEMBERED_FOR = 600.0  # seconds; a busy generator's cache seldom keeps a prompt for longer
 _TURNS_LOOKED_UP = 4
@@ -50,7 +50,7 @@ def turns_of(job: Job) -> Turns:
     digest.update(msgspec.json.encode([job.model, job.tenant, job.cache_salt, job.offered_tools]))
     earlier: list[str] = []
     opening, has_user_message = "", False
-    for message in job.messages:
+    for message in job.messages or [Message(role="user", content=str(job.prompt))]:
         role, text = message["role"], text_of(message)
         if role == "assistant":
             earlier.append(digest.hexdigest())
@@ -60,7 +60,7 @@ def turns_of(job: Job) -> Turns:
                 (so_far := digest.copy()).update(text[:_OPENING_LENGTH].encode())
                 opening = so_far.hexdigest()
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        digest.update(msgspec.json.encode([role, text, calls]))
+        digest.update(msgspec.json.encode([role, text, calls, *images_of(message)]))
     own = digest.hexdigest()
     # All hashes of a conversation start with the same digits, which choose the shard that keeps
     # their keys. So one call finds any of them.

@@ -47,6 +47,8 @@ class Announcement(msgspec.Struct, frozen=True, kw_only=True):
     role: Literal["generator", "parser"]
     model: str = ""
     model_version: str = ""
+    model_source: str = ""  # its name on the hub, or its folder
+    context_length: int = 0
     is_draining: bool = False
     slots: int = 0
     jobs: dict[str, int] = {}  # by lane

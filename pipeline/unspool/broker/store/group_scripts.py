@@ -199,7 +199,7 @@ def is_result(entry: bytes) -> bool:
     return entry.split(b" ")[2] == b"result"
 
 
-async def read_request(shard: Shard, group: GroupId, entry: bytes) -> bytes | None:
+async def read_body(shard: Shard, group: GroupId, entry: bytes) -> bytes | None:
     """The body of a delivery's job. No script reads it, as scripts are slow to return megabytes."""
     delivery = b"%b %b" % (entry, group.stored.encode())
     if await shard.call("ZSCORE", shard.base + "deliveries", delivery) is None:

@@ -6,7 +6,7 @@ Durations are in seconds here, and in milliseconds in Lua. Every script is safe 
 because `Link` sends a command again when its reply is lost.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -25,24 +25,25 @@ Role = Literal["generator", "parser"]
 # The libraries in lua/lib/, each after those that it uses.
 _TENANTS = ("prelude", "tenants")
 _INDEX = (*_TENANTS, "index")
-_RETENTION = (*_INDEX, "retention")
+_RETENTION = (*_INDEX, "blobs", "retention")
 GROUPS = (*_RETENTION, "groups")
 LIFECYCLE = (*_INDEX, "queues", "lifecycle")
+LIFECYCLE_AND_RETENTION = (*LIFECYCLE, "blobs", "retention")
 
 ACCEPT_LOSS = Script("accept_loss")
 ADMIT = Script("admit", *LIFECYCLE, "room")
 ANNOUNCE = Script("announce", *LIFECYCLE)
 APPLY_RETENTION = Script("apply_retention", *GROUPS)
-CANCEL = Script("cancel", *LIFECYCLE, "retention")
+CANCEL = Script("cancel", *LIFECYCLE_AND_RETENTION)
 CENSUS = Script("census", *_TENANTS)
 CLAIM = Script("claim", *LIFECYCLE, "choice")
 CONFIGURE = Script("configure", "prelude")
 DELETE = Script("delete", *_RETENTION)
 DRAIN = Script("drain", "prelude")
-EMIT = Script("emit", *LIFECYCLE, "retention", "groups", "feed")
+EMIT = Script("emit", *LIFECYCLE_AND_RETENTION, "groups", "feed")
 FIND_GENERATOR = Script("find_generator", "prelude")
 FORGET = Script("forget", "prelude")
-HOUSEKEEP = Script("housekeep", *LIFECYCLE, "retention", "groups")
+HOUSEKEEP = Script("housekeep", *LIFECYCLE_AND_RETENTION, "groups")
 LAYOUT = Script("layout")
 LIST = Script("list", *_INDEX)
 MARK_READ = Script("mark_read", *_RETENTION)
@@ -56,7 +57,7 @@ RENEW = Script("renew", *LIFECYCLE)
 SET_POLICY = Script("set_policy", *_TENANTS)
 SILENCE = Script("silence", "prelude")
 STAGE = Script("stage", "prelude")
-SUBMIT = Script("submit", *LIFECYCLE, "room")
+SUBMIT = Script("submit", *LIFECYCLE, "room", "blobs")
 TAIL = Script("tail", "prelude")
 WAKE = Script("wake", "prelude")
 WATCH = Script("watch", "prelude")
@@ -227,6 +228,7 @@ async def submit(
     allow_model_change: bool,
     turn: str,
     preferred: str,
+    blobs: Mapping[str, bytes],
     room: Room,
     is_admitted: bool,
 ) -> Literal["accepted", "taken", "unstaged"] | Refusal:
@@ -246,6 +248,8 @@ async def submit(
         allow_model_change=int(allow_model_change),
         turn=turn,
         preferred=preferred,
+        blobs=" ".join(blobs),
+        blob_bytes=sum(map(len, blobs.values())),
         is_admitted=int(is_admitted),
         low_priority=True,
         **room.arguments(),

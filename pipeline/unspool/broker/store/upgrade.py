@@ -29,7 +29,7 @@ from unspool_schemas import Unavailable
 log = logging.getLogger("unspool")
 
 _SHARD = Script("upgrade/shard", "prelude", "format1")
-_JOBS = Script("upgrade/jobs", *scripts.LIFECYCLE, "retention", "format1")
+_JOBS = Script("upgrade/jobs", *scripts.LIFECYCLE_AND_RETENTION, "format1")
 _GROUPS = Script("upgrade/groups", *scripts.GROUPS, "format1")
 _OLD_GROUP = StoredGroup(on="result", scopes=["*"], start="oldest", max_deliveries=5)
 _KEYS_PER_SCAN = 500

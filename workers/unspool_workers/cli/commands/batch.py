@@ -22,6 +22,7 @@ from unspool_workers.cli.common import async_command
     type=click.Path(dir_okay=False, path_type=Path),
     help="Gets one row for each request. Rows that it already has are not run again.",
 )
+@click.option("--model", help="The model of the requests that name none.")
 @click.option("--retry-failed", is_flag=True, help="Run the error rows in OUT again.")
 @click.option(
     "--max-jobs",
@@ -37,6 +38,7 @@ async def batch(
     file: BufferedReader | None,
     input_file: BufferedReader | None,
     output: Path,
+    model: str | None,
     retry_failed: bool,
     max_jobs: int,
     allow_model_change: bool,
@@ -53,7 +55,7 @@ async def batch(
         raise click.UsageError("Give the input once: as IN, or with -i.")
     async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
         failed = await run_batch(
-            deployment, source, output, retry_failed, max_jobs, allow_model_change
+            deployment, source, output, retry_failed, max_jobs, allow_model_change, model
         )
     if failed:
         click.echo(f"Error rows: {failed:,}. To run them again, add --retry-failed.", err=True)

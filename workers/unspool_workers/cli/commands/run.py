@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import click
 
-from unspool import Job
+from unspool import Job, image_part
 from unspool.broker.client.connection import connected
 from unspool.parsing.formats import load_plugins
 from unspool_workers.cli.commands.workers import connect
@@ -19,12 +19,24 @@ from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("--model", help=f"A hub name or a folder. By default --job's, or {DEFAULT_MODEL}.")
+@click.option(
+    "--model",
+    help=f"A hub name or a folder. By default --job's, or {DEFAULT_MODEL}, or with --image "
+    f"{DEFAULT_VISION_MODEL}.",
+)
 @click.option("--job", type=click.File("rb"), help="A whole chat request, in place of PROMPT.")
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="A picture to show before PROMPT. May be repeated.",
+)
 @click.option("--tools", type=click.File("rb"), help="A JSON list of tools, in OpenAI's shape.")
 @click.option("--json-schema", type=click.File("rb"), help="A schema that the answer must fit.")
 @click.option("--explain", is_flag=True, help="Show where the constraint overrode the model.")
@@ -37,6 +49,7 @@ async def run(
     prompt: str | None,
     model: str | None,
     job: IO[bytes] | None,
+    images: tuple[str, ...],
     tools: IO[bytes] | None,
     json_schema: IO[bytes] | None,
     as_json: bool,
@@ -46,10 +59,14 @@ async def run(
     load_plugins()
     if (prompt is None) == (job is None):
         raise click.UsageError("Give either PROMPT or --job FILE.")
-    request = read_object(job) if job else {"messages": [{"role": "user", "content": prompt}]}
+    if job and images:
+        raise click.UsageError("--image goes with PROMPT. Put a job's images in its messages.")
+    content = [*map(image_part, images), {"type": "text", "text": prompt}] if images else prompt
+    request = read_object(job) if job else {"messages": [{"role": "user", "content": content}]}
     if json_schema:
         request.pop("response_format", None)
-    default_model = "echo" if given["engine"] == "echo" else DEFAULT_MODEL
+    default_model = DEFAULT_VISION_MODEL if images else DEFAULT_MODEL
+    default_model = "echo" if given["engine"] == "echo" else default_model
     overrides = {
         "model": model or request.get("model") or default_model,
         "tools": tools and read_tools(tools),

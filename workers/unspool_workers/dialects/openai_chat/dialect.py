@@ -3,38 +3,44 @@
 from collections.abc import Sequence
 from typing import Any
 
-from unspool_workers.dialects.base import Dialect, StreamWriter, sse_data
+from unspool_workers.dialects.base import Dialect, RequestT, StreamWriter, sse_data
 from unspool_workers.dialects.choices import Outcome
 from unspool_workers.dialects.errors import ApiError
+from unspool_workers.dialects.openai_chat.chunks import DONE
 from unspool_workers.dialects.openai_chat.errors import ErrorBody, error_body
 from unspool_workers.dialects.openai_chat.replies import ChatCompletion, completion_of
 from unspool_workers.dialects.openai_chat.requests import ChatRequest, read_request, request_schemas
-from unspool_workers.dialects.openai_chat.stream import DONE, ChunkWriter
+from unspool_workers.dialects.openai_chat.stream import ChatWriter
 
 
-class OpenAiChat(Dialect[ChatRequest]):
-    path = "/v1/chat/completions"
-    id_prefix = "chatcmpl-"
-    operation_id = "create_chat_completion"
-    summary = "Answer a chat request, whole or as a stream."
-    request_name = "ChatRequest"
-    reply_type = ChatCompletion
+class OpenAiDialect(Dialect[RequestT]):
+    """A dialect whose errors have OpenAI's shape."""
+
     error_type = ErrorBody
-
-    def read_request(self, body: Any) -> ChatRequest:
-        return read_request(body)
-
-    def write_reply(self, request: ChatRequest, outcomes: Sequence[Outcome]) -> ChatCompletion:
-        return completion_of(outcomes)
-
-    def write_stream(self, request: ChatRequest, job_id: str) -> StreamWriter:
-        return ChunkWriter(request, job_id)
 
     def write_error(self, error: ApiError) -> ErrorBody:
         return error_body(error)
 
     def write_stream_error(self, error: ApiError) -> bytes:
         return sse_data(error_body(error)) + DONE
+
+
+class OpenAiChat(OpenAiDialect[ChatRequest]):
+    path = "/v1/chat/completions"
+    id_prefix = "chatcmpl-"
+    operation_id = "create_chat_completion"
+    summary = "Answer a chat request, whole or as a stream."
+    request_name = "ChatRequest"
+    reply_type = ChatCompletion
+
+    def read_request(self, body: Any) -> ChatRequest:
+        return read_request(body)
+
+    def write_reply(self, request: ChatRequest, outcomes: Sequence[Outcome]) -> ChatCompletion:
+        return completion_of(request, outcomes)
+
+    def write_stream(self, request: ChatRequest, job_id: str) -> StreamWriter:
+        return ChatWriter(request, job_id)
 
     def request_schemas(self, ref_template: str) -> dict[str, Any]:
         return request_schemas(ref_template)

@@ -7,6 +7,13 @@ import msgspec
 
 from unspool_schemas import Enforcement, Result, Usage
 from unspool_workers.dialects.choices import Outcome
+from unspool_workers.dialects.openai_chat.logprobs import (
+    ChatLogprobs,
+    PromptLogprobs,
+    chat_logprobs,
+    prompt_logprobs,
+)
+from unspool_workers.dialects.openai_chat.requests import ChatRequest
 
 
 class FunctionAndArguments(msgspec.Struct):
@@ -34,8 +41,10 @@ class Choice(msgspec.Struct, omit_defaults=True):
     index: int
     message: AssistantMessage
     finish_reason: str | None
-    logprobs: None
+    logprobs: ChatLogprobs | None
     enforcements: list[Enforcement] = []
+    stop_reason: str | int | None = None
+    token_ids: list[int] | None = None
 
 
 class CompletionUsage(msgspec.Struct):
@@ -46,41 +55,57 @@ class CompletionUsage(msgspec.Struct):
     completion_tokens_details: dict[str, int]
 
 
-class ChatCompletion(msgspec.Struct, tag_field="object", tag="chat.completion"):
+class ChatCompletion(msgspec.Struct, tag_field="object", tag="chat.completion", omit_defaults=True):
     id: str
     created: int
     model: str
     choices: list[Choice]
     usage: CompletionUsage
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
-def completion_of(outcomes: Sequence[Outcome]) -> ChatCompletion:
+def completion_of(request: ChatRequest, outcomes: Sequence[Outcome]) -> ChatCompletion:
     first = outcomes[0].result
     return ChatCompletion(
         id=first.job_id,
         created=int(first.timings.submitted_at) if first.timings else 0,
         model=first.model,
-        choices=[_choice_of(index, outcome) for index, outcome in enumerate(outcomes)],
+        choices=[_choice_of(request, index, outcome) for index, outcome in enumerate(outcomes)],
         usage=usage_of([outcome.result.usage for outcome in outcomes]),
+        prompt_token_ids=first.prompt_token_ids if request.shows_ids else None,
+        prompt_logprobs=prompt_logprobs(first.prompt_logprobs),
     )
 
 
-def usage_of(usages: Sequence[Usage]) -> CompletionUsage:
-    """The total usage of all choices. The prompt counts once, however many there are."""
-    prompt, completion = usages[0].prompt_tokens, sum(u.completion_tokens for u in usages)
+def usage_of(usages: Sequence[Usage], prompts: int = 1) -> CompletionUsage:
+    """The total usage of all choices. Each prompt counts once, however many choices it has."""
+    samples = len(usages) // prompts
+    by_prompt = [usages[start : start + samples] for start in range(0, len(usages), samples)]
+    prompt = sum(each[0].prompt_tokens for each in by_prompt)
+    cached = sum(min(u.cached_tokens for u in each) for each in by_prompt)
+    completion = sum(u.completion_tokens for u in usages)
     return CompletionUsage(
         prompt_tokens=prompt,
         completion_tokens=completion,
         total_tokens=prompt + completion,
-        prompt_tokens_details={"cached_tokens": min(u.cached_tokens for u in usages)},
+        prompt_tokens_details={"cached_tokens": cached},
         completion_tokens_details={"reasoning_tokens": sum(u.reasoning_tokens for u in usages)},
     )
 
 
-def _choice_of(index: int, outcome: Outcome) -> Choice:
+def _choice_of(request: ChatRequest, index: int, outcome: Outcome) -> Choice:
     result = outcome.result
     enforcements = [detail for detail in outcome.details if isinstance(detail, Enforcement)]
-    return Choice(index, _message_of(result), result.finish_reason, None, enforcements)
+    return Choice(
+        index=index,
+        message=_message_of(result),
+        finish_reason=result.finish_reason,
+        logprobs=chat_logprobs(result.logprobs, request.names_tokens_by_id),
+        enforcements=enforcements,
+        stop_reason=result.stop_reason,
+        token_ids=result.token_ids if request.shows_ids else None,
+    )
 
 
 def _message_of(result: Result) -> AssistantMessage:

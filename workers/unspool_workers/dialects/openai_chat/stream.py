@@ -1,7 +1,5 @@
-"""From a job's events to the chunks of OpenAI's stream."""
+"""From a job's events to the chunks of OpenAI's chat stream."""
 
-from collections.abc import Sequence
-from time import time
 from typing import Any
 
 from unspool_schemas import (
@@ -10,18 +8,17 @@ from unspool_schemas import (
     Event,
     Finished,
     Reasoning,
+    Tokens,
     ToolCallArguments,
     ToolCallStart,
-    Usage,
 )
-from unspool_workers.dialects.base import StreamWriter, sse_data
-from unspool_workers.dialects.openai_chat.replies import usage_of
+from unspool_workers.dialects.base import sse_data
+from unspool_workers.dialects.openai_chat.chunks import ChunkWriter, running_usage
+from unspool_workers.dialects.openai_chat.logprobs import chat_logprobs, prompt_logprobs
 from unspool_workers.dialects.openai_chat.requests import ChatRequest
 
-DONE = b"data: [DONE]\n\n"
 
-
-class ChunkWriter(StreamWriter):
+class ChatWriter(ChunkWriter):
     """Writes the chunks of one streamed chat completion.
 
     The role, and each call's id and name, are sent only once, because clients concatenate the
@@ -29,25 +26,21 @@ class ChunkWriter(StreamWriter):
     """
 
     def __init__(self, request: ChatRequest, job_id: str) -> None:
-        self._envelope: dict[str, Any] = {
-            "id": job_id,
-            "object": "chat.completion.chunk",
-            "created": int(time()),
-            "model": request.job.model,
-        }
-        self._includes_usage = request.includes_usage
-        if request.includes_usage:
-            self._envelope["usage"] = None
-        # Clients use a choice's index as a position in a list. So the first chunks of all choices
-        # are sent together and in order, before any other chunk.
-        self._unsent_openings = b"".join(map(self._opening, range(request.choices)))
-
-    def _opening(self, index: int) -> bytes:
-        delta = {"role": "assistant", "content": ""}
-        return self._chunk(choices=[{"index": index, "delta": delta, "finish_reason": None}])
+        super().__init__(request, job_id, "chat.completion.chunk")
+        self._is_opened = False
+        self._about_prompt: dict[str, Any] = {}
 
     def write_event(self, choice: int, cursor: str, event: Event) -> bytes:
-        fields: dict[str, Any] = {"index": choice, "delta": {}, "finish_reason": None}
+        data = super().write_event(choice, cursor, event)
+        if self._is_opened or not data:
+            return data
+        # Clients use a choice's index as a position in a list. So the first chunks of all choices
+        # are sent together and in order, before any other chunk.
+        self._is_opened = True
+        return b"".join(map(self._opening, range(self._request.choices))) + data
+
+    def choice_for(self, index: int, event: Event) -> dict[str, Any] | None:
+        fields: dict[str, Any] = {"index": index, "delta": {}, "finish_reason": None}
         if isinstance(event, Content):
             fields["delta"] = {"content": event.text}
         elif isinstance(event, Reasoning):
@@ -61,17 +54,24 @@ class ChunkWriter(StreamWriter):
             fields["delta"] = {"tool_calls": [call]}
         elif isinstance(event, Enforcement):
             fields["enforcements"] = [event]
-        elif isinstance(event, Finished):
-            fields["finish_reason"] = event.finish_reason
-        else:
-            return b""
-        openings, self._unsent_openings = self._unsent_openings, b""
-        return openings + self._chunk(choices=[fields], cursor=cursor)
+        elif not isinstance(event, Finished | Tokens):
+            return None
+        return fields
 
-    def write_end(self, usages: Sequence[Usage]) -> bytes:
-        if not self._includes_usage:
-            return DONE
-        return self._chunk(choices=[], usage=usage_of(usages)) + DONE
+    def add_tokens(self, chunk: dict[str, Any], index: int, tokens: Tokens) -> None:
+        request, choice = self._request, chunk["choices"][0]
+        if tokens.logprobs is not None:
+            choice["logprobs"] = chat_logprobs(tokens.logprobs, request.names_tokens_by_id)
+        if request.shows_ids:
+            choice["token_ids"] = tokens.ids
+            self._about_prompt["prompt_token_ids"] = tokens.prompt_token_ids
+        if tokens.prompt_logprobs is not None and not self._is_opened:
+            self._about_prompt["prompt_logprobs"] = prompt_logprobs(tokens.prompt_logprobs)
 
-    def _chunk(self, **fields: object) -> bytes:
-        return sse_data(self._envelope | fields)
+    def _opening(self, index: int) -> bytes:
+        delta = {"role": "assistant", "content": ""}
+        choice = {"index": index, "delta": delta, "finish_reason": None}
+        chunk = self._envelope | {"choices": [choice]} | ({} if index else self._about_prompt)
+        if self._request.has_running_usage:
+            chunk["usage"] = running_usage(max(self._prompt_tokens.values()), 0)
+        return sse_data(chunk)

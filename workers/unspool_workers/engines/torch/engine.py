@@ -8,11 +8,10 @@ waits to be prefilled again.
 
 import asyncio
 import logging
-from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,16 +20,20 @@ from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.checks import ParamsChecker
 from unspool_workers.engines.support import ADD_A_PROCESSOR, Support
 from unspool_workers.engines.torch.group import Group, Row, are_alike
+from unspool_workers.engines.torch.job import RunningJob
 from unspool_workers.engines.torch.memory import default_budget, free_bytes
 from unspool_workers.engines.torch.runner import Runner
 from unspool_workers.engines.torch.sampling import sample
+from unspool_workers.engines.torch.scoring import scores_of
 from unspool_workers.engines.torch.store import KvStore
+from unspool_workers.engines.torch.vision import Vision
 from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.chain import ProcessorChain
-from unspool_workers.logits.interface import RowContent
 from unspool_workers.logits.loading import ProcessorClass
 from unspool_workers.logits.out_of_memory import is_out_of_memory
 from unspool_workers.logits.rearranging import rearrange
+from unspool_workers.models.base import ImageFile, Prompt
+from unspool_workers.models.images import in_image_thread
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
@@ -41,20 +44,6 @@ log = logging.getLogger("unspool")
 _PREFILL_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 _PREFILLS = 8  # the most runs of the model that a step spends on prompts
 _CAUTION_SECONDS = 600  # how long the engine uses less memory after the device has run out
-
-
-class _Job(Row):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request.params.cache_salt, array("i", request.all_ids()))
-        self.request = request
-        self.output_ids = list(request.output_ids)  # the live list that processors see
-        self.cached_tokens: int | None = None  # None until it first starts
-        self.is_gone = False
-        self.needs_own_prefill = False
-        self.ran_out_alone = False
-
-    def content(self) -> RowContent:
-        return self.request.params, self.request.prompt.ids, self.output_ids
 
 
 class TorchEngine(Engine):
@@ -69,7 +58,8 @@ class TorchEngine(Engine):
         settings={
             "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed",
             "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias",
-            "constraint", "thinking_token_budget", "explain", "cache_salt",
+            "constraint", "thinking_token_budget", "explain", "cache_salt", "logprobs",
+            "prompt_logprobs", "ignore_eos", "stop_token_ids",
         },
         refusal="The torch engine cannot apply {}. Leave that out, or use the vllm engine.",
         no_processor=ADD_A_PROCESSOR,
@@ -82,6 +72,7 @@ class TorchEngine(Engine):
         custom: list[ProcessorClass],
         cache_bytes: int | None = None,
         reuses_prefixes: bool = True,
+        vision: Vision | None = None,
     ) -> None:
         if custom:
             self.support = self.support.with_extra_args()
@@ -89,17 +80,17 @@ class TorchEngine(Engine):
             cache_bytes = default_budget(model.device, free_bytes(model.device))
         self._processors = ProcessorChain(config, model.device, custom)
         self._checker = ParamsChecker(config, custom)
-        self._runner = Runner(model)
+        self._runner, self._vision = Runner(model), vision
         self.cache_tokens = cache_bytes // self._runner.cell_bytes
         self._thread = ThreadPoolExecutor(1, "unspool-engine")
         self._prefill_tokens = _PREFILL_TOKENS.get(model.device.type, 1024)
-        self._by_id: dict[str, _Job] = {}
-        self._arrivals: list[_Job] = []
+        self._by_id: dict[str, RunningJob] = {}
+        self._arrivals: list[RunningJob] = []
         # Only the engine's thread changes these:
         self._store = KvStore(self._runner.layout, self.cache_tokens, reuses_prefixes)
-        self._jobs: list[_Job] = []  # oldest first
-        self._batch: list[_Job] = []  # in the order that the processors know
-        self._blocked: _Job | None = None  # the next to start, if it does not fit
+        self._jobs: list[RunningJob] = []  # oldest first
+        self._batch: list[RunningJob] = []  # in the order that the processors know
+        self._blocked: RunningJob | None = None  # the next to start, if it does not fit
         self._cautious_until = 0.0
         self._outputs: list[Output] = []
         lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
@@ -107,11 +98,15 @@ class TorchEngine(Engine):
             layer.register_forward_hook(self._note_progress) for each in lists for layer in each
         ]
 
+    async def expand_images(self, prompt: Prompt) -> Prompt:
+        assert self._vision
+        return await in_image_thread(self._vision.expand, prompt)
+
     async def prepare(self, params: SamplingParams) -> None:
         await self._checker.check(params)
 
     async def add(self, request: Request) -> None:
-        job = self._by_id[request.id] = _Job(request)
+        job = self._by_id[request.id] = RunningJob(request)
         self._arrivals.append(job)
 
     def abort(self, request_id: str) -> None:
@@ -147,7 +142,7 @@ class TorchEngine(Engine):
         self.last_progress_at = monotonic()
 
     @torch.inference_mode()
-    def _step(self, arrivals: list[_Job]) -> list[Output]:
+    def _step(self, arrivals: list[RunningJob]) -> list[Output]:
         if monotonic() > self._cautious_until or all(job.is_gone for job in self._jobs):
             self._store.limit = self._store.capacity
         self._jobs += arrivals
@@ -187,11 +182,12 @@ class TorchEngine(Engine):
         while left > 0 and (store.prefill or self._admit(left)):
             assert store.prefill
             group, size = store.prefill, len(store.prefill.rows)
-            remaining = len(group.rows[0].ids) - group.rows[0].held
-            count = min(remaining, max(left // size, 1))
+            job = cast(RunningJob, group.rows[0])  # with images or scores, it has no other row
+            remaining = len(job.ids) - job.held
+            count, image = job.next_piece(min(remaining, max(left // size, 1)))
             left -= max(size * count, total // _PREFILLS)
             try:
-                logits = self._runner.run([group], count)
+                logits = self._prefill_piece(group, job, count, image)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -203,11 +199,21 @@ class TorchEngine(Engine):
                 store.finish_prefill()
         return ready
 
+    def _prefill_piece(
+        self, group: Group, job: RunningJob, count: int, image: ImageFile | None
+    ) -> Tensor:
+        pixels = self._vision.input_for(image) if image and self._vision else None
+        is_scored = job.prompt_scores is not None
+        logits = self._runner.prefill(group, count, pixels, keeps_all_logits=is_scored)
+        if is_scored:
+            job.score_piece(logits[0])
+        return logits[:, -1].to(torch.float32, copy=is_scored)
+
     def _admit(self, tokens: int) -> bool:
         """Start the next job if it fits, with those after it that can share its prefill."""
         started = set(self._started())
         waiting = [job for job in self._jobs if job not in started and not job.is_gone]
-        chosen: list[_Job] = []
+        chosen: list[RunningJob] = []
         uncached: list[int] = []
         for job in waiting:
             jobs = [*chosen, job]
@@ -246,7 +252,7 @@ class TorchEngine(Engine):
         rows = [row for group in (*ready, *others) for row in group.rows]
         places = {row: place for place, row in enumerate(rows)}
         wanted = [job for job in self._jobs if job in places]
-        self._processors.update(rearrange(self._batch, wanted, _Job.content))
+        self._processors.update(rearrange(self._batch, wanted, RunningJob.content))
         if not rows:
             return
         parts = [*ready.values(), *([self._runner.run(others, 1)] if others else [])]
@@ -254,7 +260,11 @@ class TorchEngine(Engine):
         if rows != self._batch:
             logits = logits[[places[job] for job in self._batch]]
         settings = [(job.request.params, len(job.output_ids)) for job in self._batch]
+        counts = {i: p.logprobs for i, (p, _) in enumerate(settings) if p.logprobs is not None}
+        raw_logits = logits[list(counts)]  # a copy, since the processors change logits in place
         tokens = sample(logits, settings, self._processors)
+        scored = scores_of(raw_logits, [tokens[index] for index in counts], [*counts.values()])
+        scores = {index: [score] for index, score in zip(counts, scored, strict=True)}
         details = [
             () if index in self._processors.failures else self._processors.details(index, at, token)
             for index, ((_, at), token) in enumerate(zip(settings, tokens, strict=True))
@@ -269,6 +279,7 @@ class TorchEngine(Engine):
             job.ids.append(token)
             job.output_ids.append(token)
             output = Output(job.request.id, [token], details=details[index])
+            output.scores, output.prompt_scores = scores.get(index), job.take_prompt_scores()
             output.cached_tokens = job.cached_tokens or 0
             self._outputs.append(output)
 
@@ -300,7 +311,7 @@ class TorchEngine(Engine):
                 self._fail(job, JobFailure("engine_error", message))
             job.ran_out_alone = True
 
-    def _started(self) -> list[_Job]:
+    def _started(self) -> list[RunningJob]:
         """The jobs that have a place in the cache, oldest first."""
         rows = {row for group in self._store.groups for row in group.rows}
         return [job for job in self._jobs if job in rows]
@@ -308,6 +319,6 @@ class TorchEngine(Engine):
     def _set_back(self, rows: Sequence[Row]) -> None:
         self._store.release(set(rows), saves=False)
 
-    def _fail(self, job: _Job, failure: JobFailure) -> None:
+    def _fail(self, job: RunningJob, failure: JobFailure) -> None:
         job.is_gone = True
         self._outputs.append(Output(job.request.id, [], failure=failure))

@@ -8,10 +8,19 @@ Memory is counted in cells: one cell holds one token's keys and values, in all l
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from unspool_workers.engines.torch.memory import allocate
+
+
+class ImageSpan(NamedTuple):
+    """The slice of a row's ids that is one image. It is always prefilled in one piece."""
+
+    start: int
+    end: int
+    shift: int  # what it adds to the positions of later tokens, which is negative under M-RoPE
 
 
 @dataclass(slots=True, eq=False)
@@ -21,6 +30,17 @@ class Row:
     salt: str | None
     ids: "array[int]"
     held: int = 0  # how many of `ids` are in the cache; if negative, that much padding comes first
+    # Two images can have the same token ids. So in their spans, `ids` holds a digest of the file.
+    images: Sequence[ImageSpan] = ()
+    may_reuse: bool = True  # False while the model must run on all of the row, to score it
+
+    @property
+    def position_shift(self) -> int:
+        return sum(image.shift for image in self.images if image.end <= self.held)
+
+    def before_any_cut_image(self, count: int) -> int:
+        """The first `count` tokens, less any image that they hold only a part of."""
+        return next((each.start for each in self.images if each.start < count < each.end), count)
 
 
 def columns_for(width: int) -> int:

@@ -40,7 +40,7 @@ class PrefixCache:
                 most = min(len(row.ids) - 1, other.held)
                 if most > tokens and _agree(row, other, tokens + 1):
                     tokens = _common_length(row, other, most)
-                    best = Match(group, other, tokens)
+                    best = Match(group, other, row.before_any_cut_image(tokens))
         if best and best.group in self._entries:
             self._entries.remove(best.group)
             self._entries.append(best.group)
@@ -51,7 +51,7 @@ class PrefixCache:
 
         A group that has no other row gives up its tensors, so the two are never both in memory.
         """
-        count = min(row.held, limit)
+        count = row.before_any_cut_image(min(row.held, limit))
         if count < _SHORTEST or ((known := self.find(row)) and known.tokens >= count):
             return
         copy = Row(row.salt, row.ids[:count], count)

@@ -20,6 +20,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from unspool_workers.engines.torch.group import Group, Row
+from unspool_workers.engines.torch.vision import ImageInput
 
 _SPLIT = "unspool_"  # comes before the name of the attention that is split
 
@@ -85,7 +86,7 @@ class Runner:
         self._model, self._device = model, model.device
         takes = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in takes else "past_key_values"
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        self._last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self.layout = self._find_layout()
         self.cell_bytes = sum(t.shape[1] * t.shape[3] * t.element_size() for t in self.layout)
         self.splits_attention = self._try_splitting()
@@ -96,30 +97,56 @@ class Runner:
         The groups do not advance, so a step that fails later can be run again.
         """
         if self.splits_attention or len(groups) == 1:
-            return self._run_together(groups, count)
-        return torch.cat([self._run_together([group], count) for group in groups])
+            return self._run_together(groups, count)[:, -1].float()
+        return torch.cat([self.run([group], count) for group in groups])
 
-    def _run_together(self, groups: Sequence[Group], count: int) -> Tensor:
+    def prefill(
+        self, group: Group, count: int, image: ImageInput | None, keeps_all_logits: bool
+    ) -> Tensor:
+        """Like `run`, but gives [rows, tokens, vocabulary]. `image` is a lone row's next piece."""
+        return self._run_together([group], count, image, keeps_all_logits)
+
+    def _run_together(
+        self,
+        groups: Sequence[Group],
+        count: int,
+        image: ImageInput | None = None,
+        keeps_all_logits: bool = False,
+    ) -> Tensor:
         rows = [row for group in groups for row in group.rows]
         width = max(group.width for group in groups)
         views = list(zip(*(group.views(count) for group in groups), strict=True))
         cache = DynamicCache()
         cache.layers = [_Layer(*pair, width) for pair in zip(views[::2], views[1::2], strict=True)]
-        given = torch.tensor([[row.held, *_next(row, count)] for row in rows], device=self._device)
-        positions = given[:, :1] + torch.arange(-width, count, device=self._device)
-        ids, mask = given[:, 1:].contiguous(), positions >= 0
-        return self._call(ids, mask, positions[:, width:].clamp(min=0), cache)
+        given = torch.tensor(
+            [
+                [row.held, row.position_shift if row.images else 0, *_next(row, count)]
+                for row in rows
+            ],
+            device=self._device,
+        )
+        places = given[:, :1] + torch.arange(-width, count, device=self._device)
+        ids, positions = given[:, 2:].contiguous(), places[:, width:].clamp(min=0) + given[:, 1:2]
+        options: dict[str, Any] = {} if keeps_all_logits else dict(self._last_logits_only)
+        if image:
+            ids = image.ids.to(self._device)
+            positions = image.positions.to(self._device) + positions[0, 0]
+            for name, tensor in image.tensors.items():
+                dtype = self._model.dtype if tensor.is_floating_point() else None
+                options[name] = tensor.to(self._device, dtype)
+        return self._call(ids, places >= 0, positions, cache, **options)
 
-    def _call(self, ids: Tensor, mask: Tensor, positions: Tensor, cache: DynamicCache) -> Tensor:
-        output = self._model(
+    def _call(
+        self, ids: Tensor, mask: Tensor, positions: Tensor, cache: DynamicCache, **options: Any
+    ) -> Tensor:
+        logits: Tensor = self._model(
             input_ids=ids,
             attention_mask=mask.long(),
             position_ids=positions,
             use_cache=True,
             **{self._cache_argument: cache},
-            **self._options,
-        )
-        logits: Tensor = output.logits[:, -1].float()
+            **options,
+        ).logits
         return logits
 
     def _find_layout(self) -> list[Tensor]:

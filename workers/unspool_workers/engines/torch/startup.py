@@ -5,12 +5,13 @@ import sys
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils.logging import disable_progress_bar
 
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.torch.engine import TorchEngine
 from unspool_workers.engines.torch.memory import default_budget, free_bytes
+from unspool_workers.engines.torch.vision import SEEING_MODELS, Vision
 from unspool_workers.logits.chain import processor_config
 from unspool_workers.logits.loading import load_processors
 from unspool_workers.models.hf_model import HfModel, with_version
@@ -42,7 +43,15 @@ def load(options: EngineOptions) -> tuple[HfModel, TorchEngine]:
         "dynamic": getattr(text_config, "max_position_embeddings", None),
     }.get(rope.get("rope_type", ""))
     reuses_prefixes = not rescales_at or model.context_length <= rescales_at
-    weights, spare_bytes = _load_weights(options)
+    model = model.with_overrides(max_images=options.max_images)
+    if model.config.model_type not in SEEING_MODELS:
+        model = model.without_images(
+            f"the torch engine cannot show them to {model.config.model_type} models, as vLLM can"
+        )
+    if options.mm_processor_kwargs and not model.max_images:
+        raise SetupError(f"Drop --mm-processor-kwargs: {model.no_images_reason}.")
+    weights, spare_bytes = _load_weights(options, model.config.model_type in SEEING_MODELS)
+    vision = _vision_for(weights, model, options) if model.max_images else None
     cache_bytes = options.kv_cache_memory_bytes or max(
         default_budget(weights.device, spare_bytes), _LEAST_DEFAULT_BYTES
     )
@@ -60,7 +69,7 @@ def load(options: EngineOptions) -> tuple[HfModel, TorchEngine]:
     }
     config = processor_config(model, options.max_num_seqs, facts)
     try:
-        engine = TorchEngine(weights, config, custom, cache_bytes, reuses_prefixes)
+        engine = TorchEngine(weights, config, custom, cache_bytes, reuses_prefixes, vision)
     except (ValueError, TypeError, RuntimeError, LookupError, AttributeError) as error:
         raise SetupError(f"The torch engine cannot run this model: {error}. Use vLLM.") from None
     if engine.cache_tokens < 2:
@@ -73,10 +82,16 @@ def load(options: EngineOptions) -> tuple[HfModel, TorchEngine]:
             model.context_length,
             engine.cache_tokens,
         )
-    return with_version(model, options.model, None, custom), engine
+    return with_version(model, options.model, None, custom, options.mm_processor_kwargs), engine
 
 
-def _load_weights(options: EngineOptions) -> tuple[Any, int]:
+def _vision_for(weights: Any, model: HfModel, options: EngineOptions) -> Vision:
+    placeholder = model.tokenizer.decode(model.image_placeholder)
+    kwargs = options.mm_processor_kwargs or {}
+    return Vision(weights, options.model, placeholder, kwargs, options.trust_remote_code)
+
+
+def _load_weights(options: EngineOptions, has_vision: bool) -> tuple[Any, int]:
     """Return the model, and how many bytes of its device's memory it leaves free."""
     if not sys.stderr.isatty():
         disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -86,7 +101,8 @@ def _load_weights(options: EngineOptions) -> tuple[Any, int]:
         is_auto_on_cpu = options.dtype == "auto" and device.type == "cpu"
         # Measured first, because the system counts weights that are mapped from a file as free.
         free = free_bytes(device)
-        weights: Any = AutoModelForCausalLM.from_pretrained(
+        loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+        weights: Any = loader.from_pretrained(
             options.model,
             dtype="float32" if is_auto_on_cpu else options.dtype,
             trust_remote_code=options.trust_remote_code,

@@ -118,7 +118,9 @@ class KvStore:
         return True
 
     def _find(self, row: Row) -> Match | None:
-        return self.prefixes.find(row, self.running) if self._reuses_prefixes else None
+        may_reuse = self._reuses_prefixes and row.may_reuse
+        match = self.prefixes.find(row, self.running) if may_reuse else None
+        return match if match and match.tokens else None
 
     def _take_over_entry(self, row: Row, columns: int) -> bool:
         """If a copy of the row's cached prefix would not fit beside it, move it to the row."""

@@ -57,12 +57,29 @@ def completion_body(request: Request, server: str | None) -> dict[str, Any]:
     # request the same one, which would make a request's choices equal.
     needs_seed = bool(constraint) or server == "sglang"
     body = sampling_fields(request, needs_seed)
+    del body["prompt_logprobs"]  # a stream cannot have them: see logprobs.py
+    if body["logprobs"] is not None:
+        body["return_tokens_as_token_ids"] = True
     body["prompt"] = request.all_ids()
     if request.params.cache_salt:
         body["cache_salt"] = request.params.cache_salt
     if constraint and constraint.answer:
         body |= form_fields(constraint.answer, server)
     return body
+
+
+def generate_body(request: Request, completion: dict[str, Any]) -> dict[str, Any]:
+    """The same request for `GENERATE`, with its images. The server expands them again."""
+    assert request.prompt.unexpanded
+    settings = dict(completion)
+    output_ids = settings.pop("prompt")[len(request.prompt.ids) :]
+    return {
+        "model": settings.pop("model"),
+        "cache_salt": settings.pop("cache_salt", None),
+        "token_ids": [*request.prompt.unexpanded.ids, *output_ids],
+        "content_parts": request.prompt.engine_input,
+        "sampling_params": settings,
+    }
 
 
 def form_fields(form: StructuredOutputs, server: str | None) -> dict[str, Any]:

@@ -23,9 +23,17 @@ from unspool_workers.engines.base import Output, Request
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.sampling_fields import is_complete
 from unspool_workers.engines.streamed import StreamedEngine
-from unspool_workers.engines.upstream.bodies import completion_body, support_over_http
+from unspool_workers.engines.upstream.bodies import (
+    completion_body,
+    generate_body,
+    support_over_http,
+)
 from unspool_workers.engines.upstream.handshake import check_token_ids, find_card, obeys_constraints
+from unspool_workers.engines.upstream.images import UpstreamImages
+from unspool_workers.engines.upstream.logprobs import prompt_scores, scores_in
 from unspool_workers.engines.upstream.server import (
+    COMPLETIONS,
+    GENERATE,
     ModelCard,
     Upstream,
     UpstreamFailed,
@@ -33,6 +41,7 @@ from unspool_workers.engines.upstream.server import (
     UpstreamUnavailable,
 )
 from unspool_workers.grammars.keywords import check_depth
+from unspool_workers.models.base import Prompt
 from unspool_workers.models.hf_model import HfModel
 from unspool_workers.models.version import version_of
 from unspool_workers.params import SamplingParams
@@ -69,6 +78,7 @@ class UpstreamEngine(StreamedEngine):
         super().__init__(slots)
         self.support = support_over_http(model.tokenizer)
         self._upstream, self._card, self._model = upstream, card, model
+        self._images = UpstreamImages(upstream, card.id)
         self._is_up = asyncio.Event()
         self._is_up.set()
         self._last_chunk_at = monotonic()
@@ -76,6 +86,17 @@ class UpstreamEngine(StreamedEngine):
         # server has been seen to obey a constraint.
         self._checked_reasoning_states: set[bool | None] = set()
         self._watcher = asyncio.create_task(self._watch())
+
+    async def expand_images(self, prompt: Prompt) -> Prompt:
+        for tries_left in reversed(range(_TRIES)):
+            await self._is_up.wait()
+            try:
+                return await self._images.expand(prompt)
+            except (UpstreamUnavailable, UpstreamFailed) as error:
+                why = f"The upstream failed on this job's images {_TRIES} times in a row: {error}"
+                if tries_left:
+                    self._mark_down(error)
+        raise JobFailure("engine_error", why)
 
     async def prepare(self, params: SamplingParams) -> None:
         """Refuse a schema that is nested too deeply, since it could crash the upstream server."""
@@ -87,6 +108,9 @@ class UpstreamEngine(StreamedEngine):
                 raise JobFailure("invalid_request", str(error)) from None
 
     async def add(self, request: Request) -> None:
+        params = request.params
+        if request.prompt.images and (params.logprobs, params.prompt_logprobs) != (None, None):
+            raise JobFailure("invalid_request", self.support.refusal.format("logprobs with images"))
         if not self._tasks:
             self._last_chunk_at = monotonic()
         self._follow(request.id, lambda: self._run(_Progress(request, list(request.output_ids))))
@@ -142,22 +166,33 @@ class UpstreamEngine(StreamedEngine):
             await self._check_constraints_apply(request)
         replayed = request.output_ids if request.params.constraint else []
         body = completion_body(request, self._card.owned_by) | {"model": self._card.id}
-        last, cached = None, 0
-        async with aclosing(self._upstream.stream(body)) as chunks:
+        path, last, cached, scored_prompt = COMPLETIONS, None, 0, None
+        if request.prompt.images:
+            path, body = GENERATE, generate_body(request, body)
+        if request.prompt_logprobs is not None:
+            scored_prompt = await prompt_scores(self._upstream, self._card.id, request)
+        async with aclosing(self._upstream.stream(path, body)) as chunks:
             async for chunk in chunks:
                 self._last_chunk_at, cached = monotonic(), chunk.cached_tokens or cached
                 for choice in chunk.choices:
                     ids, reason = choice.token_ids or [], choice.finish_reason
                     if replayed:
                         ids, replayed = _skip_replayed(replayed, ids, has_ended=reason == "stop")
+                    output = Output(request.id, ids, prompt_scores=scored_prompt)
+                    if ids and (count := request.params.logprobs) is not None:
+                        output.scores = scores_in(choice, count)[-len(ids) :]
                     if reason in ("stop", "length"):
                         # Hold the last tokens back until the stream ends. Emitting them ends the
                         # job, and the count of cached tokens comes in a later chunk.
-                        last = Output(request.id, ids, "stop" if reason == "stop" else "length")
+                        last, output.finish_reason = (
+                            output,
+                            "stop" if reason == "stop" else "length",
+                        )
                     elif ids:
                         progress.output_ids += ids
                         progress.failed_tries = progress.unavailable_tries = 0
-                        self._emit(Output(request.id, ids))
+                        self._emit(output)
+                        scored_prompt = None
         if last is None:
             raise UpstreamFailed("its stream ended early")
         last.cached_tokens = min(cached, len(request.prompt.ids))
@@ -218,6 +253,7 @@ class UpstreamEngine(StreamedEngine):
         log.info("The upstream is back.")
         self._last_chunk_at = monotonic()
         self._checked_reasoning_states.clear()
+        self._images.forget()
         self._is_up.set()
         self._announce_room()
 
@@ -263,6 +299,7 @@ async def connect(options: EngineOptions) -> tuple[HfModel, UpstreamEngine]:
         # The server's weights are out of sight, so only what it calls them can tell versions apart.
         model = model.with_overrides(
             context_length=options.max_model_len or longest,
+            max_images=options.max_images,
             version=version_of(model.fingerprint, card.root or card.id),
         )
         cleanup.pop_all()

@@ -10,6 +10,9 @@ import msgspec
 
 from unspool_workers.runtime.errors import SetupError
 
+COMPLETIONS = "v1/completions"
+GENERATE = "inference/v1/generate"  # vLLM's only route that takes both token ids and images
+
 # This ends a single stream that has gone silent while others still get tokens. If the whole server
 # hangs, the engine notices that sooner.
 _READ_TIMEOUT = 330.0
@@ -48,8 +51,13 @@ class ModelCard(msgspec.Struct):
         return self.max_model_len and self.max_model_len - reserve
 
 
+class ChunkLogprobs(msgspec.Struct):
+    top_logprobs: list[dict[str, float]] = []  # for each token, by `token_id:N`; its own is there
+
+
 class ChunkChoice(msgspec.Struct, gc=False):
     token_ids: list[int] | None = None
+    logprobs: ChunkLogprobs | None = None
     finish_reason: str | None = None
 
 
@@ -98,23 +106,26 @@ class Upstream:
 
     async def models(self) -> list[ModelCard]:
         timeout = aiohttp.ClientTimeout(total=_LIST_TIMEOUT)
-        async with self._call("GET", "models", timeout=timeout) as response:
+        async with self._call("GET", "v1/models", timeout=timeout) as response:
             return msgspec.json.decode(await response.read(), type=_Listing).data
 
     async def complete(self, body: dict[str, Any]) -> dict[str, Any]:
         """Run a completion without streaming, and return its first choice."""
-        data = msgspec.json.encode(body | {"return_token_ids": True})
-        async with self._call("POST", "completions", data=data) as response:
-            match msgspec.json.decode(await response.read()):
-                case {"choices": [dict() as choice, *_]}:
-                    return choice
-            raise UpstreamFailed("its answer is not a completion")
+        match await self.post(COMPLETIONS, body):
+            case {"choices": [dict() as choice, *_]}:
+                return choice
+        raise UpstreamFailed("its answer is not a completion")
 
-    async def stream(self, body: dict[str, Any]) -> AsyncGenerator[Chunk, None]:
+    async def post(self, path: str, body: dict[str, Any]) -> Any:
+        data = msgspec.json.encode(body | {"return_token_ids": True})
+        async with self._call("POST", path, data=data) as response:
+            return msgspec.json.decode(await response.read())
+
+    async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Chunk, None]:
         """Stream a completion. Closing the stream disconnects, which makes the server abort."""
         extras = {"stream": True, "stream_options": {"include_usage": True}}
         data = msgspec.json.encode(body | extras | {"return_token_ids": True})
-        async with self._call("POST", "completions", data=data) as response:
+        async with self._call("POST", path, data=data) as response:
             unfinished = b""  # the first line repeats the whole prompt, so it can be very long
             async for piece in response.content.iter_any():
                 *lines, unfinished = (unfinished + piece).split(b"\n")
@@ -130,7 +141,7 @@ class Upstream:
         fault: type[Exception] = UpstreamUnavailable
         try:
             async with self._session.request(
-                method, f"{self.url}/{path}", allow_redirects=False, **options
+                method, f"{self.url.removesuffix('v1')}{path}", allow_redirects=False, **options
             ) as response:
                 if response.status != 200:
                     raise _error_of(response.status, _message_of(await response.content.read(4096)))

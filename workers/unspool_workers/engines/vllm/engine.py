@@ -34,10 +34,13 @@ from unspool_workers.engines.vllm.routing import (
     bridged_fields,
     route_for,
     support_with,
+    without_logprobs,
 )
+from unspool_workers.engines.vllm.translation import ImageRenderer, engine_prompt, scores_from
 from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.logits.loading import ProcessorClass
+from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
@@ -87,11 +90,17 @@ class VllmEngine(StreamedEngine):
         super().__init__(bridging.config.max_num_seqs)
         self._llm, self._bridging, self._release = llm, bridging, release
         support = support_with(bridging.no_bridge_reason, bridging.is_speculative)
+        if llm.model_config.logprobs_mode != "raw_logprobs":
+            support = without_logprobs(support)
         self.support = support.with_extra_args() if bridging.custom else support
         self._checker = ParamsChecker(bridging.config, bridging.custom)
         self._preloader = Preloader(bridging.reports.sockets(), bridging.config)
         self._admission = AdmissionWindow(llm.vllm_config)
+        self._images = ImageRenderer(llm)
         observer.on_step = self._note_step
+
+    async def expand_images(self, prompt: Prompt) -> Prompt:
+        return await self._images.expand(prompt)
 
     async def prepare(self, params: SamplingParams) -> None:
         await self._preloader.preload(await self._checker.check(params))
@@ -163,10 +172,7 @@ class VllmEngine(StreamedEngine):
     async def _stream(
         self, request: Request, fields: dict[str, Any], folder_name: str | None
     ) -> None:
-        all_ids = request.all_ids()
-        prompt = {"type": "token", "prompt_token_ids": all_ids}
-        if request.params.cache_salt:
-            prompt["cache_salt"] = request.params.cache_salt
+        prompt = engine_prompt(request)
         new_ids: list[int] = []
         reason = None
         try:
@@ -180,7 +186,9 @@ class VllmEngine(StreamedEngine):
                     if not new_ids:
                         cached = result.num_cached_tokens or 0
                         output.cached_tokens = min(cached, len(request.prompt.ids))
-                        self._admission.note_prefill(len(all_ids) - cached)
+                        self._admission.note_prefill(len(prompt["prompt_token_ids"]) - cached)
+                    if ids:
+                        _add_scores(output, request, result, is_first=not new_ids)
                     if folder_name:
                         self._read_reports(
                             request, folder_name, len(request.output_ids) + len(new_ids), output
@@ -217,6 +225,14 @@ class VllmEngine(StreamedEngine):
                 text = vocabulary_for(self._bridging.config).text_of(token_id)
                 generated = TokenChoice(text, token_id, chance)
                 output.details += (Enforcement(position, generated, report.leading),)
+
+
+def _add_scores(output: Output, request: Request, result: Any, is_first: bool) -> None:
+    if (count := request.params.logprobs) is not None:
+        output.scores = scores_from(result.outputs[0].logprobs, output.token_ids, count)
+    if is_first and (count := request.prompt_logprobs) is not None:
+        rows, ids = result.prompt_logprobs[1:], request.prompt.ids[1:]
+        output.prompt_scores = scores_from(rows, ids, count, with_ranks=True)
 
 
 def _finish_reason(reason: str | None) -> Any:

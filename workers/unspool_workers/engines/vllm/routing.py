@@ -86,6 +86,17 @@ def support_with(no_bridge_reason: str | None, is_speculative: bool = False) -> 
     )
 
 
+def without_logprobs(support: Support) -> Support:
+    """For a vLLM that reports other values than the model's raw ones."""
+    return support.with_limits(
+        {
+            "`logprobs` or `prompt_logprobs` under its --logprobs-mode": (
+                lambda params: (params.logprobs, params.prompt_logprobs) != (None, None)
+            )
+        }
+    )
+
+
 def route_for(request: Request, has_processors: bool, is_speculative: bool) -> Route:
     """For a vLLM that has a bridge. `has_processors` says whether the operator has added any."""
     params = request.params

@@ -60,7 +60,9 @@ def start(options: EngineOptions) -> tuple[HfModel, VllmEngine]:
         # vLLM may have shortened the context, to fit its cache in memory.
         model = model.with_overrides(context_length=llm.model_config.max_model_len)
         loaded = settings.model_config
-        model = with_version(model, loaded.model_weights or loaded.model, loaded.revision, custom)
+        image_options = loaded.multimodal_config and loaded.multimodal_config.mm_processor_kwargs
+        weights = loaded.model_weights or loaded.model
+        model = with_version(model, weights, loaded.revision, custom, image_options)
         bridging = Bridging(
             config=config,
             custom=custom,
@@ -82,7 +84,11 @@ def _model_for(chosen: Any, revision: str | None, options: EngineOptions) -> HfM
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot load {source!r} at {revision!r}: {error}") from None
     model = HfModel(source, options.chat_template, trust_remote_code=chosen.trust_remote_code)
+    if chosen.multimodal_config is None:
+        model = model.without_images("vLLM runs its model on text alone")
     return model.with_overrides(
+        max_images=chosen.multimodal_config
+        and chosen.multimodal_config.get_limit_per_prompt("image"),
         vocab_size=chosen.get_vocab_size(),
         sampling_defaults=sampling_defaults(chosen.get_diff_sampling_param()),
     )

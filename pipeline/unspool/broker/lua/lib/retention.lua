@@ -35,9 +35,11 @@ end
 
 -- Call this whenever a hash's `expires` or `holds` has changed. A live job's hash never expires.
 local function update_ttl(key)
-  local expires, holds = unpack(redis.call('HMGET', key, 'expires', 'holds'))
+  local expires, holds, has_blobs = unpack(redis.call('HMGET', key, 'expires', 'holds', 'blobs'))
   if not expires then return end
-  redis.call('PEXPIREAT', key, holds and math.max(expires, now + retention_unread()) or expires)
+  if holds then expires = math.max(expires, now + retention_unread()) end
+  if has_blobs then keep_blobs_until(key, expires) end
+  redis.call('PEXPIREAT', key, expires)
 end
 
 local function set_expiry(id, remains, expires)
@@ -79,12 +81,15 @@ local function remove_job(remains)
   add_tenant_bytes(tenant, 0 - size)
 
   local key = job_key(id)
-  local its_order, holds, is_result_held = unpack(redis.call('HMGET', key, 'order', 'holds', 'is_result_held'))
+  local its_order, holds, is_result_held, has_blobs =
+    unpack(redis.call('HMGET', key, 'order', 'holds', 'is_result_held', 'blobs'))
   if its_order ~= order then return end
   if holds then
     redis.call('HSET', key, 'expires', 0) -- so that the last delivery to go deletes it
     if not is_result_held then redis.call('HDEL', key, 'result') end
     redis.call('RENAME', key, kept_key(id, order))
+  elseif has_blobs then
+    keep_blobs_until(key, 0)
   end
   redis.call('DEL', key, tokens_key(id), events_key(id))
   redis.call('ZREM', base .. 'dead', id)

@@ -1,0 +1,103 @@
+"""A job's images, which are stored apart from its body. lua/lib/blobs.lua says for how long.
+
+In the stored body, an image's URL is `blob:DIGEST:MEDIA_TYPE`. So parsers never load an image, and
+one that an agent sends again on each turn is stored once. Validation refuses such a URL from users.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping, Sequence
+from hashlib import blake2b
+
+from msgspec.structs import replace
+
+from unspool.broker.driver.script import Script
+from unspool.broker.store.shard import Shard
+from unspool_schemas import Job, JobNotFound
+from unspool_schemas.chat import ImageUrl, Message, Part, images_of
+from unspool_schemas.images import data_url, read_data_url
+from unspool_schemas.job import decode_job
+
+Blobs = Mapping[str, bytes]  # by digest
+
+_BLOB_USERS = Script("blob_users", "prelude", "blobs")
+_STAGED_FOR_MS = 600_000  # in case the job that a blob was sent for never follows
+# Jobs that share a blob with this many others are no conversation. They are better spread out.
+_POPULAR = 64
+
+
+def split_blobs(job: Job) -> tuple[Job, Blobs]:
+    """The job as it is stored, and its blobs. A job that was split already has no more."""
+    blobs = {}
+
+    def reference_for(image: ImageUrl) -> str:
+        if image["url"].startswith("blob:"):
+            return image["url"]
+        media_type, data = read_data_url(image["url"])
+        digest = blake2b(data, digest_size=16).hexdigest()
+        blobs[digest] = data
+        return f"blob:{digest}:{media_type}"
+
+    return _with_urls(job, reference_for), blobs
+
+
+def digest_in(image: ImageUrl) -> str:
+    return image["url"].split(":")[1]
+
+
+async def read_blobs(shard: Shard, job: Job) -> Blobs:
+    """Read a stored job's blobs, one at a time so that Redis is never held up for long."""
+    blobs = {}
+    for digest in dict.fromkeys(map(digest_in, job.images)):
+        blobs[digest] = await shard.call("GET", _key(shard, job.tenant, digest))
+        if blobs[digest] is None:
+            raise JobNotFound("Redis no longer has the job's images. Submit it again.")
+    return blobs
+
+
+async def read_request(shard: Shard, body: bytes) -> Job:
+    """The job as it was submitted, from its stored body."""
+    job = decode_job(body)
+    blobs = await read_blobs(shard, job)
+
+    def url_for(image: ImageUrl) -> str:
+        _, digest, media_type = image["url"].split(":", 2)
+        return data_url(media_type, blobs[digest])
+
+    return await asyncio.to_thread(_with_urls, job, url_for) if blobs else job
+
+
+async def stage_blobs(shard: Shard, tenant: str | None, blobs: Blobs) -> None:
+    """Send those that the shard lacks. submit.lua then keeps them."""
+    for digest, users in zip(blobs, await _users(shard, tenant, blobs), strict=True):
+        if users < 0:
+            key = _key(shard, tenant, digest)
+            await shard.call("SET", key, blobs[digest], "NX", "PX", _STAGED_FOR_MS)
+
+
+async def shard_with(shards: Sequence[Shard], tenant: str | None, blobs: Blobs) -> Shard | None:
+    """The shard that has the most of these blobs, if any has one that is not popular."""
+    found = await asyncio.gather(*(_users(shard, tenant, blobs) for shard in shards))
+    counts = [sum(0 <= users < _POPULAR for users in each) for each in found]
+    return shards[counts.index(max(counts))] if any(counts) else None
+
+
+async def _users(shard: Shard, tenant: str | None, digests: Collection[str]) -> list[int]:
+    return list(await shard.link.run(_BLOB_USERS, shard.base, [*digests], tenant=tenant or ""))
+
+
+def _key(shard: Shard, tenant: str | None, digest: str) -> str:
+    return f"{shard.base}blob:{tenant or ''}:{digest}"
+
+
+def _with_urls(job: Job, url_for: Callable[[ImageUrl], str]) -> Job:
+    def changed_part(part: Part) -> Part:
+        image = part.get("image_url")
+        return {**part, "image_url": {**image, "url": url_for(image)}} if image else part
+
+    def changed(message: Message) -> Message:
+        content = message.get("content")
+        if isinstance(content, list) and images_of(message):
+            return {**message, "content": list(map(changed_part, content))}
+        return message
+
+    return replace(job, messages=list(map(changed, job.messages))) if job.images else job

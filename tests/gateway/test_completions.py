@@ -1,0 +1,200 @@
+"""Completions, logprobs in chat, and the tokenizer's routes, on the echo engine."""
+
+import asyncio
+import json
+
+import pytest
+from httpx2 import AsyncClient
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.support.gateway import ask, job_ids, running_gateway, wait_for_state
+from tests.support.pictures import noise, user
+from tests.support.servers import echo_job, echo_pipeline
+from unspool.broker.store.deployment import Announcement
+from unspool.broker.store.questions import next_question
+
+PATH, CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+async def post(http, path=PATH, **body):
+    response = await http.post(path, json={"model": "echo"} | body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+async def chunks_of(http, path=PATH, **body):
+    response = await http.post(path, json={"model": "echo", "stream": True} | body)
+    *messages, done = response.text.removesuffix("\n\n").split("\n\n")
+    assert done == "data: [DONE]"
+    return [json.loads(message.removeprefix("data: ")) for message in messages]
+
+
+async def test_the_openai_package_gets_sixteen_tokens_untouched(echo, openai, http):
+    text = " <think>a</think> and more"
+    reply = await openai.completions.create(model="echo", prompt=text)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (text[:16], "length")
+    Completion.model_validate(await post(http, prompt=text, logprobs=1))
+    stream = await openai.completions.create(model="echo", prompt=text, max_tokens=99, stream=True)
+    assert "".join([chunk.choices[0].text async for chunk in stream]) == text
+
+
+async def test_choices_go_prompt_by_prompt_and_each_prompt_counts_once(echo, http, client):
+    reply = await post(http, prompt=["ab", [99, 100, 101]], n=2, seed=5)
+    assert [(c["index"], c["text"]) for c in reply["choices"]] == [
+        *enumerate(["ab"] * 2 + ["cde"] * 2)
+    ]
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (5, 10)
+
+
+@pytest.mark.parametrize("prompt", ["aé", [*"aé".encode()]], ids=["text", "ids"])
+@pytest.mark.parametrize("max_tokens", [0, 1])
+async def test_an_echo_lists_the_prompt_first(echo, http, prompt, max_tokens):
+    body = {"prompt": prompt, "echo": True, "max_tokens": max_tokens}
+    assert (await post(http, **body))["choices"][0]["text"] == "aé" + "a" * max_tokens
+    (choice,) = (await post(http, **body, logprobs=0))["choices"]
+    count = 3 + max_tokens
+    assert choice["logprobs"] == {
+        "tokens": ["a", "\ufffd", "\ufffd", "a"][:count],
+        "token_logprobs": [None, 0, 0, 0][:count],
+        "top_logprobs": [None, {"\ufffd": 0}, {"\ufffd": 0}, {"a": 0}][:count],
+        "text_offset": [0, 1, 1, 2][:count],
+    }
+    assert "prompt_logprobs" not in choice
+
+
+@pytest.mark.parametrize("echoes", [False, True])
+async def test_a_stream_adds_up_to_the_whole_reply(echo, http, echoes):
+    body = {"prompt": ["tide 🌊 turns|x", "é" * 9], "max_tokens": 99, "stop": "|", "echo": echoes}
+    body |= {"logprobs": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    whole, chunks = await post(http, **body), await chunks_of(http, **body)
+    assert whole["choices"][0]["logprobs"]["tokens"][0] == "token_id:116"
+    assert whole["choices"][0]["stop_reason"] == "|"
+    for choice in whole["choices"]:
+        own = [c["choices"][0] for c in chunks if c["choices"][0]["index"] == choice["index"]]
+        assert "".join(piece["text"] for piece in own) == choice["text"]
+        assert [i for piece in own for i in piece.get("token_ids", ())] == choice["token_ids"]
+        assert own[0]["prompt_token_ids"] == choice["prompt_token_ids"]
+        assert own[-1].get("stop_reason") == choice.get("stop_reason")
+        for name, values in choice["logprobs"].items():
+            assert [v for p in own if p["logprobs"] for v in p["logprobs"][name]] == values
+
+
+async def test_prompt_logprobs_are_keyed_by_token_id(echo, http):
+    expected = [None, {"98": {"logprob": 0, "rank": 1, "decoded_token": "b"}}]
+    assert (await post(http, prompt="ab", prompt_logprobs=1))["choices"][0][
+        "prompt_logprobs"
+    ] == expected
+    assert (await post(http, CHAT, **ask("ab", prompt_logprobs=1)))["prompt_logprobs"] == expected
+
+
+async def test_chat_has_logprobs_and_ids_for_every_token_beside_its_text(echo, http):
+    text = "Hm</think>é!"
+    body = ask(
+        text, logprobs=True, top_logprobs=1, return_token_ids=True, reasoning_parser="deepseek_r1"
+    )
+    whole, chunks = await post(http, CHAT, **body), await chunks_of(http, CHAT, **body)
+    entries = ChatCompletion.model_validate(whole).choices[0].logprobs.content
+    assert bytes(byte for entry in entries for byte in entry.bytes) == text.encode()
+    assert whole["prompt_token_ids"] == chunks[0]["prompt_token_ids"] == [*text.encode()]
+    pieces = [ChatCompletionChunk.model_validate(chunk).choices[0] for chunk in chunks]
+    assert [entry for p in pieces if p.logprobs for entry in p.logprobs.content] == entries
+    assert [i for p in pieces[1:] for i in getattr(p, "token_ids", ())] == [*text.encode()]
+    assert (
+        next(p for p in pieces if "!" in (p.delta.content or "")).logprobs.content[-1].token == "!"
+    )
+
+
+@pytest.mark.parametrize(("path", "body"), [(PATH, {"prompt": "a" * 12}), (CHAT, ask("a" * 12))])
+async def test_usage_can_come_with_every_chunk(echo, http, path, body):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks, written = await chunks_of(http, path, **body, stream_options=options), 0
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            written += len(choice.get("text") or choice.get("delta", {}).get("content", ""))
+        assert (chunk["usage"]["prompt_tokens"], chunk["usage"]["completion_tokens"]) == (
+            12,
+            written,
+        )
+    assert written == 12 and "token_ids" not in json.dumps(chunks)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "named"),
+    [
+        (PATH, {"prompt": ""}, "prompt"),
+        (PATH, {"prompt": []}, "prompt"),
+        (PATH, {"prompt": ["a", []]}, "prompt"),
+        (PATH, {"prompt": ["a", 1]}, "prompt"),
+        (PATH, {"prompt": [[1], [-1]]}, "prompt[1][0]"),
+        (PATH, {"prompt": ["a"] * 1025, "n": 2}, "prompt"),
+        (PATH, {"suffix": "b"}, "suffix"),
+        (PATH, {"best_of": 2}, "best_of"),
+        (PATH, {"logprobs": 21}, "logprobs"),
+        (PATH, {"max_tokens": 0}, "max_tokens"),
+        (PATH, ask("a"), "messages"),
+        (CHAT, {}, "prompt"),
+        (CHAT, {"prompt": None, "messages": [user(noise(0))]}, None),
+    ],
+)
+async def test_a_bad_request_names_its_field(echo, http, server, path, fields, named):
+    response = await http.post(path, json={"model": "echo", "prompt": "a"} | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, named)
+    assert named is None or job_ids(server) == []
+
+
+async def test_the_tokenizer_answers_while_every_slot_is_busy(server, client, http):
+    async with echo_pipeline(server.url, rate=1, slots=1):
+        await wait_for_state(client, await client.submit(echo_job("a" * 999)), "running")
+        text, chat, back = await asyncio.gather(
+            post(http, "/tokenize", model=None, prompt="é"),
+            post(http, "/tokenize", **ask("é", add_generation_prompt=True)),
+            post(http, "/detokenize", tokens=[195, 169]),
+        )
+        assert text == chat == {"tokens": [195, 169], "count": 2, "max_model_len": 2**31 - 1}
+        assert back == {"prompt": "é"}
+        assert (await post(http, "/tokenize", prompt=""))["count"] == 0
+        (card,) = (await http.get("/v1/models")).json()["data"]
+        assert (card["root"], card["max_model_len"]) == ("echo", 2**31 - 1)
+    assert (len(job_ids(server)), server.redis.keys("*question*")) == (1, [])
+
+
+async def test_a_question_outlives_the_generator_that_took_it(server, deployment, http):
+    await deployment.announce(Announcement(name="dying", role="generator", model="echo"), 60)
+    asking = asyncio.create_task(post(http, "/tokenize", prompt="a"))
+    assert await next_question(deployment.shards[0], "echo")
+    async with echo_pipeline(server.url):
+        assert (await asking)["tokens"] == [97]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("/tokenize", {}, 400),
+        ("/tokenize", {"prompt": ["a"]}, 400),
+        ("/tokenize", {"prompt": "a", "promt": "a"}, 400),
+        ("/tokenize", {"prompt": "a", "model": "ecko"}, 404),
+        ("/detokenize", {"tokens": [256]}, 400),
+        ("/detokenize", {"tokens": [-1]}, 400),
+    ],
+)
+async def test_a_bad_question_is_refused(echo, http, path, body, status):
+    assert (await http.post(path, json=body)).status_code == status
+
+
+async def test_without_a_generator_the_tokenizer_says_so_at_once(scaled_to_zero, http):
+    await asyncio.sleep(0.01)
+    response = await http.post("/tokenize", json={"prompt": "a"})
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "no_generator")
+
+
+async def test_a_tenant_cannot_ask_the_tokenizer_of_a_model_that_it_lacks(echo, server, tmp_path):
+    (file := tmp_path / "tenants.toml").write_text('[a]\nkeys = ["secret-a"]\nmodels = ["other"]')
+    async with (
+        running_gateway(server.url, tenants=file) as gateway,
+        AsyncClient(trust_env=False) as http,
+    ):
+        for body in ({"prompt": "a"}, {"prompt": "a", "model": "echo"}):
+            headers = {"authorization": "Bearer secret-a"}
+            response = await http.post(gateway.url + "/tokenize", json=body, headers=headers)
+            assert response.status_code == 404
