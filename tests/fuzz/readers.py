@@ -15,7 +15,9 @@ with atheris.instrument_imports(include=["unspool", "unspool_schemas", "unspool_
     from tests.support.jobs import encode_job
     from unspool import InvalidJob, Job
     from unspool.parsing import Parser
-    from unspool.parsing.formats import REASONING_FORMATS, TOOL_FORMATS, markup_of
+    from unspool.parsing.formats import markup_of
+    from unspool.parsing.reasoning_formats import REASONING_FORMATS
+    from unspool.parsing.tool_formats import TOOL_FORMATS
     from unspool_schemas import openai, openai_parts
     from unspool_schemas.identity import request_digest
     from unspool_schemas.job import decode_job
@@ -139,8 +141,10 @@ def outputs(source):
     """Parsing never raises, and gives the same result however the text is cut."""
     reasoning = source.PickValueInList([None, *REASONING_FORMATS])
     calls = source.PickValueInList(list(TOOL_FORMATS))
-    if (reasoning == "openai_gptoss") != (calls == "openai"):
-        reasoning, calls = "openai_gptoss", "openai"
+    if hasattr(TOOL_FORMATS[calls], "reasoning_format") or (
+        reasoning and REASONING_FORMATS[reasoning].messages
+    ):
+        reasoning = None  # a format of messages goes only with its own
     markup = markup_of(reasoning, calls).replace("{name}", "f").replace("{key}", "a").split(" ")
     words = [*markup, *"{}[](),:=\"'\\ \n<>1af", '{"name": "f", "arguments": ', '"a": ', "[f(", "é"]
     text = pieces(source, words, 30)

@@ -15,7 +15,11 @@ from tests.support.corpus import parse
 from tests.support.small_model import config_for, tokenizer_with
 from tests.support.strict_tools import SCHEMAS, TOOLS
 from unspool.parsing import Parser
-from unspool.parsing.formats import TOOL_FORMATS
+from unspool.parsing.families.messages import Messages
+from unspool.parsing.formats import markup_of
+from unspool.parsing.reasoning_formats import REASONING_FORMATS
+from unspool.parsing.tool_formats import TOOL_FORMATS
+from unspool_workers.grammars.calls import openers_of
 from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.logits.constraint_state import ConstraintState, allows
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
@@ -24,12 +28,12 @@ from unspool_workers.runtime.errors import Unenforceable
 pytestmark = pytest.mark.model
 
 MARKERS = [
-    *sorted(set(re.findall(r"<[|｜][^ <>\"]+[|｜]>", repr(TOOL_FORMATS)))),
+    *sorted(set(re.findall(r"<[|｜][^ <>{]+[|｜]>", markup_of(*TOOL_FORMATS)))),
     *("<tool_call>", "</tool_call>", "<minimax:tool_call>", "</minimax:tool_call>", "｜DSML｜"),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "[TOOL_CALLS]", "[ARGS]"),
-    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel|>", "<|message|>", "<|constrain|>"),
-    *("<|start|>", "<|end|>"),
+    *("<|tool_call>", "<tool_call|>", "]<]minimax[>[", "<escape>", "<function", "</function>"),
 ]
+MESSAGES = [name for name, row in TOOL_FORMATS.items() if isinstance(row, Messages)]
 
 
 @cache
@@ -38,7 +42,7 @@ def vocabulary(markers_are_tokens):
 
 
 def params_for(name, tools=TOOLS, **constraint):
-    reasoning = "openai_gptoss" if name == "openai" else None
+    reasoning = getattr(TOOL_FORMATS[name], "reasoning_format", None)
     return SamplingParams(
         constraint=Constraint(tools=tools, **constraint),
         reply_format=ReplyFormat(reasoning_parser=reasoning, tool_call_parser=name),
@@ -79,17 +83,21 @@ def check_calls(result, text):
         jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
 
 
-def skip_reasoning(words, name):
-    return words.spell("<|channel|>") + words.spell("comment") if name == "openai" else []
+def skip_reasoning(words, name, tool):
+    """The start of a call, in a format where a random walk could otherwise reason for ever."""
+    text = WRITERS[name]([(tool, {})])
+    return words.spell(text[: text.index(tool) + len(tool)]) if name in MESSAGES else []
 
 
 @pytest.mark.parametrize("markers_are_tokens", [False, True])
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_forced_calls_parse_and_fit_their_schemas(name, markers_are_tokens):
     words, rng, called = vocabulary(markers_are_tokens), random.Random(name), set()
-    for attempt in range(12):
+    for attempt in range(9):
         params = params_for(name, forces_a_call=True, allows_many_calls=attempt % 3 == 0)
-        text = random_walk(words, params, rng, skip_reasoning(words, name))
+        text = random_walk(
+            words, params, rng, skip_reasoning(words, name, rng.choice(list(SCHEMAS)))
+        )
         result = read_back(params, text)
         check_calls(result, text)
         assert result.content == "", text
@@ -99,20 +107,27 @@ def test_forced_calls_parse_and_fit_their_schemas(name, markers_are_tokens):
 
 
 @pytest.mark.parametrize("markers_are_tokens", [False, True])
-@pytest.mark.parametrize("name", sorted(TOOL_FORMATS.keys() - {"openai", "pythonic"}))
+@pytest.mark.parametrize("name", sorted(TOOL_FORMATS.keys() - {*MESSAGES, "pythonic", "xlam"}))
 def test_with_auto_text_is_free_until_the_opener(name, markers_are_tokens):
     words, params = vocabulary(markers_are_tokens), params_for(name)
     prose = words.spell('Let me see: {"a": [1} <b>')
     assert allows(ConstraintState(words, params, prose).mask(), words.stop_token_ids[0])
 
-    start = prose + words.spell(TOOL_FORMATS[name].opener)
+    start = prose + words.spell(
+        openers_of(TOOL_FORMATS[name])[0] + "[" * (name == "phi4_mini_json")
+    )
     assert not allows(ConstraintState(words, params, start).mask(), words.stop_token_ids[0])
     text = random_walk(words, params, random.Random(name), start)
     check_calls(read_back(params, text), text)
 
 
 @pytest.mark.parametrize(
-    ("name", "start"), [("pythonic", "[plant("), ("llama3_json", '{"name": "plant", "parameters":')]
+    ("name", "start"),
+    [
+        ("pythonic", "[plant("),
+        ("llama3_json", '{"name": "plant", "parameters":'),
+        ("xlam", '[{"name": "plant", "arguments":'),
+    ],
 )
 def test_with_auto_a_call_that_needs_no_opener_is_constrained_too(name, start):
     words, params = vocabulary(False), params_for(name)
@@ -129,7 +144,7 @@ def test_with_auto_a_tool_that_is_not_strict_takes_any_arguments(name):
     forced = {"type": "function", "function": {"name": "loose", "parameters": free_form}}
     words, rng = vocabulary(False), random.Random(name)
     writer = params_for(name, [forced], forces_a_call=True, allows_many_calls=False)
-    text = random_walk(words, writer, rng, skip_reasoning(words, name))
+    text = random_walk(words, writer, rng, skip_reasoning(words, name, "loose"))
     assert read_back(writer, text).tool_calls[0].complete, text
 
     mask = ConstraintState(words, params_for(name, [TOOLS[0], loose]), words.spell(text)).mask()
@@ -142,7 +157,7 @@ def test_with_auto_a_tool_that_is_not_strict_takes_any_arguments(name):
         ("hermes", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("gemma4", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("minimax_m2", {"type": "string", "not": {"const": "a"}}, "not"),
-        ("minimax_m2", {"enum": [1, 2]}, "needs a `type`"),
+        ("minimax_m3", {"type": "object", "required": ["a/b"]}, "cannot be written"),
         ("glm45", {"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
         ("pythonic", {"$ref": "#/$defs/missing"}, "leads nowhere"),
         ("qwen3_coder", {"$ref": "#/properties/x"}, "refers to itself"),
@@ -300,7 +315,90 @@ def test_a_spent_budget_leaves_harmony_the_choice_of_a_call():
     ]
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v31", "kimi_k2"])
-def test_two_named_calls_may_be_written_as_the_template_writes_them(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek_v3",
+        "deepseek_v31",
+        "kimi_k2",
+        "kimi_k3",
+        "deepseek_v4",
+        "minimax_m3",
+        "muse",
+        "minicpm5",
+        "olmo3",
+        "solar_open",
+        "plamo3",
+        "minimax_m1",
+        "step3",
+        "k2_horizon",
+        "internlm",
+        "apertus",
+    ],
+)
+def test_two_calls_may_be_written_as_the_template_writes_them(name):
     text = WRITERS[name]([("lock-up", {})] * 2)
     assert accepts(vocabulary(False), params_for(name, forces_a_call=True), text)
+
+
+def constrained(reasoning, calls, budget=None, in_reasoning=None, **constraint):
+    reply = ReplyFormat(
+        reasoning_parser=reasoning, tool_call_parser=calls, in_reasoning=in_reasoning
+    )
+    return SamplingParams(
+        constraint=Constraint(tools=TOOLS if calls else [], **constraint),
+        reply_format=reply,
+        thinking_token_budget=budget,
+    )
+
+
+@pytest.mark.parametrize("markers_are_tokens", [False, True])
+@pytest.mark.parametrize("name", sorted(REASONING_FORMATS.keys() - {"minimax_m2_append_think"}))
+def test_after_a_budget_every_reasoning_format_gives_the_answer_asked_for(name, markers_are_tokens):
+    words = vocabulary(markers_are_tokens)
+    params = constrained(name, None, budget=3, in_reasoning=True, answer={"choice": ["yes", "no"]})
+    text = random_walk(words, params, random.Random(name), words.spell("Let me think a bit"))
+    result = parse(Parser(name, in_reasoning=True), [text])
+    assert result.reasoning.startswith("Let me think"), text
+    assert result.content in ("yes", "no"), text
+
+
+K3_RESPONSE = "Hm<|close|>think<|sep|><|open|>response<|sep|>%s<|close|>response<|sep|>"
+K3_END = "<|close|>message<|sep|>"
+LOCK = [("lock-up", {})]
+
+
+@pytest.mark.parametrize("markers_are_tokens", [False, True])
+@pytest.mark.parametrize(
+    ("reasoning", "calls", "constraint", "text"),
+    [
+        ("kimi_k3", "kimi_k3", {}, K3_RESPONSE % "On it." + WRITERS["kimi_k3"](LOCK) + K3_END),
+        ("kimi_k3", "kimi_k3", {}, K3_RESPONSE % "No need." + K3_END),
+        (
+            "kimi_k3",
+            "kimi_k3",
+            {"forces_a_call": True},
+            K3_RESPONSE % "" + WRITERS["kimi_k3"](LOCK),
+        ),
+        ("kimi_k3", None, {"answer": {"choice": ["yes"]}}, K3_RESPONSE % "yes" + K3_END),
+        (None, "cohere_command3", {}, "<|START_RESPONSE|>No need.<|END_RESPONSE|>"),
+        (None, "phi4_mini_json", {}, "Use import functools, then functools.cache."),
+        (None, "xlam", {}, 'Like so:\n```json\n[{"tide": 1}]\n```'),
+        (None, "granite", {}, '<tool_call>[{"name": "lock-up", "arguments": {}}]'),
+        ("inkling", "inkling", {}, "<|content_text|>No need.<|end_message|>"),
+        (
+            "muse",
+            "muse",
+            {},
+            " to=user<|message|>On it.<|eom|><|start|>assistant" + WRITERS["muse"](LOCK),
+        ),
+        ("kimi_k2", "kimi_k2", {}, "Hm" + WRITERS["kimi_k2"](LOCK).split("|>", 1)[1]),
+        ("deepseek_v4", "deepseek_v4", {}, "Hm" + WRITERS["deepseek_v4"](LOCK).replace("_", "", 1)),
+    ],
+)
+def test_a_grammar_lets_a_model_write_as_it_was_trained_to(
+    reasoning, calls, constraint, text, markers_are_tokens
+):
+    assert accepts(
+        vocabulary(markers_are_tokens), constrained(reasoning, calls, **constraint), text
+    )

@@ -75,16 +75,19 @@ async def test_a_hung_parser_loses_its_jobs_and_exits(fleet, client):
     assert await exited(hung) != 0
 
 
-async def test_a_replay_that_differs_fails_the_job_and_keeps_what_was_published(fleet, client):
+async def test_a_job_begun_under_other_rules_keeps_what_was_published_and_finishes(fleet, client):
     first = fleet.parser()
-    fleet.faulty("generator", "hold", after=8)
-    watcher = await (await watch(client, echo_job("said☠! and never the rest"))).sees(6)
+    held = fleet.faulty("generator", "hold", after=8)
+    watcher = await (await watch(client, echo_job("said☠! and the rest"))).sees(6)
 
     first.terminate()
+    await exited(first)
     fleet.faulty("parser", "differ")
+    held.kill()
+    fleet.faulty("generator", "none")
 
-    assert ((await watcher.end()).code, watcher.text) == ("parser_error", "said☠!")
-    assert (await client.result(watcher.job_id)).content == "said☠!"
+    assert ((await watcher.end()).finish_reason, watcher.text) == ("stop", "said☠! and the rest")
+    assert (await client.result(watcher.job_id)).content == "said☠! and the rest"
 
 
 async def test_damaged_events_fail_their_job_and_stop_its_generator(fleet, client, server):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from unspool.parsing.formats import detect_formats
+from unspool.parsing.formats import detect_formats, find_formats
 
 HERMES = '<tool_call>{"name": {{ name }}, "arguments": {{ arguments }}}'
 LLAMA_JSON = '{"name": {{ name }}, "parameters": {{ arguments }}}'
@@ -32,6 +32,9 @@ SWITCH = "{% if enable_thinking %}<think>"
         ("/m llama", "<|start_header_id|>[func_name1(" + LLAMA_JSON, "", (None, "pythonic")),
         ("/m llama4", "<|header_start|>" + LLAMA_JSON, "", (None, "llama3_json")),
         ("/m llama4", "<|header_start|>", "", (None, "pythonic")),
+        ("/m deepseek_v4", "｜DSML｜tool_calls>", "", ("deepseek_v4", "deepseek_v4")),
+        ("LFM2.5 lfm2", "<think> <|tool_call_start|>", "", ("ripple", "lfm2")),
+        ("/m granite", "<|tool_call|> <|start_of_role|>", "", (None, "granite")),
         ("/m gpt2", "{{ messages }}", "", (None, None)),
     ],
 )  # fmt: skip
@@ -42,8 +45,8 @@ def test_formats_are_picked_from_the_config_and_the_template(identity, template,
 @pytest.mark.parametrize(
     "template",
     [
-        "<｜DSML｜tool_calls>",
-        "<seed:tool_call><function=f><parameter=",
+        "<｜ACML｜tool_calls>",
+        "<acme:tool_call><function=f><parameter=",
         '<tool_calls>\n{"name": "f", "arguments": ',
         '<tool_call><invoke name="f">{% for key in call.arguments %}',
         "<|start_header_id|>ipython <function=f>",
@@ -67,3 +70,34 @@ def test_a_model_that_thinks_only_if_asked_does_not_start_in_reasoning(unasked, 
         return {None: unasked, False: off, True: on}[enable_thinking]
 
     assert detect_formats("/m any", SWITCH, prompt_with)[0] == expected
+
+
+# What vLLM 0.35 registers.
+VLLMS_TOOL_NAMES = """
+    apertus beam cohere_command3 cohere_command4 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4
+    deepseek_v41 dots ernie45 functiongemma gemma4 gigachat3 glm45 glm47 granite granite-20b-fc
+    granite4 granite_toolcall_parser hermes hf hunyuan_a13b hy_v3 hy_v4 inkling internlm k2_horizon
+    kimi_k2 kimi_k3 lfm2 ling3 llama3_json llama4_json llama4_pythonic longcat mimo minicpm5
+    minimax_m2 minimax_m3 mistral muse muse_glimmer musespark olmo3 openai phi4_mini_json plamo3
+    poolside_v1 pythonic qwen3_coder qwen3_json qwen3_xml ripple seed_oss step3 step3p5 step5 xlam
+    zaya zaya_xml
+"""
+VLLMS_REASONING_NAMES = """
+    beam cohere_command3 cohere_command4 deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 ernie45
+    gemma4 glm45 glm47 granite granite_thinking_parser hf holo2 hunyuan_a13b hy_v3 hy_v4 inkling
+    k2_horizon kimi_k2 kimi_k3 ling3 mimo minicpmv minimax_m2 minimax_m2_append_think minimax_m3
+    mistral muse muse_glimmer musespark nemotron_v3 olmo3 openai_gptoss plamo3 poolside_v1 qwen3
+    ripple seed_oss step3 step3p5 step5 zaya
+"""
+
+
+def test_every_name_of_vllms_is_known():
+    pairs = [(name, None) for name in VLLMS_REASONING_NAMES.split()]
+    pairs += [(None, name) for name in VLLMS_TOOL_NAMES.split()]
+    assert len(pairs) == 44 + 61
+    for pair in pairs:
+        if {"hf", "beam"} & set(pair):
+            with pytest.raises(ValueError, match="response_template"):
+                find_formats(*pair)
+        else:
+            assert find_formats(*pair)[pair[0] is None]

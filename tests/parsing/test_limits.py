@@ -6,8 +6,9 @@ import pytest
 
 from tests.support.call_writers import WRITERS, make, tool
 from tests.support.corpus import parse
-from unspool.parsing.formats import TOOL_FORMATS
+from unspool.parsing.patterns import usual
 from unspool.parsing.tape import MAX_HEAD, MAX_MARKUP
+from unspool.parsing.tool_formats import TOOL_FORMATS
 
 TOOLS = [tool("f", {"a": {"type": ["string", "array"]}})]
 
@@ -19,13 +20,14 @@ def head(format, through):
 
 def floods(format):
     """How an output starts, and what it then repeats."""
-    opener = TOOL_FORMATS[format].opener or head(format, "f")
+    opener = usual(TOOL_FORMATS[format].opener) or head(format, "a")[:30] or "["
     return [
         ("", opener),
         ("", opener[:-1] or "["),
         ("", head(format, "VALUE")),
         ("", opener + '[{"a": ['),
         ("", opener + '{"a": "'),
+        ("", opener + '[{"name": "f", "arguments": {}, "a": ['),
         (opener, " "),
         (opener, "a"),
         (opener + '{"arguments": ', "["),
@@ -102,6 +104,10 @@ def test_megabytes_of_drafts_in_reasoning_still_end_in_their_last_block():
 def test_arguments_nest_to_any_depth(format):
     deep = "[" * 5000 + "]" * 5000
     text = WRITERS[format]([("f", {"a": [12345]})]).replace("[12345]", deep)
+    if format == "minimax_m3":
+        start, end = "]<]minimax[>[<item>", "]<]minimax[>[</item>"
+        deep = deep.replace("[]", '["12345"]')
+        text = text.replace(start, start * 5000).replace(end, end * 5000)
     [call] = parse(make(None, format, TOOLS), [text]).tool_calls
     assert call.complete
     assert call.arguments == f'{{"a": {deep}}}'

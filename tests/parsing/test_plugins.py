@@ -10,7 +10,7 @@ from unspool.parsing.plugins import BadPlugin
 ROWS = """
 from unspool.parsing import JsonObject, ReasoningFormat, Signature
 
-THOUGHTS = ReasoningFormat(aliases=("muse",), signatures=(Signature(model="^acme/"),))
+THOUGHTS = ReasoningFormat(aliases=("ponder",), signatures=(Signature(model="^acme/"),))
 CALLS = JsonObject(
     opener="<act>", closer="</act>", aliases=("act",), signatures=(Signature(template="<act>"),)
 )
@@ -32,8 +32,8 @@ def install(tmp_path, monkeypatch):
 
 def test_a_plugin_is_found_by_its_alias(install):
     install("acme", GOOD, ROWS)
-    reasoning, calls = find_formats("muse", "act")
-    assert (reasoning.aliases, calls.opener) == (("muse",), "<act>")
+    reasoning, calls = find_formats("ponder", "act")
+    assert (reasoning.aliases, calls.opener) == (("ponder",), "<act>")
 
 
 def test_a_plugin_is_detected_by_its_signature_ahead_of_the_table(install):

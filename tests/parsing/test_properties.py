@@ -6,12 +6,16 @@ import re
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from tests.support.call_writers import TAGGED, WRITERS, make, tool
+from tests.support.call_writers import KINDS, WRITERS, make, schema_of, tool
 from tests.support.corpus import cut, fold, parse, typed
-from unspool.parsing.formats import REASONING_FORMATS, TOOL_FORMATS
+from unspool.parsing import Tagged
+from unspool.parsing.families.messages import Messages
+from unspool.parsing.patterns import usual
+from unspool.parsing.reasoning_formats import REASONING_FORMATS
+from unspool.parsing.tool_formats import TOOL_FORMATS
 from unspool_schemas import Content, Reasoning, ToolCallArguments, ToolCallEnd, ToolCallStart
 
 quick = settings(
@@ -23,15 +27,6 @@ quick = settings(
 )
 every_format = pytest.mark.parametrize("format", TOOL_FORMATS)
 
-KINDS = {
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
 AWKWARD = [*"\"'\\{}[]<>,;:= \n\t\0é阁😀", "7", "null", "```", "</tool_call>", "<think>", "<|end|>"]
 # Any but a surrogate. `st.text` would first spend seconds on a table of all of Unicode.
 characters = (st.integers(0, 0x7F) | st.integers(0, 0xD7FF) | st.integers(0xE000, 0x10FFFF)).map(
@@ -76,15 +71,16 @@ OTHER_FRAGMENTS = [
 def damaged_replies(format, count=120):
     """A format's own markup, damaged in a few places: reasoning format, deltas, finish reason."""
     rng = random.Random(format)
-    others = [name for name in REASONING_FORMATS if name != "openai_gptoss"]
+    others = [name for name in REASONING_FORMATS if not REASONING_FORMATS[name].messages]
+    takes_any = not isinstance(TOOL_FORMATS[format], Messages)
     markup = re.findall(r"<[^<>]*>|\[[A-Z_]+\]|\w+|[\s\S]", WRITERS[format](SAMPLE))
     fragments = [*OTHER_FRAGMENTS, *markup, *[WORD] * 15]
     for _ in range(count):
-        reasoning = None if format == "openai" else rng.choice([None, None, None, *others])
+        reasoning = rng.choice([None] * len(others) + others) if takes_any else None
         pieces = markup.copy()
         if reasoning and rng.random() < 0.7:
             row = REASONING_FORMATS[reasoning]
-            pieces = [row.opener, WORD, row.closer, *pieces]
+            pieces = [usual(row.opener), WORD, usual(row.closer), *row.wrapper[:2], *pieces]
         for _ in range(rng.randint(0, 5)):
             start, removed = rng.randint(0, len(pieces)), rng.choice([0, 0, 1, 2, 5, 999])
             pieces[start : start + removed] = rng.choices(fragments, k=rng.randint(0, 3))
@@ -122,6 +118,23 @@ def check_events(events):
             pieces = None
 
 
+def can_be_written(format, calls):
+    """False for the few values that a syntax has no way to write."""
+    texts = [value for _, arguments in calls for value in arguments.values()]
+    texts = [text for text in texts if isinstance(text, str)]
+    if format == "seed_oss":  # such a newline looks like a frame
+        return not any(text.startswith("\n") for text in texts)
+    if format == "minimax_m3":  # keys are the names of tags
+        return all(re.fullmatch(r"[^<>=\n/][^<>=\n]*", key) for key in keys_in(calls))
+    return format != "minicpm5" or not any("]]>" in text for text in texts)
+
+
+def keys_in(value):
+    if isinstance(value, dict):
+        return [*value, *keys_in(list(value.values()))]
+    return [key for each in value for key in keys_in(each)] if type(value) in (list, tuple) else []
+
+
 def test_every_format_has_a_writer():
     assert WRITERS.keys() == TOOL_FORMATS.keys()
 
@@ -130,10 +143,8 @@ def test_every_format_has_a_writer():
 @quick
 @given(calls=call_lists, points=cut_points)
 def test_written_calls_come_back(format, calls, points):
-    tools = [
-        tool(name, {key: {"type": KINDS[type(value)]} for key, value in arguments.items()})
-        for name, arguments in calls
-    ]
+    assume(can_be_written(format, calls))
+    tools = [tool(name, schema_of(arguments)["properties"]) for name, arguments in calls]
     text = WRITERS[format](calls)
     for pieces in (cut(text, points), text):
         events = events_of(make(None, format, tools), pieces)
@@ -160,11 +171,13 @@ def test_any_text_reads_the_same_in_any_cutting(format):
 def test_no_text_is_lost(format):
     # Leave out what is markup by rule: words in a header, in an id, or under an ignored key.
     ignored = {"openai": r"<\|\w+\|>|to=", "kimi_k2": r"_begin\|>", "mistral": r"\[CALL_ID\]"}
+    under_a_key = r'(type|index)="[^<]*|tool_call_id[^,]*|:begin\|>[^<]*'
     for reasoning, deltas, reason in damaged_replies(format):
         text = "".join(deltas)
         if format in ignored:
             text = re.sub(rf"({ignored[format]})[^{{]*", lambda m: m[0].replace(WORD, ""), text)
-        if format not in TAGGED and '"name"' in text:
+        text = re.sub(under_a_key, lambda found: found[0].replace(WORD, ""), text)
+        if not isinstance(TOOL_FORMATS[format], Tagged) and '"name"' in text:
             if len(re.findall('", "(?:arguments|parameters)": ', text)) < text.count('"name"'):
                 continue
             text = re.sub(rf'"\w*{WORD}[\w\s{WORD}]*"(?=\s*:)', '"name"', text)

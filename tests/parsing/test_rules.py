@@ -8,8 +8,11 @@ from tests.support.call_writers import WRITERS, make, tool
 from tests.support.corpus import parse, typed
 from tests.support.plugins import installer
 from unspool.parsing import JsonObject, Parser
-from unspool.parsing.families.json_calls import MAX_WAIT_FOR_ID
-from unspool.parsing.formats import TOOL_FORMATS, find_formats
+from unspool.parsing.call_objects import MAX_WAIT_FOR_ID
+from unspool.parsing.families.messages import Messages
+from unspool.parsing.formats import find_formats
+from unspool.parsing.patterns import usual
+from unspool.parsing.tool_formats import TOOL_FORMATS
 from unspool.parsing.typed_values import allowed_types
 from unspool_schemas import Content, Finished, Usage
 
@@ -20,7 +23,8 @@ HERMES = WRITERS["hermes"]([F])
 MINIMAX = WRITERS["minimax_m2"]([F])
 KIMI_HEAD = "<|tool_calls_section_begin|><|tool_call_begin|>"
 V3_HEAD = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>"
-ANYWHERE = [name for name in TOOL_FORMATS if name not in ("openai", "pythonic")]
+MESSAGES = [name for name, row in TOOL_FORMATS.items() if isinstance(row, Messages)]
+ANYWHERE = [name for name in TOOL_FORMATS if name not in (*MESSAGES, "pythonic", "xlam")]
 
 
 def read(text, reasoning=None, calls=None, reason="stop", **options):
@@ -39,22 +43,25 @@ def test_text_round_calls_is_joined_as_written(format):
 
 @pytest.mark.parametrize("format", ANYWHERE)
 def test_a_false_opener_is_content_and_a_later_call_counts(format):
-    prose = f"Use {TOOL_FORMATS[format].opener} like so: "
+    prose = f"Use {usual(TOOL_FORMATS[format].openers[0])} like so: "
     assert read(prose + WRITERS[format]([F]) + ".", None, format) == ("", prose + ".", [F])
 
 
 @pytest.mark.parametrize("format", TOOL_FORMATS)
 def test_a_cut_gives_the_text_back_until_the_name_is_known_and_then_a_call(format):
     text = WRITERS[format]([("tide", {"a": "xyz"})])
-    name_ends, value_ends = text.index("tide") + 4, text.index("xyz") + 3
+    name_ends, value_ends = text.rindex("tide") + 4, text.index("xyz") + 3
     for end in range(1, value_ends + 1):
         _, content, calls = read(text[:end], None, format, "length")
         if calls:
             assert end > name_ends
             assert (content, calls) == ("", [("tide", None)])
         else:
-            assert end < name_ends + len("<｜tool▁sep｜>")
-            assert content == ("" if format == "openai" else text[:end])
+            assert end < name_ends + len("<|plamo:end_tool_name:plamo|>")
+            if format in MESSAGES:  # a header is dropped
+                assert content == "" if format == "openai" else text[:end].endswith(content)
+            else:
+                assert content == text[:end]
 
 
 @pytest.mark.parametrize("format", TOOL_FORMATS)
@@ -68,7 +75,7 @@ def test_on_a_normal_stop_half_a_closer_is_text():
     assert read('<tool_call>{"name": "g"}</', None, "hermes") == ("", "</", [G])
 
 
-@pytest.mark.parametrize("format", [*ANYWHERE, "pythonic"])
+@pytest.mark.parametrize("format", [*ANYWHERE, "pythonic", "xlam"])
 @pytest.mark.parametrize("tools", [None, []])
 def test_without_tools_call_markup_is_text(format, tools):
     text = WRITERS[format]([F])
@@ -382,5 +389,5 @@ def test_an_installed_package_can_add_formats(tmp_path, monkeypatch):
         )
         assert isinstance(find_formats(None, "acme")[1], JsonObject)
         assert read('A</muse>B<act>{"name": "g"}</act>', "acme", "acme") == ("A", "B", [G])
-        with pytest.raises(ValueError, match="acme, deepseek_v3"):
+        with pytest.raises(ValueError, match="acme, apertus"):
             Parser(None, "unknown")

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.corpus import CASES, fold, summary, typed
 from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
-from unspool.parsing.formats import REASONING_FORMATS
 from unspool.parsing.reasoning import ReasoningFormat
+from unspool.parsing.reasoning_formats import REASONING_FORMATS
 from unspool_workers.engines.echo import EchoEngine
 from unspool_workers.generator.worker import Generator
 from unspool_workers.models.byte_model import ByteModel

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from unspool.parsing import ReasoningTokens
+from unspool.parsing.families.messages import Messages
 from unspool.parsing.formats import find_formats
 from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas.chat import StructuredOutputs, Tool
@@ -20,10 +21,10 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     in_reasoning: bool | None = None
 
     @property
-    def has_channels(self) -> bool:
-        """Whether the reply is a series of Harmony's messages."""
+    def messages(self) -> Messages | None:
+        """The reply's format, if that is a series of messages with headers, such as Harmony."""
         reasoning, _ = find_formats(self.reasoning_parser, None)
-        return reasoning is not None and reasoning.has_channels
+        return reasoning.messages if reasoning else None
 
     def reasoning_tokens(self, tokenizer: Tokenizer) -> ReasoningTokens:
         return ReasoningTokens(

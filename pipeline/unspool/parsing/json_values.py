@@ -7,6 +7,7 @@ are repaired during the copy: raw control characters and unknown escapes are esc
 
 import json
 import re
+from collections.abc import Callable
 
 from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import SPACE, Markers, Shape, label, literal
@@ -18,11 +19,22 @@ _STRING = rf'{_PLAIN}(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{{4}}){_PLAIN})*'
 # Text outside strings. Invalid JSON here is copied to the arguments like the rest. But `<` and a
 # backtick stop the copy, because they may start a marker.
 _BARE = r'[^"\\\[\]{}<`]*'
-_FROM_OUTSIDE = rf'{_BARE}(?:"{_STRING}"{_BARE})*("{_STRING})?'
-# These two start outside and inside a string. Both match up to the next bracket, or the next
-# character that cannot simply be copied. `lastindex` is set only if the match ends in a string.
-_run_from_outside = re.compile(_FROM_OUTSIDE).match
-_run_from_inside = re.compile(rf'{_STRING}(?:"{_FROM_OUTSIDE}|())').match
+# A value that is only looked at may be read again. So its copy stops at any word that is not a
+# literal, which may be an opener such as `functools`. See `Tape.rewind`.
+_BARE_LITERALS = r"[-+.0-9EFNTaeflnorstu\s,:]*"
+
+
+def _runs(bare: str) -> list[Callable[[str, int], re.Match[str] | None]]:
+    """Two matchers, which start outside and inside a string.
+
+    Both match up to the next bracket, or the next character that cannot simply be copied.
+    `lastindex` is set only if the match ends in a string.
+    """
+    outside = rf'{bare}(?:"{_STRING}"{bare})*("{_STRING})?'
+    return [re.compile(outside).match, re.compile(rf'{_STRING}(?:"{outside}|())').match]
+
+
+_RUNS_IN_ARGUMENTS, _OTHER_RUNS = _runs(_BARE), _runs(_BARE_LITERALS)
 # Matches text that does not leave the current string. Group 2 is a trailing backslash, if any.
 _stays_inside = re.compile(rf"({_STRING})(\\?)").fullmatch
 _bracket = re.compile(r"[\]{}]|\[(?=[^A-Z])").match  # not the start of `[TOOL_CALLS]`
@@ -77,6 +89,7 @@ class Container:
     def copy(self) -> Scan[bool]:
         """Copy up to the matching closing bracket, and return whether that bracket was reached."""
         tape, depth = self._tape, 0
+        runs = _RUNS_IN_ARGUMENTS if isinstance(self._sink, EventWriter) else _OTHER_RUNS
         while True:
             text, start = tape.text, tape.position
             end = start
@@ -87,7 +100,7 @@ class Container:
                     if not depth:
                         break
                     continue
-                run = (_run_from_inside if self._in_string else _run_from_outside)(text, end)
+                run = runs[self._in_string](text, end)
                 assert run
                 if run.end() == end:
                     break

@@ -12,6 +12,7 @@ from unspool.parsing.json_check import is_json
 from unspool.parsing.output import EventWriter, StringBody
 from unspool.parsing.patterns import SPACE, Shape, literal, markers_for
 from unspool.parsing.tape import Scan, Tape
+from unspool.parsing.typed_values import TypedValue, allowed_types
 
 _HEX = "[0-9a-fA-F]"
 _PYTHON_ESCAPE = Shape(
@@ -35,6 +36,8 @@ class Syntax:
     punctuation: str
     word: str  # a bare key or value
     has_escapes: bool
+    has_bare_strings: bool = False  # a word that is no literal is a string
+    has_loose_quotes: bool = False  # a string may hold its own quote, unescaped
 
     @cached_property
     def token(self) -> Shape:
@@ -46,15 +49,34 @@ class Syntax:
 
 
 PYTHON = Syntax(("'", '"'), "{}[](),:=", r"[-+.\w]+\s*", has_escapes=True)
-GEMMA = Syntax(('<|"|>',), "{}[],:", r"[^\s{}\[\],:<][^{}\[\],:<]*", has_escapes=False)
+GEMMA = Syntax(
+    ('<|"|>',), "{}[],:", r"[^\s{}\[\],:<][^{}\[\],:<]*", has_escapes=False, has_bare_strings=True
+)
+# Among loose quotes, the one that ends a string is told by what follows it.
+_AFTER_ARGUMENT = Shape(
+    [SPACE, ",", SPACE, r"[\w.-]+", SPACE, "=", "[^=]"],
+    [SPACE, ",?", SPACE, r"\)", SPACE, ",", SPACE, r"[\w.-]+", r"\("],
+    [SPACE, ",?", SPACE, r"\)", SPACE, ",?", SPACE, r"\]?", SPACE, "<", r"[|/]"],
+)
+_AFTER_ELEMENT = Shape([SPACE, r"[,:\]})]"])
 _TWO_MORE_QUOTES = {quote: Shape(literal(quote * 2)) for quote in PYTHON.quotes}
 
 
-def copy_arguments(tape: Tape, output: EventWriter, syntax: Syntax, closer: str) -> Scan[bool]:
-    """Translate keys and values up to `closer`; their opening bracket has been read."""
-    output.write("{")
-    nesting = [(closer, True)]  # for each open bracket: its closer, and whether it holds keys
-    at_key, comma = True, ""
+def copy_container(
+    tape: Tape,
+    output: EventWriter,
+    syntax: Syntax,
+    closer: str,
+    holds_keys: bool = True,
+    parameters: object = None,
+) -> Scan[bool]:
+    """Translate what a bracket holds, up to `closer`. The opening bracket has been read.
+
+    With `parameters`, a schema, the quoted values of its own keys get their types from that.
+    """
+    output.write("{" if holds_keys else "[")
+    nesting = [(closer, holds_keys)]  # for each open bracket: its closer, and whether it holds keys
+    at_key, comma, key = holds_keys, "", ""
     while nesting:
         token = yield from tape.match(syntax.token)
         if token is None:
@@ -67,7 +89,8 @@ def copy_arguments(tape: Tape, output: EventWriter, syntax: Syntax, closer: str)
             at_key, comma = holds_keys, ", "  # deferred, since JSON forbids a trailing comma
             continue
         if token.lastgroup == "word":
-            if not (written := encode_basestring(text) if at_key else _scalar(text)):
+            key = _unquoted(text) if at_key else key
+            if not (written := encode_basestring(key) if at_key else _value_of(text, syntax)):
                 tape.position = token.start()
                 return False
             output.write(comma + written)
@@ -79,9 +102,18 @@ def copy_arguments(tape: Tape, output: EventWriter, syntax: Syntax, closer: str)
         elif text in (":", "="):
             output.write(comma + ": ")
         elif text in syntax.quotes:
-            output.write(comma + '"')
-            if not (yield from _copy_string(tape, output, syntax, text)):
-                return False
+            is_argument = len(nesting) == 1 and not at_key
+            if parameters and is_argument and not comma:
+                value = TypedValue(output, allowed_types(parameters, key), skips_newline=False)
+                if not (yield from tape.copy_until(markers_for(text), value)):
+                    value.abandon()
+                    return False
+                value.close()
+            else:
+                output.write(comma + '"')
+                follower = _AFTER_ARGUMENT if is_argument else _AFTER_ELEMENT
+                if not (yield from _copy_string(tape, output, syntax, text, follower)):
+                    return False
         else:
             tape.position = token.start()
             return False
@@ -89,19 +121,29 @@ def copy_arguments(tape: Tape, output: EventWriter, syntax: Syntax, closer: str)
     return True
 
 
-def _copy_string(tape: Tape, output: EventWriter, syntax: Syntax, quote: str) -> Scan[bool]:
+def _copy_string(
+    tape: Tape, output: EventWriter, syntax: Syntax, quote: str, follower: Shape
+) -> Scan[bool]:
     body, ends = StringBody(output), markers_for(quote)
     if syntax.has_escapes:
         if (yield from tape.match(_TWO_MORE_QUOTES[quote])):
             quote *= 3
         ends = markers_for(quote, "\\")
-    while (marker := (yield from tape.copy_until(ends, body))) == "\\":
-        escape = yield from tape.match(_PYTHON_ESCAPE)
-        if text := _unescape(escape) if escape else "\\\\":
-            output.write(text)
-    if marker:
-        output.write('"')
-    return bool(marker)
+    while marker := (yield from tape.copy_until(ends, body)):
+        if marker == "\\":
+            escape = yield from tape.match(_PYTHON_ESCAPE)
+            if text := _unescape(escape) if escape else "\\\\":
+                output.write(text)
+        elif (
+            not syntax.has_loose_quotes
+            or (yield from tape.peek(follower))
+            or tape.ends_inside(follower)
+        ):
+            output.write('"')
+            return True
+        else:
+            body.write(marker)
+    return False
 
 
 def _unescape(escape: re.Match[str]) -> str:
@@ -112,6 +154,17 @@ def _unescape(escape: re.Match[str]) -> str:
         name = escape["name"]
         text = unicodedata.lookup(name) if name else text.encode().decode("unicode_escape")
     return json.dumps(text)[1:-1]
+
+
+def _unquoted(key: str) -> str:
+    return key[1:-1] if len(key) > 1 and key[0] == key[-1] and key[0] in "\"'" else key
+
+
+def _value_of(word: str, syntax: Syntax) -> str | None:
+    if not syntax.has_bare_strings:
+        return _scalar(word)
+    literal = _CONSTANTS.get(word, word)
+    return literal if is_json(literal) else encode_basestring(word)
 
 
 def _scalar(word: str) -> str | None:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from unspool.parsing.formats import find_formats
+from unspool.parsing.formats import find_formats, wrapper_of
 from unspool.parsing.output import EventWriter
+from unspool.parsing.patterns import usual
 from unspool.parsing.reply import Reply
 from unspool.parsing.tape import Shortcut, Tape, no_shortcut
 from unspool_schemas import Event, Finished, Usage
@@ -47,7 +48,7 @@ class Parser:
         )
         functions = [tool.get("function", tool) for tool in tools or ()]
         schemas = {function.get("name"): function.get("parameters") for function in functions}
-        self._closer = reasoning.closer if reasoning else ""
+        self._closer = usual(reasoning.closer) if reasoning else ""
         self._tape = Tape()
         self._output = EventWriter(call_id_seed)
         self.reply = Reply(  # for `ReasoningWatch`, which needs to know where reasoning ends
@@ -57,6 +58,7 @@ class Parser:
             schemas,
             closer_is_token,
             answer_or_calls,
+            wrapper_of(reasoning, calls),
         )
         self._scanner = self.reply.scan(reasoning, start)
         self._shortcut: Shortcut = next(self._scanner)

@@ -24,7 +24,9 @@ def origin_of(point: EntryPoint) -> str:
 def load_rows(kind: str, base: type[_Format], table: Mapping[str, _Format]) -> dict[str, _Format]:
     """The installed rows of one kind, "reasoning" or "tool". `table` has the built-in ones."""
     rows: dict[str, _Format] = {}
-    owners = {"none": "the choice of no format"}
+    owners = {"none": "the choice of no format"} | dict.fromkeys(
+        ("hf", "beam"), "response templates"
+    )
     for name, row in table.items():
         owners |= dict.fromkeys((name, *row.aliases), f"the built-in format `{name}`")
     for point in entry_points(group=f"unspool.{kind}_formats"):

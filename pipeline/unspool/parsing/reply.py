@@ -2,7 +2,6 @@
 
 from unspool.parsing.calls_in_reasoning import CallsInReasoning
 from unspool.parsing.families.base import Schemas, ToolFormat
-from unspool.parsing.families.channels import scan_messages
 from unspool.parsing.output import EventWriter, Field
 from unspool.parsing.patterns import MORE_TEXT, Markers, markers_for, next_is
 from unspool.parsing.reasoning import ReasoningFormat, Start
@@ -21,6 +20,7 @@ class Reply:
         schemas: Schemas,
         closer_is_token: bool,
         answer_or_calls: bool,
+        wrapper: tuple[str, ...],
     ) -> None:
         self._tape = tape
         self._output = output
@@ -28,6 +28,7 @@ class Reply:
         self._schemas = schemas
         self._closer_is_token = closer_is_token
         self._answer_or_calls = answer_or_calls
+        self._wrapper = wrapper
         self._closer = ""  # the reasoning closer while one is expected, and otherwise ""
         self.is_reasoning = False
         self.has_reasoned = False
@@ -40,15 +41,16 @@ class Reply:
 
     def scan(self, reasoning: ReasoningFormat | None, start: Start) -> Scan[None]:
         tape, output, calls = self._tape, self._output, self._calls
-        if reasoning and reasoning.has_channels:
+        if reasoning and reasoning.messages:
             self.is_reasoning = self.has_reasoned = True
-            yield from scan_messages(
-                tape, output, bool(calls), start == "open", self._end_reasoning
+            schemas = self._schemas if calls else None
+            yield from reasoning.messages.scan_messages(
+                tape, output, schemas, start == "open", self._end_reasoning
             )
         elif reasoning and start != "off":
             yield from self._scan_reasoning(reasoning, start)
-            wrapper = reasoning.answer_opener
-            if wrapper and (yield from tape.match(next_is(wrapper))):
+            opener = reasoning.answer_opener
+            if opener and (yield from tape.match(next_is(opener))):
                 output.content.at_marker = True
             if calls:
                 yield from self._scan_start(calls, after_reasoning=True)
@@ -57,15 +59,19 @@ class Reply:
             self._end_reasoning()
             if calls:
                 yield from self._scan_start(calls, after_reasoning=False)
-            yield from self._scan_content() if calls else self._pass_through()
+            yield from self._scan_content() if calls or self._wrapper else self._pass_through()
         output.reasoning.close()
         output.content.close()
 
     def _scan_start(self, calls: ToolFormat, after_reasoning: bool) -> Scan[None]:
-        if self._answer_or_calls and not (yield from self._tape.peek(next_is(calls.opener))):
-            self._calls = None
-        else:
-            yield from calls.scan_start(self._tape, self._output, after_reasoning)
+        tape = self._tape
+        if self._answer_or_calls:
+            while self._wrapper and (yield from tape.match(next_is(*self._wrapper))):
+                self._output.content.at_marker = True
+            if not (yield from tape.peek(next_is(*calls.reasoning_enders or [""]))):
+                self._calls = None
+                return
+        yield from calls.scan_start(tape, self._output, after_reasoning)
 
     def _end_reasoning(self) -> None:
         if self.left_when_reasoning_ended is None:
@@ -84,17 +90,18 @@ class Reply:
             if reasoning.stays_in_content:
                 field.write(opener[0])
         if not self.is_reasoning:
+            if reasoning.may_be_only_closed and (yield from tape.match(next_is(closer))):
+                output.content.at_marker = True
             self._closer = ""
             self._end_reasoning()
             return
 
         field.at_marker = not reasoning.stays_in_content
-        call_opener = self._calls.opener if self._calls else ""
-        watches_calls = call_opener and (reasoning.ended_by_call or reasoning.may_end_in_calls)
-        markers = markers_for(closer, call_opener) if watches_calls else markers_for(closer)
-        marker = yield from self._copy_reasoning(markers, field)
+        watches_calls = reasoning.ended_by_call or reasoning.may_end_in_calls
+        enders = self._calls.reasoning_enders if self._calls and watches_calls else ()
+        marker = yield from self._copy_reasoning(markers_for(closer, *enders), field)
         if marker and marker != closer:
-            tape.unread(marker)
+            tape.unread()
             if reasoning.may_end_in_calls:
                 marker = yield from self._scan_calls_in_reasoning(field)
         if not marker:
@@ -137,7 +144,9 @@ class Reply:
         # Set while text interrupts a block of calls, whose closer is then still to come.
         block_closer = ""
         while True:
-            markers = markers_for(*starts, block_closer, self._closer, answer_closer)
+            markers = markers_for(
+                *starts, block_closer, self._closer, answer_closer, *self._wrapper
+            )
             marker = yield from tape.copy_until(markers, content)
             if not marker:
                 return
@@ -145,16 +154,23 @@ class Reply:
                 is_closed = yield from calls.scan_from(marker, tape, self._output, self._schemas)
                 if is_closed is False:
                     starts, block_closer = (*openers, calls.call_lead), calls.closer.strip()
-                elif is_closed or marker == calls.opener:
+                elif is_closed or marker in calls.block_openers:
                     starts, block_closer = openers, ""
             elif marker == block_closer:
                 starts, block_closer, content.at_marker = openers, "", True
             elif marker == self._closer and not self._is_false_closer(marker):
                 self._closer, content.at_marker = "", True
-            elif marker == answer_closer and not (yield from tape.peek(MORE_TEXT)):
+            elif marker in self._wrapper or (
+                marker == answer_closer and (yield from self._is_answer_over(openers))
+            ):
                 content.at_marker = True
             else:
-                content.write(marker)
+                content.write(tape.marker_text)
+
+    def _is_answer_over(self, call_openers: tuple[str, ...]) -> Scan[bool]:
+        if not (yield from self._tape.peek(MORE_TEXT)):
+            return True
+        return bool(call_openers and (yield from self._tape.peek(next_is(*call_openers))))
 
     def _pass_through(self) -> Scan[None]:
         while not self._tape.ended:

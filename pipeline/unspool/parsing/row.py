@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+from unspool.parsing.patterns import SUFFIX
 
 # Renders the prompt for a plain question. Its keyword arguments are `chat_template_kwargs`.
 PromptWith = Callable[..., str]
@@ -33,3 +36,30 @@ class Signature:
 class FormatRow:
     aliases: tuple[str, ...] = ()  # vLLM has more than one name for some formats
     signatures: tuple[Signature, ...] = ()  # if one matches, the format is chosen without a flag
+    # Control tokens round the answer or the whole turn. They are dropped wherever they stand in the
+    # content, also if reasoning is off.
+    wrapper: tuple[str, ...] = ()
+    marks_turns: bool = False  # its control tokens also begin and end the turns of a prompt
+
+    @property
+    def markup(self) -> list[str]:
+        """All of the format's markup. Control tokens in it must not be hidden from the parser."""
+        values = [getattr(self, field.name) for field in fields(self) if field.name != "aliases"]
+        values += [item for value in values if isinstance(value, tuple) for item in value]
+        return [text for text in values if isinstance(text, str)]
+
+    @property
+    def takes_a_suffix(self) -> bool:
+        return any(SUFFIX in text for text in self.markup)
+
+    def with_suffix(self, suffix: str) -> Self:
+        """The row for a checkpoint whose markers all have this suffix."""
+        texts = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(
+            self,
+            **{k: v.replace(SUFFIX, suffix) for k, v in texts.items() if isinstance(v, str)},  # type: ignore[arg-type]
+        )
+
+
+def in_template(pattern: str) -> tuple[Signature, ...]:
+    return (Signature(template=pattern),)

@@ -74,6 +74,7 @@ class Tape:
         self.stopped = False  # it ended because the model chose to stop, and was not cut off
         # The index in `text` just after the latest reasoning closer that came as its own token.
         self.token_end = -1
+        self.marker_text = ""  # the marker that `copy_until` last returned, as the model spelled it
         # What `_hold_markup` and `_hold_half_marker` are waiting for:
         self._hint, self._hints = "", 1
         self._hold_up_to = 0
@@ -135,18 +136,19 @@ class Tape:
                 sink.write(text[start : self.position])
             if not found:
                 if self.ended or (self._mark is not None and self.too_far_from_mark):
+                    self.marker_text = ""
                     return ""
                 yield sink.shortcut(markers)
-            elif found[0] in markers.whole:
-                self.position = found.end()
-                return found[0]
+            elif marker := markers.whole.get(found[0]) or markers.with_suffix(found[0]):
+                self.position, self.marker_text = found.end(), found[0]
+                return marker
             else:
                 self._prefixes = markers.prefixes
                 yield self._hold_half_marker
 
-    def unread(self, marker: str) -> None:
+    def unread(self) -> None:
         """Put back the marker that `copy_until` has just returned."""
-        self.position -= len(marker)
+        self.position -= len(self.marker_text)
 
     def ends_inside(self, shape: Shape) -> bool:
         """Whether the output is over, and all that is left is the start of this shape."""

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from unspool.parsing.formats import find_formats
+from unspool.parsing.formats import find_formats, wrapper_of
 from unspool.parsing.parser import Parser
+from unspool.parsing.patterns import all_spellings, usual
 
 _MAX_BYTES_IN_A_CHARACTER = 4
 
@@ -38,12 +39,15 @@ class ReasoningTokens:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         in_reasoning: bool | None = None,
     ) -> None:
-        reasoning, _ = find_formats(reasoning_parser, tool_call_parser)
+        reasoning, calls = find_formats(reasoning_parser, tool_call_parser)
         self.tokenizer = tokenizer
-        self.closer = reasoning.closer if reasoning else ""
-        self.answer_opener = reasoning.answer_opener if reasoning else ""
+        self.closer = usual(reasoning.closer) if reasoning else ""
+        self._formats = reasoning, calls
         self.closer_ids = tokenizer.encode(self.closer, add_special_tokens=False)
-        self.closer_id = self.closer_ids[0] if len(self.closer_ids) == 1 else None
+        has_one_spelling = reasoning is not None and reasoning.closer == self.closer
+        self.closer_id = (
+            self.closer_ids[0] if len(self.closer_ids) == 1 and has_one_spelling else None
+        )
         self._make_parser = partial(
             Parser,
             reasoning_parser,
@@ -54,6 +58,13 @@ class ReasoningTokens:
             call_id_seed="",
             closer_is_token=self.closer_id is not None,
         )
+
+    @property
+    def before_answer(self) -> list[str]:
+        """The markers that may come between the reasoning and the answer. The parser drops them."""
+        reasoning, calls = self._formats
+        opener = reasoning.answer_opener if reasoning else ""
+        return all_spellings(opener, *wrapper_of(reasoning, calls))
 
     def watch(self) -> "ReasoningWatch":
         """Follow one output, at a constant cost for each token."""

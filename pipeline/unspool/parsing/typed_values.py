@@ -24,6 +24,10 @@ ANY_JSON = frozenset({"null", "boolean", "number", "object", "array", "quoted"})
 _MAX_UNDECIDED = 1024  # the most characters held back while a value's type is unknown
 _LINKS = frozenset({"anyOf", "oneOf", "allOf", "$ref"})
 _ONE_TYPE = {name: frozenset({name}) for name in ANY_JSON - {"quoted"} | {"string", "integer"}}
+_PYTHON_TYPES = {
+    "int": "integer", "float": "number", "bool": "boolean", "dict": "object", "list": "array",
+    "str": "string", "NoneType": "null",
+}  # fmt: skip
 _BRACKETS = {"{": "object", "[": "array", '"': "quoted"}
 _WORDS = {
     "null": "null",
@@ -32,30 +36,51 @@ _WORDS = {
     "True": "boolean",
     "False": "boolean",
 }
-_may_be_scalar = re.compile(r"\s*+[-+.0-9EFTaeflnrstu]*+\s*").fullmatch
+_may_be_scalar = re.compile(r"\s*+[-+.0-9EFNTaeflnorstu]*+\s*").fullmatch
 _number = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?").fullmatch
 
 
-def allowed_types(parameters: Any, key: str) -> frozenset[str]:
-    """The JSON types that a tool's `parameters` allow for `key`. Never raises."""
+def allowed_types(parameters: Any, key: str, unknown: frozenset[str] = STRING) -> frozenset[str]:
+    """The JSON types that a tool's `parameters` allow for `key`, if they say. Never raises."""
     try:  # the usual case: a single type, with no `$ref` or combination of schemas
         schema = parameters["properties"][key]
         if _LINKS.isdisjoint(schema) and _LINKS.isdisjoint(parameters):
             return _ONE_TYPE[schema["type"]]
     except (KeyError, TypeError):
         pass
+    return types_in(schemas_within([parameters], key, parameters)) or unknown
+
+
+def schemas_within(holders: list[Any], key: str | int, root: Any) -> list[Any]:
+    """All the schemas that may describe one property of an object, or one item of an array."""
+    found = []
+    for holder in _alternatives(holders, root):
+        if isinstance(key, str):
+            listed, others = holder.get("properties"), holder.get("additionalProperties")
+            found.append(listed.get(key, others) if isinstance(listed, dict) else others)
+        else:
+            listed, others = holder.get("prefixItems", holder.get("items")), holder.get("items")
+            found.append(listed[key] if isinstance(listed, list) and key < len(listed) else others)
+    return list(_alternatives(found, root))
+
+
+def types_in(schemas: list[Any]) -> frozenset[str]:
     types: list[Any] = []
-    for holder in _alternatives(parameters, parameters):
-        if isinstance(properties := holder.get("properties"), dict):
-            for schema in _alternatives(properties.get(key), parameters):
-                named = schema.get("type")
-                types += named if isinstance(named, list) else [named]
-    return frozenset(name for name in types if isinstance(name, str)) or STRING
+    for schema in schemas:
+        if (named := schema.get("type")) is not None:
+            types += named if isinstance(named, list) else [named]
+        elif isinstance(
+            values := [schema["const"]] if "const" in schema else schema.get("enum"), list
+        ):
+            types += [type(value).__name__ for value in values]
+        if schema.get("nullable") is True:
+            types.append("null")
+    return frozenset(_PYTHON_TYPES.get(name, name) for name in types if isinstance(name, str))
 
 
-def _alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
-    """Yield a schema and every schema that it combines or refers to, each once."""
-    seen, waiting = set(), [schema]
+def _alternatives(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:
+    """Yield the schemas and every schema that they combine or refer to, each once."""
+    seen, waiting = set(), list(schemas)
     while waiting:
         schema = waiting.pop()
         if isinstance(schema, dict) and id(schema) not in seen:
@@ -159,6 +184,8 @@ class TypedValue(StringBody):
     def _as_json(self, text: str) -> str | None:
         if _WORDS.get(text) in self._types:
             return text.lower()
+        if text == "None" and "null" in self._types and "string" not in self._types:
+            return "null"
         if number := _number(text):
             is_whole = not number.lastindex or float(text).is_integer()
             fits = "number" in self._types or (is_whole and "integer" in self._types)

@@ -5,6 +5,7 @@ import click
 from unspool_workers.cli.commands import (
     admin,
     batch,
+    check,
     groups,
     jobs,
     monitoring,
@@ -44,6 +45,7 @@ for command in (
     groups.groups,
     batch.batch,
     parse.parse,
+    check.check,
     schema.schema,
     monitoring.status,
     monitoring.health,

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import msgspec
 
-from unspool.parsing.formats import find_formats
+from unspool.parsing.formats import DECLARED, find_formats
 from unspool_workers.cli.common import options
 from unspool_workers.cli.vllm_options import vllm_options
 from unspool_workers.engines.loading import default_engine
@@ -129,8 +129,11 @@ def read_generator_options(model: str, given: dict[str, Any]) -> GeneratorOption
 
     `run` has no fleet, so it lacks --lease and the options that concern other generators.
     """
-    try:
-        find_formats(given["reasoning_parser"], given["tool_call_parser"])
+    names = (given["reasoning_parser"], given["tool_call_parser"])
+    try:  # a declared format is checked once the model's tokenizer is loaded
+        find_formats(
+            *(None if name in DECLARED and given["engine"] != "echo" else name for name in names)
+        )
     except ValueError as error:
         raise SetupError(str(error)) from None
     template = given["chat_template"] and read_template(given["chat_template"])
@@ -154,6 +157,4 @@ def read_generator_options(model: str, given: dict[str, Any]) -> GeneratorOption
         lease=given.get("lease", DEFAULT_LEASE),
         affinity_wait=given.get("affinity_wait", 0),
         model_version=given.get("model_version"),
-        reasoning_parser=given["reasoning_parser"],
-        tool_call_parser=given["tool_call_parser"],
     )

@@ -77,11 +77,11 @@ def _refuse_what_does_not_apply(options: EngineOptions) -> None:
 
 
 @contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
+def needs_extra(extra: str, user: str = "") -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
         raise SetupError(
-            f"The {extra} engine needs `{error.name}`, which is not installed. "
+            f"{user or f'The {extra} engine'} needs `{error.name}`, which is not installed. "
             f"Run: pip install 'unspool[{extra}]'"
         ) from None

@@ -20,8 +20,6 @@ class GeneratorOptions:
     lease: float
     affinity_wait: float
     model_version: str | None  # None keeps the one that was derived
-    reasoning_parser: str | None  # None keeps the format that was detected
-    tool_call_parser: str | None
 
 
 @asynccontextmanager
@@ -36,8 +34,8 @@ async def loaded_generator(
     async with aclosing(engine):
         model = model.with_overrides(
             version=options.model_version,
-            reasoning_parser=options.reasoning_parser,
-            tool_call_parser=options.tool_call_parser,
+            reasoning_parser=chosen.reasoning_parser,
+            tool_call_parser=chosen.tool_call_parser,
         )
         generator = Generator(
             deployment,

@@ -53,8 +53,8 @@ class OutputDecoder:
             self._stop_strings = StopStrings(
                 plan.stop_strings,
                 self._watch,
-                reasoning.answer_opener,
-                params.reply_format.has_channels,
+                reasoning.before_answer,
+                params.reply_format.messages,
             )
         self._report = None
         if TokenReport.is_needed(plan):

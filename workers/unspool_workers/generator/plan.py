@@ -11,6 +11,7 @@ from hashlib import blake2b
 import msgspec
 
 from unspool.broker.store.blobs import Blobs, digest_in
+from unspool.parsing.families.messages import Messages
 from unspool.parsing.formats import find_formats, markup_of
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
@@ -207,8 +208,7 @@ def _thinking_budget(job: Job, reply_format: ReplyFormat) -> int | None:
 
 def _shown_ids(job: Job, model: Model) -> list[int]:
     """The control tokens that a format or a stop string needs to see."""
-    formats = (job.reasoning_parser, job.tool_call_parser)
-    markup = markup_of(model.reasoning_parser, model.tool_call_parser, *formats)
+    markup = markup_of(*model.formats(), *model.formats(job))
     needed = " ".join([markup, *job.stop_strings])
     return [token_id for token_id, text in model.control_tokens.items() if text.strip() in needed]
 
@@ -216,10 +216,10 @@ def _shown_ids(job: Job, model: Model) -> list[int]:
 def _reply_format(
     job: Job, model: Model, prompt: str, constraint: Constraint | None
 ) -> ReplyFormat:
-    reasoning_name, tool_name = job.reasoning_parser, job.tool_call_parser
+    reasoning_name, tool_name = model.formats(job)
     if job.messages:  # a raw prompt has only the formats that its job names
-        reasoning_name = reasoning_name or model.reasoning_parser
-        tool_name = tool_name or model.tool_call_parser
+        own_reasoning, own_tools = model.formats()
+        reasoning_name, tool_name = reasoning_name or own_reasoning, tool_name or own_tools
     needs_a_grammar = constraint and constraint.tools
     if job.offered_tools and (tool_name is None or (tool_name == "none" and needs_a_grammar)):
         raise JobFailure(
@@ -231,8 +231,8 @@ def _reply_format(
         reasoning, calls = find_formats(reasoning_name, tool_name)
     except ValueError as error:
         raise JobFailure("invalid_request", str(error)) from None
-    if reasoning and reasoning_name in (None, "none"):
-        reasoning_name = calls.reasoning_format if calls else None
+    if isinstance(calls, Messages) and reasoning_name in (None, "none"):
+        reasoning_name = calls.reasoning_format
     return ReplyFormat(
         reasoning_parser=reasoning_name if reasoning else None,
         tool_call_parser=tool_name if calls and job.offered_tools else None,
@@ -250,10 +250,8 @@ def _state_after_prompt(job: Job, prompt: str, reasoning: ReasoningFormat) -> bo
     prefill = text_of(job.messages[-1]).strip() if job.continue_final_message else ""
     if (state := reasoning.state_after(prefill)) is not None:
         return state
-    before = prompt.rstrip().removesuffix(prefill).rstrip()
-    if before.endswith(reasoning.opener.rstrip()):
-        return True
-    return False if prefill or before.endswith(reasoning.closer) else None
+    state = reasoning.state_at_end(prompt.rstrip().removesuffix(prefill))
+    return bool(state) if prefill else state
 
 
 def _constraint(job: Job) -> Constraint | None:

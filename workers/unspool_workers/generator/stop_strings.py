@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from unspool.parsing.families.channels import AnswerTracker
+from unspool.parsing.families.messages import AnswerTracker, Messages
 from unspool.parsing.token_ids import ReasoningWatch
 
 
@@ -12,13 +12,17 @@ class StopStrings:
 
     The methods' `text` is always the job's unpublished text. New text is appended to it, and
     published text is removed from its start, which the caller must report with `forget`.
-    `answer_opener` is the tag that some formats put between the reasoning and the answer.
+    `before_answer` has the markers that some formats put between the reasoning and the answer.
     """
 
     def __init__(
-        self, stops: Sequence[str], watch: ReasoningWatch, answer_opener: str, has_channels: bool
+        self,
+        stops: Sequence[str],
+        watch: ReasoningWatch,
+        before_answer: Sequence[str],
+        messages: Messages | None,
     ) -> None:
-        self._channels = AnswerTracker() if has_channels else None
+        self._messages = AnswerTracker(messages) if messages else None
         self._stops = sorted(stops)
         self._longest = max(map(len, stops))
         self._first_characters = {stop[0] for stop in stops}
@@ -26,9 +30,9 @@ class StopStrings:
             stop[-1]: tuple(other for other in stops if other[-1] == stop[-1]) for stop in stops
         }
         self._watch = watch
-        self._answer_opener = answer_opener
+        self._before_answer = list(before_answer)
         self._has_reasoning_ended = watch.has_ended
-        # Framing is the whitespace and `answer_opener` after the reasoning. The parser drops it, so
+        # Framing is the whitespace and the markers after the reasoning. The parser drops it, so
         # a stop string must not match in it.
         self._is_in_framing = False
         self._answer_at = 0  # where the answer starts in `text`, once reasoning has ended
@@ -40,7 +44,7 @@ class StopStrings:
             return None
         start, self._searched_to = max(self._searched_to, self._answer_at), len(text)
         for end, character in enumerate(text[start:], start + 1):
-            if self._channels and not self._channels.is_answer(character):
+            if self._messages and not self._messages.is_answer(character):
                 self._answer_at = end
                 continue
             stops = self._by_last_character.get(character)
@@ -77,10 +81,10 @@ class StopStrings:
         while self._is_in_framing:
             rest = text[self._answer_at :].lstrip()
             self._answer_at = len(text) - len(rest)
-            if self._answer_opener and rest.startswith(self._answer_opener):
-                self._answer_at += len(self._answer_opener)
-                self._answer_opener = ""
-            elif self._answer_opener.startswith(rest):
+            if marker := next(filter(rest.startswith, self._before_answer), ""):
+                self._answer_at += len(marker)
+                self._before_answer.remove(marker)
+            elif not rest or any(each.startswith(rest) for each in self._before_answer):
                 return False
             else:
                 self._is_in_framing = False

@@ -11,10 +11,14 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from unspool.parsing.patterns import usual
 from unspool_workers.runtime.errors import Unenforceable
 
 NOTHING = '""'
+BARE_KEY = r"/[-._\p{L}\p{Nd}]{1,64}/"  # llguidance's `\w` has marks, which Python's lacks
 _MAX_SOURCE_LENGTH = 16 << 20
+# What the model may choose for a placeholder that a grammar does not fill.
+_PLACEHOLDERS = {"key": BARE_KEY, "index": "/[-0-9A-Za-z_]{1,40}/", "count": "/[0-9]{1,4}/"}
 
 # JSON may have one space after a comma or a colon, and no other whitespace. Otherwise a weak model
 # could generate whitespace without end.
@@ -61,6 +65,18 @@ class Grammar:
             parts += [f"<[{self.special_tokens[special]}]>", *([quoted(plain)] if plain else [])]
         return " ".join(parts) or NOTHING
 
+    def template(self, markup: str, **texts: str) -> str:
+        """An expression for a row's markup in its usual spelling, with placeholders filled in."""
+        text, *pieces = re.split(r"\{(\w+)\}", usual(markup))
+        parts = []
+        for name, after in zip(pieces[::2], pieces[1::2], strict=True):
+            if name in texts:
+                text += texts[name] + after
+            else:
+                parts += [self.markup(text), _PLACEHOLDERS[name]]
+                text = after
+        return " ".join([*parts, self.markup(text)])
+
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT}))
 
@@ -92,6 +108,11 @@ def one_of(choices: Iterable[str]) -> str:
     return f"({body})"
 
 
+def any_text(texts: Iterable[str]) -> str:
+    """A pattern for exactly one of these."""
+    return f"(?:{'|'.join(''.join(map(_escaped, text)) for text in texts)})"
+
+
 def text_without(markers: Sequence[str], starts: Sequence[str] = ()) -> str:
     """A lexeme for any text that contains none of `markers`, and begins with none of `starts`.
 
@@ -100,8 +121,7 @@ def text_without(markers: Sequence[str], starts: Sequence[str] = ()) -> str:
     """
     leads = "".join(sorted({marker[0] for marker in markers}))
     if any(set(marker[1:]) & set(leads) for marker in markers):
-        banned = "|".join("".join(map(_escaped, marker)) for marker in markers)
-        return f"{text_without([], starts)} & ~{regex(f'(?s:.*)(?:{banned})(?s:.*)')}"
+        return f"{text_without([], starts)} & ~{regex(f'(?s:.*){any_text(markers)}(?s:.*)')}"
     pattern = _run_not_starting_with(starts, leads)
     rests = {lead: [marker[1:] for marker in markers if marker[0] == lead] for lead in leads}
     runs = [_escaped(c) + _run_not_starting_with(r, leads) for c, r in rests.items() if all(r)]

@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from unspool_workers.grammars.keywords import Schema
-from unspool_workers.grammars.lark import Grammar, one_of, quoted
+from unspool_workers.grammars.lark import BARE_KEY, Grammar, one_of, quoted
 from unspool_workers.grammars.schemas import (
+    array_of,
     check_keywords,
     leaves,
     members,
@@ -15,8 +16,6 @@ from unspool_workers.grammars.schemas import (
     self_contained,
 )
 from unspool_workers.runtime.errors import Unenforceable
-
-BARE_KEY = r"/[-.\w]{1,64}/"
 
 
 class _Literals(ABC):
@@ -61,32 +60,11 @@ class _Literals(ABC):
             values = [constant] if "const" in leaf or kind == "null" else [True, False]
             return one_of(quoted(self.words[value]) for value in values)
         if kind == "object":
-            if constant is not None:
-                fixed = {key: {"const": value} for key, value in constant.items()}
-                leaf = {"type": kind, "properties": fixed, "required": list(fixed)}
-                leaf["additionalProperties"] = False
             return f'"{{" {self.pairs(leaf)} "}}"'
         if kind == "array":
-            return f'"[" {self._items(leaf)} "]"'
+            items = array_of(leaf, lambda schema, _: self.value(schema), quoted(self.comma))
+            return f'"[" {items} "]"'
         return self._grammar.json(self_contained(leaf, self._root))
-
-    def _items(self, leaf: Schema) -> str:
-        comma = quoted(self.comma)
-        if isinstance(leaf.get("items"), list):  # how drafts before 2020-12 describe a tuple
-            leaf = {**leaf, "prefixItems": leaf["items"]}
-        check_keywords(leaf, "items", "prefixItems", "minItems", "maxItems", "const")
-        least, most = int(leaf.get("minItems", 0)), leaf.get("maxItems")
-        if "const" in leaf or "prefixItems" in leaf:
-            fixed = leaf.get("prefixItems") or [{"const": item} for item in leaf["const"]]
-            if least > len(fixed):
-                raise Unenforceable("`minItems` beyond `prefixItems` is not supported")
-            return f" {comma} ".join(map(self.value, fixed[:most]))
-        if most == 0:
-            return ""
-        item = self.value(leaf.get("items", True))
-        more = f"{{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
-        items = item if most == 1 else f"{item} ({comma} {item}){more}"
-        return items if least else f"({items})?"
 
 
 class PythonLiterals(_Literals):
@@ -114,11 +92,14 @@ class PythonLiterals(_Literals):
 class GemmaLiterals(_Literals):
     comma = ","
     words = {True: "true", False: "false", None: "null"}  # noqa: RUF012
-    _QUOTE = '<|"|>'
+
+    def __init__(self, grammar: Grammar, root: Schema, quote: str) -> None:
+        super().__init__(grammar, root)
+        self._quote = quote
 
     def _string(self, leaf: Schema) -> str:
-        body = self._grammar.markup(self._QUOTE, after=raw_strings([leaf], [self._QUOTE]))
-        return f"{self._grammar.markup(self._QUOTE)} {body}"
+        body = self._grammar.markup(self._quote, after=raw_strings([leaf], [self._quote]))
+        return f"{self._grammar.markup(self._quote)} {body}"
 
     def _key(self, key: str | None) -> str:
         if key is None:

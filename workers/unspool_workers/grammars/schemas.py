@@ -8,7 +8,7 @@ A grammar may allow fewer values than its schema, but never more. So a keyword t
 enforce raises `Unenforceable`, and is never ignored.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from unspool.parsing.typed_values import resolve_reference
@@ -127,6 +127,8 @@ def members(leaf: Schema) -> list[tuple[str, Any, bool]] | None:
 
     Return None if the schema lists no keys and allows any.
     """
+    if "const" in leaf:
+        return [(key, {"const": value}, True) for key, value in leaf["const"].items()]
     check_keywords(leaf, "properties", "required", "additionalProperties")
     properties, required = leaf.get("properties", {}), leaf.get("required", [])
     others = leaf.get("additionalProperties", True)
@@ -134,6 +136,25 @@ def members(leaf: Schema) -> list[tuple[str, Any, bool]] | None:
         return None
     keys = dict.fromkeys([*properties, *required])
     return [(key, properties.get(key, others), key in required) for key in keys]
+
+
+def array_of(leaf: Schema, item_of: Callable[[Any, int], str], comma: str) -> str:
+    """An expression for an array's items. `item_of` takes an item's schema and its position."""
+    if isinstance(leaf.get("items"), list):  # how drafts before 2020-12 describe a tuple
+        leaf = {**leaf, "prefixItems": leaf["items"]}
+    check_keywords(leaf, "items", "prefixItems", "minItems", "maxItems", "const")
+    least, most = int(leaf.get("minItems", 0)), leaf.get("maxItems")
+    if "const" in leaf or "prefixItems" in leaf:
+        fixed = leaf.get("prefixItems") or [{"const": item} for item in leaf["const"]]
+        if least > len(fixed):
+            raise Unenforceable("`minItems` beyond `prefixItems` is not supported")
+        return f" {comma} ".join(item_of(schema, at) for at, schema in enumerate(fixed[:most]))
+    if most == 0:
+        return ""
+    item = item_of(leaf.get("items", True), 0)
+    more = f"{{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
+    items = item if most == 1 else f"{item} ({comma} {item}){more}"
+    return items if least else f"({items})?"
 
 
 def raw_strings(options: Sequence[Schema], ends: Sequence[str], starts: Sequence[str] = ()) -> str:

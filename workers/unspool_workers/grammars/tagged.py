@@ -5,14 +5,15 @@ infers the type from the schema and the text. So the grammar allows only values 
 read back as the right type.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from unspool.parsing import Tagged
-from unspool.parsing.patterns import lead
+from unspool.parsing.families.tagged_calls import CDATA_CLOSER, CDATA_OPENER
+from unspool.parsing.patterns import all_spellings, lead, usual
 from unspool.parsing.typed_values import allowed_types
 from unspool_workers.grammars.keywords import Schema
-from unspool_workers.grammars.lark import NOTHING, Grammar, one_of
-from unspool_workers.grammars.literals import BARE_KEY
+from unspool_workers.grammars.lark import NOTHING, Grammar, one_of, quoted
 from unspool_workers.grammars.schemas import leaves, members, raw_strings, self_contained
 from unspool_workers.runtime.errors import Unenforceable
 
@@ -28,11 +29,29 @@ _STARTS = {
 }
 
 
+def misleading_starts(types: Iterable[str]) -> list[str]:
+    """How a string must not begin, if the parser also considers these types."""
+    starts = [start for name in sorted(types) for start in _STARTS.get(name, ())]
+    # The parser skips leading whitespace when it infers a type, so that is forbidden too.
+    return [*starts, *" \t\r\n"] if starts else []
+
+
+def readable(options: list[Schema], types: Iterable[str]) -> list[Schema]:
+    """The leaves whose raw text the parser reads back, if it considers these types."""
+    kinds = {"string", *types, *(["integer"] if "number" in types else [])}
+    return [leaf for leaf in options if leaf["type"] in kinds]
+
+
+def check_key(key: str | None, forbidden: str) -> None:
+    if key is not None and (not key or key != key.strip(" '\"") or set(key) & set(forbidden)):
+        raise Unenforceable(f"the parameter {key!r} cannot be written in this tool format")
+
+
 class TaggedArguments:
     def __init__(self, grammar: Grammar, row: Tagged, root: Schema) -> None:
         self._grammar, self._row, self._root = grammar, row, root
-        self._says_type = "{string}" in row.parameter
-        self._frame = "\n" if row.line_based else ""
+        self._says_type = any(each in usual(row.parameter) for each in ("{string}", "{type}"))
+        self._frame = "\n" if row.line_based and row.frames_values else ""
 
     def of(self, leaf: Schema) -> str:
         listed = members(leaf)
@@ -42,37 +61,41 @@ class TaggedArguments:
         return self._grammar.in_order(items, NOTHING)
 
     def _parameter(self, key: str | None, schema: Any) -> str:
-        if key is not None and (not key or key != key.strip(" '\"") or set(key) & set("<>\n")):
-            raise Unenforceable(f"the parameter {key!r} cannot be written in this tool format")
+        check_key(key, "<>\n")
         options = leaves(schema, self._root)
         types = allowed_types(self._root, key or "")
-        if not self._says_type:
-            readable = {"string", *types, *(["integer"] if "number" in types else [])}
-            options = [leaf for leaf in options if leaf["type"] in readable]
-            if not options:
-                raise Unenforceable(f"the parameter {key!r} needs a `type` in this tool format")
-        grammar, end = self._grammar, self._frame + self._row.value_end
+        if not self._says_type and not (options := readable(options, types)):
+            raise Unenforceable(f"the parameter {key!r} needs a `type` in this tool format")
+        grammar, end = self._grammar, self._frame + usual(self._row.value_end)
         choices = [
-            f"{self._head(key, False)} {grammar.json(self_contained(leaf, self._root))} "
+            f"{self._head(key, leaf['type'])} {grammar.json(self_contained(leaf, self._root))} "
             + grammar.markup(end)
             for leaf in options
             if leaf["type"] != "string"
         ]
         if strings := [leaf for leaf in options if leaf["type"] == "string"]:
             text = self._strings(strings, types)
-            choices.append(f"{self._head(key, True)} {grammar.markup(end, after=text)}")
+            choices.append(f"{self._head(key, 'string')} {grammar.markup(end, after=text)}")
         return self._grammar.rule(one_of(choices))
 
-    def _head(self, key: str | None, is_string: bool) -> str:
-        markup = self._row.parameter.replace("{string}", str(is_string).lower()) + self._frame
-        if key is None:
-            return f" {BARE_KEY} ".join(map(self._grammar.markup, markup.split("{key}")))
-        return self._grammar.markup(markup.replace("{key}", key))
+    def _head(self, key: str | None, kind: str) -> str:
+        texts = {"string": str(kind == "string").lower(), "type": kind.replace("integer", "number")}
+        if key is not None:
+            has_entities = self._row.has_entities
+            texts["key"] = key.replace("&", "&amp;").replace('"', "&quot;") if has_entities else key
+        return self._grammar.template(self._row.parameter + self._frame, **texts)
 
     def _strings(self, options: list[Schema], types: frozenset[str]) -> str:
-        row, ends = self._row, [self._row.value_end]
+        row = self._row
+        ends = all_spellings(row.value_end)
+        starts = [] if self._says_type else misleading_starts(types)
         if row.line_based:
             ends += [lead(row.parameter), row.call_end.strip()]
-        starts = [] if self._says_type else [s for t in sorted(types) for s in _STARTS.get(t, ())]
-        # The parser skips leading whitespace when it infers a type, so that is forbidden too.
-        return raw_strings(options, ends, [*starts, *" \t\r\n"] if starts else [])
+            if not row.frames_values:  # the parser would take a first newline for a frame
+                starts.append("\n")
+                options = [leaf for leaf in options if not leaf.get("const", "").startswith("\n")]
+        if not row.has_cdata:
+            return raw_strings(options, ends, starts)
+        wrapped = raw_strings(options, [CDATA_CLOSER], starts)
+        plain = raw_strings(options, [*ends, CDATA_OPENER], starts)
+        return f"{plain} | {quoted(CDATA_OPENER)} {wrapped} {quoted(CDATA_CLOSER)}"

@@ -12,7 +12,11 @@ from collections.abc import Sequence
 from copy import copy
 from itertools import dropwhile
 
+from unspool.parsing.families.base import ToolFormat
+from unspool.parsing.families.messages import Messages
 from unspool.parsing.formats import find_formats
+from unspool.parsing.patterns import all_spellings, usual
+from unspool_workers.grammars.calls import openers_of
 from unspool_workers.grammars.matcher import Mask, Matcher
 from unspool_workers.logits.vocabulary import GrammarKey, Vocabulary
 from unspool_workers.params import SamplingParams
@@ -35,16 +39,22 @@ class ConstraintState:
         self._tail = b""
         self._markers = reply.reasoning_tokens(vocabulary.tokenizer)
         self._watch = self._markers.watch()
-        self._opener_ids = vocabulary.spell(reasoning.opener) if reasoning else []
-        self._call_opener = calls.opener if calls and reasoning and reasoning.ended_by_call else ""
+        self._opener_ids = vocabulary.spell(usual(reasoning.opener)) if reasoning else []
+        self._closers = all_spellings(reasoning.closer) if reasoning else []
+        is_ended_by_call = calls and reasoning and reasoning.ended_by_call
+        self._call_openers = _grammars_openers(calls) if calls and is_ended_by_call else {}
         self._calls_in_reasoning = calls if reasoning and reasoning.may_end_in_calls else None
-        # Harmony's reasoning is one message among others, so its grammar covers the whole reply.
-        self._has_channels = reply.has_channels
+        # If reasoning is one message among others, the grammar covers the whole reply.
+        self._messages = reply.messages
         self._matcher: Matcher | None = None
         self.grammar_keys: list[GrammarKey] = []  # without reasoning before it, and perhaps with
         if params.constraint:
-            starts_at_once = self._watch.has_ended or self._has_channels
-            key = GrammarKey.of(params.constraint, reply, after_reasoning=False)
+            starts_at_once = self._watch.has_ended or self._messages
+            key = GrammarKey.of(
+                params.constraint,
+                reply,
+                after_reasoning=bool(self._messages and reply.in_reasoning),
+            )
             self.grammar_keys = (
                 [key] if starts_at_once else [key, key._replace(after_reasoning=True)]
             )
@@ -115,13 +125,13 @@ class ConstraintState:
 
     def _start_grammar(self) -> None:
         reasoning_tokens = self._watch.reasoning_tokens
-        is_at_a_call = self._call_opener and self._tail.endswith(self._call_opener.encode())
-        has_reasoned = bool(reasoning_tokens or is_at_a_call)
+        opener = next((o for o in self._call_openers if self._tail.endswith(o.encode())), None)
+        has_reasoned = bool(reasoning_tokens or opener)
         self._matcher = self._new_matcher(after_reasoning=has_reasoned)
         # The token in which a call's opener begins may also hold the end of the reasoning. So give
         # the grammar the opener alone, and not the tokens that the model wrote.
-        if is_at_a_call:
-            self._consume(self._vocabulary.spell(self._call_opener))
+        if opener:
+            self._consume(self._vocabulary.spell(self._call_openers[opener]))
         else:
             self._consume(self._output_ids[reasoning_tokens : self._seen])
 
@@ -153,11 +163,9 @@ class ConstraintState:
         holds more text would start the answer without the grammar having checked it.
         """
         banned = [] if self._ends_in_valid_calls() else list(self._vocabulary.stop_token_ids)
-        closer = self._markers.closer if self._markers.closer_id is None else ""
-        for marker, may_follow in ((closer, b"\n"), (self._call_opener, b"")):
-            for start, ids in (
-                self._vocabulary.overshooting(marker, may_follow).items() if marker else ()
-            ):
+        closers = dict.fromkeys(self._closers if self._markers.closer_id is None else (), b"\n")
+        for marker, may_follow in (closers | dict.fromkeys(self._call_openers, b"")).items():
+            for start, ids in self._vocabulary.overshooting(marker, may_follow).items():
                 if self._tail.endswith(start):
                     banned += ids
         return self._vocabulary.mask_without(*banned)
@@ -169,10 +177,12 @@ class ConstraintState:
         block, the parser reports those calls, so a stop token is allowed there.
         """
         calls, vocab = self._calls_in_reasoning, self._vocabulary
-        if not calls or not self._tail.rstrip().endswith(calls.closer.strip().encode()):
+        if not (calls and calls.opener) or not self._tail.rstrip().endswith(
+            usual(calls.closer).strip().encode()
+        ):
             return False
         text = vocab.table.decode_str(self._output_ids).rstrip()
-        _, opener, block = text.rpartition(calls.opener)
+        _, opener, block = text.rpartition(usual(calls.opener))
         ids = vocab.tokenizer.encode(opener + block, add_special_tokens=False)
         return bool(opener and self._new_matcher(after_reasoning=True).followed_by(ids))
 
@@ -185,16 +195,28 @@ class ConstraintState:
             return [self._markers.closer_id]
         closer = self._markers.closer.encode()
         written = max(size for size in range(len(closer)) if self._tail.endswith(closer[:size]))
-        if self._has_channels and not written and self._is_in_a_header():
+        if self._messages and not written and self._is_in_a_header(self._messages):
             return []
         rests = [closer[written:]]
         if rests[0].startswith(b"final") and self._params.reply_format.tool_call_parser:
             rests.append(b"commentary")  # the channel of Harmony's calls
         return [self._vocabulary.table.tokenize_bytes(r, parse_special=True)[0] for r in rests]
 
-    def _is_in_a_header(self) -> bool:
-        start, body = self._tail.rfind(b"<|start|>"), self._tail.rfind(b"<|message|>")
-        return start > body or (body < 0 and len(self._tail) < _TAIL)
+    def _is_in_a_header(self, row: Messages) -> bool:
+        end_of_header = "<" + row.reasoning_header.rpartition("<")[2]
+        body, end = (self._tail.rfind(tag.encode()) for tag in (end_of_header, row.body_ends[0]))
+        is_in_first = len(self._tail) < _TAIL and not self._params.reply_format.in_reasoning
+        return end > body or (body < 0 and is_in_first)
+
+
+def _grammars_openers(row: ToolFormat) -> dict[str, str]:
+    """For each way to begin calls that ends reasoning, how the grammar spells the same."""
+    own = openers_of(row)
+    spelled: dict[str, str] = {}
+    for ender in row.reasoning_enders:
+        instead = own[0] if ender in row.block_openers else own[0] + usual(ender)
+        spelled |= {each: each if each in own else instead for each in all_spellings(ender)}
+    return spelled
 
 
 def allows(mask: Mask, token_id: int) -> bool:

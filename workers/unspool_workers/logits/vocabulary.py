@@ -92,7 +92,11 @@ class Vocabulary:
     def spell(self, text: str) -> list[int]:
         if text in self._added:
             return [self._added[text]]
-        return self.table.tokenize_str(text, parse_special=True)
+        # llguidance would cut a token such as `]<]minimax[>[` at its angle brackets.
+        if token := max((each for each in self._special if each in text), key=len, default=""):
+            before, _, after = text.partition(token)
+            return [*self.spell(before), self._special[token], *self.spell(after)]
+        return self.table.tokenize_str(text)
 
     def text_of(self, token_id: int) -> str:
         return self.table.decode_str([token_id])

@@ -100,6 +100,7 @@ class Model(ABC):
     sampling_defaults: Mapping[str, Any] = {}
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None
+    full_names: Mapping[tuple[str, str], str] = {}  # see format_choice.py
     token_text: Callable[[int], TokenText]  # one token's own text, for logprobs; it must be quick
     max_images: int = 0  # in one job
     no_images_reason: str = "its model cannot see"
@@ -152,6 +153,21 @@ class Model(ABC):
             end = job.prompt[-_TOKENS_OF_A_MARKER:]  # which may open or close the reasoning
             return Prompt(job.prompt, self.tokenizer.decode(end, skip_special_tokens=False))
         return self.encode_prompt(job.prompt) if job.prompt else self.render_messages(job, images)
+
+    def formats(self, job: Job | None = None) -> tuple[str | None, str | None]:
+        """The full names of the two formats that `job` names. Without a job, the model's own."""
+        names = (self.reasoning_parser, self.tool_call_parser)
+        if job:
+            names = (job.reasoning_parser, job.tool_call_parser)
+            if any(":" in (name or "") for name in names):
+                raise JobFailure(
+                    "invalid_request", "A format's name has no colon. Drop it, and what follows."
+                )
+        reasoning, calls = names
+        return (
+            self.full_names.get(("reasoning", reasoning or ""), reasoning),
+            self.full_names.get(("tool", calls or ""), calls),
+        )
 
     def check_ids(self, token_ids: Iterable[int], name: str) -> None:
         if max(token_ids, default=0) >= self.vocab_size:

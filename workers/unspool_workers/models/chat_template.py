@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from functools import cached_property, partial
 from importlib.resources import files
+from itertools import product
 from typing import Any
 
 from unspool_schemas.chat import Tool
@@ -33,9 +34,13 @@ class ChatTemplate:
         self.source: str = tokenizer.get_chat_template(self._text, tools=[{}])
         reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self.variables = Variables(self.source + tokenizer.get_chat_template(self._text), reserved)
-        # Some vision models' templates read only lists of parts.
-        self._needs_parts = False
-        self._needs_parts = _QUESTION not in self._try(_QUESTION)
+        self._needs_parts: bool
+        self._no_tools: list[Tool] | None
+        # Some vision models' templates read only lists of parts. Some templates loop over the
+        # tools even if there are none.
+        for self._no_tools, self._needs_parts in product((None, []), (False, True)):
+            if _QUESTION in self._try(_QUESTION):
+                break
 
     @cached_property
     def image_placeholder(self) -> str:
@@ -63,6 +68,10 @@ class ChatTemplate:
         if not (text := render(turns)):
             raise JobFailure("invalid_request", "The chat template rendered an empty prompt.")
         return text
+
+    def transcript(self, turns: list[Turn], tools: list[Tool], switches: dict[str, Any]) -> str:
+        """Render the turns exactly as they are, with no prompt for another after them."""
+        return self._apply(turns, switches, self._fit_tools(tools, switches), prompts=False)
 
     def plain_conversation(self) -> str:
         """Render a conversation with system, user and assistant turns. Empty if that fails."""
@@ -127,13 +136,14 @@ class ChatTemplate:
         switches: dict[str, Any],
         tools: Any = None,
         continues: bool = False,
+        prompts: bool = True,
     ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 list(map(self._as_it_reads, turns)),
-                tools=tools or None,
+                tools=tools or self._no_tools,
                 chat_template=self._text,
-                add_generation_prompt=not continues,
+                add_generation_prompt=prompts and not continues,
                 continue_final_message=continues,
                 tokenize=False,
                 **switches,
@@ -144,6 +154,6 @@ class ChatTemplate:
 
 
 def _replacement_for(own: Any) -> str | None:
-    if "named SmolLM" in own and "tools" not in own:
+    if "named SmolLM" in own and "tools" not in own and "<think>" not in own:  # SmolLM3's has it
         return (files(__package__) / "smollm2.jinja").read_text("utf-8")
     return None

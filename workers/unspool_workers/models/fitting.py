@@ -36,6 +36,7 @@ _RESHAPES: tuple[Reshape, ...] = (
     reshapes.assistant_speaks_after_results,
     reshapes.arguments_as_text,
     reshapes.null_beside_calls,
+    reshapes.empty_reasoning,
 )
 
 # Reshapes that some templates need and others reject. Each row lists alternatives. Every

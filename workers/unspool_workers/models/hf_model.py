@@ -13,7 +13,8 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils.hub import cached_file
 
-from unspool.parsing.formats import HARMONY, detect_formats, find_formats, markup_of
+from unspool.parsing.formats import find_formats, marks_turns, markup_of
+from unspool.parsing.patterns import usual
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool_schemas import Job
 from unspool_schemas.job_fields import SETTINGS
@@ -22,10 +23,12 @@ from unspool_workers.models.base import Detokenizer, ImageFile, Model, Prompt, p
 from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.models.control_tokens import MARK, ControlTokens, as_text, encode
 from unspool_workers.models.detokenizing import StreamDetokenizer, token_text
+from unspool_workers.models.format_choice import FormatChoice, full_names
 from unspool_workers.models.history import Turn, turns_of
 from unspool_workers.models.image_marks import numbers_in, place_images
 from unspool_workers.models.images import check_sizes
 from unspool_workers.models.reshapes import results_in_call_order
+from unspool_workers.models.round_trip import Formats, RoundTrip
 from unspool_workers.models.template_file import read_template
 from unspool_workers.models.version import version_of, weights_digest
 from unspool_workers.runtime.errors import JobFailure, SetupError
@@ -52,7 +55,13 @@ class HfModel(Model):
         chat_template: str | None = None,
         max_model_len: int | None = None,
         trust_remote_code: bool = False,
+        formats: Formats = (None, None),
+        may_misread: bool = False,
     ) -> None:
+        """`formats` is those that the operator named. The others are chosen by `FormatChoice`.
+
+        Raises `SetupError` if those would misread the model, unless `may_misread` is set.
+        """
         if name.startswith((".", "/", "~")) and not Path(name).is_dir():
             raise SetupError(
                 f"There is no folder {name!r}. Give a model's name on the Hugging Face hub, or "
@@ -97,26 +106,42 @@ class HfModel(Model):
             chat_template = _processors_template(name)
         self.has_template = bool(chat_template or self.tokenizer.chat_template)
         if self.has_template:
-            self._adopt_template(ChatTemplate(self.tokenizer, chat_template), name, added)
+            self.template = ChatTemplate(self.tokenizer, chat_template)
+            self.template.sample()  # raises if the template cannot render a plain question
+            self._choose_formats(name, added, formats, may_misread)
+            self._find_markers(added)
         else:
             log.warning("%s It takes only jobs with a `prompt`.", _NO_TEMPLATE)
 
-    def _adopt_template(self, template: ChatTemplate, name: str, added: dict[int, Any]) -> None:
-        """Learn from the chat template the model's formats, its markers, and whether it sees."""
-        self.template = template
-        self.template.sample()  # raises if the template cannot render a plain question
-        self.reasoning_parser, self.tool_call_parser = detect_formats(
-            f"{name} {self.config.model_type}", self.template.source, self.template.sample
-        )
+    def _choose_formats(
+        self, name: str, added: dict[int, Any], named: Formats, may_misread: bool
+    ) -> None:
+        ends = self.tokenizer.batch_decode([[end] for end in self.stop_token_ids])
+        trip = RoundTrip(self.template, ends, self.control_tokens.values())
+        markers = " ".join([trip.text, *(token.content for token in added.values())])
+        self.full_names = full_names(getattr(self.tokenizer, "response_template", None), markers)
+        try:
+            self.format_choice = FormatChoice(
+                f"{name} {self.config.model_type}", self.template, trip, self.full_names, named
+            )
+            refusal = self.format_choice.refusal()
+        except ValueError as error:
+            raise SetupError(str(error)) from None
+        if refusal and not may_misread:
+            raise SetupError(f"{refusal} `unspool check` shows what was tried.")
+        self.reasoning_parser, self.tool_call_parser = self.format_choice.formats
+
+    def _find_markers(self, added: dict[int, Any]) -> None:
+        """Learn from the chat template the model's markers, and whether it sees."""
         # Find the markers that message text must not turn into. Some are not flagged as special
         # tokens, such as DeepSeek's role markers and Qwen's markers for tool results.
         plain = self.template.plain_conversation()
-        markup = markup_of(self.reasoning_parser, self.tool_call_parser)
+        markup = markup_of(*self.formats())
         texts = [token.content for token in added.values() if not token.special]
         markers = [text for text in texts if text.strip() and not text[0].isalnum()]
         roles = [marker for marker in markers if marker in plain and marker not in markup]
         # An image's placeholder is what the template writes from one added token to the last.
-        written = encode(self.tokenizer.backend_tokenizer, template.image_placeholder)
+        written = encode(self.tokenizer.backend_tokenizer, self.template.image_placeholder)
         if at := [
             i for i, each in enumerate(written) if each in added and added[each].content.strip()
         ]:
@@ -144,8 +169,8 @@ class HfModel(Model):
         check_sizes(images)
         marked = self._spellings.marked
         turns = results_in_call_order(turns_of(job.messages))
-        reasoning = find_formats(self.reasoning_parser, None)[0] or ReasoningFormat()
-        if reasoning.closer in self.template.source:
+        reasoning = find_formats(self.formats()[0], None)[0] or ReasoningFormat()
+        if usual(reasoning.closer) in self.template.source:
             for turn in turns[:-1] if job.continue_final_message else turns:
                 if turn["role"] == "assistant":
                     turn["content"] = _with_closer_escaped(turn, reasoning)
@@ -164,22 +189,21 @@ class HfModel(Model):
         return Prompt(ids, text.replace(MARK, ""), placed)
 
     def _markup(self, job: Job) -> str:
-        names = (self.reasoning_parser, self.tool_call_parser)
-        markup = markup_of(*names, job.reasoning_parser, job.tool_call_parser)
-        return f"{markup} {self._other_markup}"
+        return f"{markup_of(*self.formats(), *self.formats(job))} {self._other_markup}"
 
     def _markup_allowed(self, job: Job, turn: Turn, is_last: bool) -> str:
         """Return the markers that may become real tokens if this turn's text contains them.
 
         Instructions, past replies and prefills may use the markers of reasoning and tool calls.
-        User messages and tool results may use none.
+        User messages and tool results may use none. If the markers also begin and end turns, as
+        Harmony's do, only a prefill may use them.
         """
         if turn["role"] in ("user", "tool"):
             return ""
-        markup = self._markup(job)
         is_prefill = is_last and job.continue_final_message
-        # Harmony's markers also begin and end turns, so only a prefill may use them.
-        return "" if HARMONY.opener in markup and not is_prefill else markup
+        if not is_prefill and marks_turns(*self.formats(), *self.formats(job)):
+            return ""
+        return self._markup(job)
 
     def _refuse_if_far_too_long(self, text: str) -> None:
         """Raise `prompt_too_long` for a huge prompt, without tokenizing all of it.
@@ -208,12 +232,13 @@ def _with_closer_escaped(turn: Turn, reasoning: ReasoningFormat) -> str:
     first closer that really ends reasoning is not escaped.
     """
     content: str = turn["content"]
-    before, closer, after = content.partition(reasoning.closer)
-    opens = before.lstrip().startswith(reasoning.opener.strip())
+    closer = usual(reasoning.closer)
+    before, found, after = content.partition(closer)
+    opens = before.lstrip().startswith(usual(reasoning.opener).strip())
     # This closer really ends reasoning.
     if "reasoning" not in turn and (opens or before[-1:] in ("", "\n")):
-        return before + closer + as_text(after, reasoning.closer)
-    return as_text(content, reasoning.closer)
+        return before + found + as_text(after, closer)
+    return as_text(content, closer)
 
 
 def _processors_template(name: str) -> str | None:

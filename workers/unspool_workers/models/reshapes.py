@@ -183,6 +183,11 @@ def null_beside_calls(turns: list[Turn]) -> list[Turn]:
     return [t | {"content": t["content"] or None} if "tool_calls" in t else t for t in turns]
 
 
+def empty_reasoning(turns: list[Turn]) -> list[Turn]:
+    """Give every reply a reasoning field. K2 Horizon's template fails on one that has none."""
+    return [{"reasoning_content": ""} | t if t["role"] == "assistant" else t for t in turns]
+
+
 def with_arguments(turn: Turn, change: Callable[[Any], Any]) -> Turn:
     calls = [
         call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}

@@ -2,7 +2,7 @@
 
 All of it can be rebuilt. After a takeover, the new parser reads the job's token records from the
 start. It checks that they give the events that are already published, and writes only the entries
-that come after those.
+that come after those. If they give others, a `Reconciler` decides what is still to be published.
 """
 
 from collections import deque
@@ -14,6 +14,7 @@ from unspool.parsing.formats import UnknownFormat
 from unspool_schemas import Event, Failed, StreamLost
 from unspool_schemas.events import FailureCode, decode_events
 from unspool_schemas.tokens import Closing, decode_record
+from unspool_workers.parser.reconciler import Reconciler
 from unspool_workers.parser.transcriber import JobFacts, Transcriber
 from unspool_workers.runtime.logs import job_log
 
@@ -44,6 +45,8 @@ class HeldJob:
         except ValueError:
             published = None
         self._events = [event for entry in self._to_reproduce for event in entry]
+        self._reproduced = 0  # how many of those events the replay has given
+        self._reconciler: Reconciler | None = None
         self._transcriber = Transcriber(claim.job_id, facts)
         if claim.failure:
             self._fail(claim.failure, "too_many_attempts")
@@ -67,13 +70,25 @@ class HeldJob:
         record = decode_record(self.tokens_read.follow(entry))
         events = self._transcriber.events_of(record)
         if self._to_reproduce:
-            if events != self._to_reproduce.popleft():
-                raise RuntimeError("a replay gave other events than those already published")
-        elif isinstance(record, Closing):
+            self._replay(events, self._to_reproduce.popleft())
+            return
+        if self._reconciler:
+            events = self._reconciler.continue_with(events)
+        if isinstance(record, Closing):
             self._end(events)
         else:
             self._outbox.put_events(self.claim, events, self._metadata)
             self._events += events
+
+    def _replay(self, events: list[Event], published: list[Event]) -> None:
+        if not self._reconciler:
+            if events == published:
+                self._reproduced += len(events)
+                return
+            job_log(self.claim.job_id).warning("Begun under other parsing rules. Its events stand.")
+            self._reconciler = Reconciler(self._events)
+            self._reconciler.replay(self._events[: self._reproduced])
+        self._reconciler.replay(events)
 
     def _fail(self, message: str, code: FailureCode) -> None:
         """End the job with a `Failed` event.

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from unspool.parsing import Parser
 from unspool.parsing.formats import find_formats
+from unspool.parsing.patterns import usual
 from unspool_schemas import (
     Cancelled,
     Event,
@@ -84,7 +85,7 @@ class Transcriber:
 
     def _open(self, opening: Opening) -> list[Event]:
         self._prompt_tokens = opening.prompt_tokens
-        self.tool_format = opening.tool_call_parser or ""
+        self.tool_format = (opening.tool_call_parser or "").partition(":")[0]
         self._parser = Parser(
             opening.reasoning_parser,
             opening.tool_call_parser,
@@ -96,7 +97,7 @@ class Transcriber:
             answer_or_calls=opening.answer_or_calls,
         )
         reasoning, _ = find_formats(opening.reasoning_parser, opening.tool_call_parser)
-        self._closer_length = len(reasoning.closer) if reasoning else 0
+        self._closer_length = len(usual(reasoning.closer)) if reasoning else 0
         return [Started(self._job_id, self._job.model, opening.prompt_tokens)]
 
     def _parse(self, delta: Delta) -> list[Event]:

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from unspool.parsing.output import EventWriter
-from unspool.parsing.patterns import Shape, likely_tag, literal, template
+from unspool.parsing.patterns import Shape, likely_tag, literal, markers_for, template
 from unspool.parsing.row import FormatRow
-from unspool.parsing.tape import Scan, Tape
+from unspool.parsing.tape import MAX_MARKUP, Scan, Tape, TextBuffer
 
+END_OF_NAME = r"(?=[\s<])"  # for a name that no tag closes
 Schemas = Mapping[str, Any]  # each tool's `parameters`, by its name
 
 
@@ -20,19 +21,28 @@ class ToolFormat(FormatRow):
 
     opener: str = ""
     closer: str = ""
+    other_openers: tuple[str, ...] = ()  # of other models that share the format's name
+    # A call's own first tag starts it too, with no block. In a block, text may come before it.
+    has_lone_calls: bool = False
     fixed_markup: ClassVar[tuple[str, ...]] = ()  # the family's markers that are not in a field
-    # Set if the family works with only one reasoning format: that format's name.
-    reasoning_format: ClassVar[str | None] = None
 
     @property
     def markup(self) -> list[str]:
-        """All of the format's markup. Control tokens in it must not be hidden from the parser."""
-        values = [getattr(self, field.name) for field in fields(self)]
-        return [text for text in values if isinstance(text, str)] + [*self.fixed_markup]
+        return [*super().markup, *self.fixed_markup]
 
     @property
+    def block_openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers) if self.opener else ()
+
+    @cached_property
     def openers(self) -> tuple[str, ...]:
-        return (self.opener,) if self.opener else ()
+        """All that starts calls in the content."""
+        return (*self.block_openers, self.call_lead) if self.has_lone_calls else self.block_openers
+
+    @property
+    def reasoning_enders(self) -> tuple[str, ...]:
+        """Those of them that end reasoning, in a reasoning format that is `ended_by_call`."""
+        return self.block_openers or self.openers
 
     @property
     def call_lead(self) -> str:
@@ -53,16 +63,39 @@ class ToolFormat(FormatRow):
 
         If no call follows, write the marker as content and return None.
         """
-        earlier, is_part_of_call = output.index, marker != self.opener
+        earlier, written, is_part_of_call = output.index, tape.marker_text, marker == self.call_lead
         if is_part_of_call:
-            tape.unread(marker)
+            tape.unread()
         is_closed = yield from self.scan_block(tape, output, schemas)
+        may_have_text = output.index == earlier and self.has_lone_calls and not is_part_of_call
+        if may_have_text and (yield from self._scan_text_before_a_call(tape, output)):
+            is_closed = yield from self.scan_block(tape, output, schemas)
         if output.index > earlier:
             return is_closed
         if is_part_of_call:
-            tape.position += len(marker)
-        output.content.write(marker)
+            tape.position += len(written)
+        output.content.write(written)
         return None
+
+    def _scan_text_before_a_call(self, tape: Tape, output: EventWriter) -> Scan[bool]:
+        """If a call comes soon, pass on the text up to it. Otherwise read nothing."""
+        text, markers = TextBuffer(), markers_for(*self.openers, self.closer.strip())
+        tape.mark(reach=MAX_MARKUP)
+        marker = yield from tape.copy_until(markers, text)
+        tape.unread()
+        is_near = marker == self.call_lead and not tape.too_far_from_mark
+        if is_near and (yield from tape.peek(self.call_head)):
+            tape.unmark()
+            output.content.at_marker = True
+            output.content.write("".join(text.pieces))
+            return True
+        tape.rewind()
+        return False
+
+    @property
+    def call_head(self) -> Shape:
+        """A call's markup up to the end of its name, for a family that `has_lone_calls`."""
+        raise NotImplementedError
 
     def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         """Read the calls after an opener, and return whether the block was closed.
@@ -88,4 +121,4 @@ def through_name(markup: str) -> Shape:
         return Shape([*atoms, "[\"'>]"])
     if after.startswith("<"):
         return Shape([*atoms, *template(after[: after.index(">") + 1])])
-    return Shape([*atoms, *literal(after[:1])])
+    return Shape([*atoms, *literal(after[:1])]) if after else Shape([*atoms, END_OF_NAME])

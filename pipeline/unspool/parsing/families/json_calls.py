@@ -1,197 +1,72 @@
-"""Calls written as JSON objects: `{"name": ..., "arguments": {...}}`, alone or in an array."""
+"""Calls written as JSON objects, alone, in a row or in an array."""
 
-import json
-import re
 from dataclasses import dataclass
+from functools import cached_property, partial
 
+from unspool.parsing.call_objects import USUAL_KEYS, Keys, member, scan_call_array, scan_call_object
 from unspool.parsing.families.base import Schemas, ToolFormat
-from unspool.parsing.json_values import Container, copy_string, copy_value
+from unspool.parsing.json_values import copy_value
 from unspool.parsing.output import EventWriter
-from unspool.parsing.patterns import NAME, SPACE, Shape, label, literal, markers_for, next_is
-from unspool.parsing.tape import Scan, Tape, TextBuffer
+from unspool.parsing.patterns import NAME, SPACE, Shape, literal, markers_for, next_is, possible_tag
+from unspool.parsing.tape import Scan, Tape
 
-MAX_WAIT_FOR_ID = 256  # how many characters after a call's name are searched for its id
-
-_TEXT = r'(?P<text>[^"\\]*(?:\\(?:.|\Z)[^"\\]*)*)'
-_STRING = Shape([SPACE, '"', _TEXT, '"'], hint='"', hints=2)
-_FIRST_KEY = Shape([SPACE, r"\{", SPACE, '"'])
-_NEXT_KEY = Shape([SPACE, ",", SPACE, '"'])
-_COLON = next_is(":")
-_AFTER_VALUE = Shape([SPACE, r"\}", label("end")], [SPACE, "(?=,)"])
-_AFTER_ELEMENT = Shape([SPACE, ",", label("more")], [SPACE, r"\]"])
-
-
-def _member(key: str) -> list[str]:
-    return [SPACE, *literal(f'"{key}"'), SPACE, ":", SPACE]
-
-
-# A fast path for the usual order of keys: `name` first, then `arguments`.
-_NAME_FIRST = Shape([SPACE, r"\{", *_member("name"), '"', NAME, '"'], hint='"', hints=4)
-_ARGUMENTS_NEXT = Shape([",", *_member("arguments")], before=["{"], hint="{")
-_ANY_ARGUMENTS_KEY = Shape([",", *_member("arguments")], [",", *_member("parameters")])
-
-
-def mistral_id(written: str | None, output: EventWriter) -> str:
-    """The id that the model wrote, if it is nine letters or digits, or else a new one.
-
-    Mistral's templates refuse a history that has ids of any other form.
-    """
-    return written if written and re.fullmatch("[A-Za-z0-9]{9}", written) else output.short_id()
-
-
-def scan_call_object(
-    tape: Tape, output: EventWriter, keys: tuple[str, ...] = ("arguments",), has_ids: bool = False
-) -> Scan[bool]:
-    """Read one call, whose arguments are under one of `keys`, and return whether it is whole.
-
-    The caller must mark the tape first. If no name is found, the tape is rewound to that mark.
-    """
-    usual = yield from tape.match(_NAME_FIRST)
-    name, call_id, early = (
-        (usual["name"], None, None) if usual else (yield from _scan_to_name(tape, keys))
-    )
-    if not name:
-        tape.rewind()
-        return False
-    tape.unmark()
-    if has_ids and call_id is None:
-        call_id = yield from _peek_at_id(tape)
-    output.start_call(name, mistral_id(call_id, output) if has_ids else None)
-    if early:
-        keys = ()
-        if early.pieces:
-            output.write("".join(early.pieces))
-
-    while after := (yield from tape.match(_AFTER_VALUE)):
-        if after.lastgroup == "end":
-            output.end_call()
-            return True
-        if keys and (yield from tape.match(_ARGUMENTS_NEXT)):
-            keys, is_whole = (), (yield from Container(tape, output).copy())
-        else:
-            tape.mark()
-            key = yield from _scan_key(tape, _NEXT_KEY)
-            if key in keys and not tape.too_far_from_mark:
-                tape.unmark()
-                keys, is_whole = (), (yield from copy_value(tape, output))
-            else:
-                is_whole = key is not None and (yield from copy_value(tape, TextBuffer()))
-                if not is_whole or tape.too_far_from_mark:
-                    _give_back_member(tape, output)
-                    return False
-                tape.unmark()
-        if not is_whole:
-            break
-    return False
-
-
-def _scan_to_name(
-    tape: Tape, keys: tuple[str, ...]
-) -> Scan[tuple[str, str | None, TextBuffer | None]]:
-    """Read up to the name. Return it ("" if none), and any id and arguments that preceded it."""
-    call_id, early, shape = None, None, _FIRST_KEY
-    while (key := (yield from _scan_key(tape, shape))) is not None and not tape.too_far_from_mark:
-        shape, notes = _NEXT_KEY, TextBuffer()
-        if key == "name":
-            name = _text_of((yield from tape.match(_STRING)))
-            if name.isprintable() and not tape.too_far_from_mark:
-                return name, call_id, early
-            break
-        if not (yield from copy_value(tape, notes)):
-            break
-        if key == "id":
-            call_id = "".join(notes.pieces)
-        elif key in keys and not early:
-            early = notes
-    return "", None, None
-
-
-def _peek_at_id(tape: Tape) -> Scan[str | None]:
-    """Look ahead for the call's id, without consuming any text.
-
-    Mistral writes the id last, but `ToolCallStart` needs it. So the start of the call is delayed,
-    by at most MAX_WAIT_FOR_ID characters.
-    """
-    call_id = None
-    tape.mark(reach=MAX_WAIT_FOR_ID)
-    while call_id is None and (key := (yield from _scan_key(tape, _NEXT_KEY))) is not None:
-        value = TextBuffer()
-        if not (yield from copy_value(tape, value)) or tape.too_far_from_mark:
-            break
-        if key == "id":
-            call_id = "".join(value.pieces)
-    tape.rewind()
-    return call_id
-
-
-def _scan_key(tape: Tape, start: Shape) -> Scan[str | None]:
-    key = TextBuffer()
-    if not (yield from tape.match(start)):
-        expected = start
-    elif not (yield from copy_string(tape, key)):
-        return None
-    elif not (yield from tape.match(_COLON)):
-        expected = _COLON
-    else:
-        return "".join(key.pieces)
-    if tape.ends_inside(expected):
-        tape.take_rest()
-    return None
-
-
-def _give_back_member(tape: Tape, output: EventWriter) -> None:
-    """Deal with a member of the call object that could not be read.
-
-    A broken member is left unread, and so becomes content. If the output ended inside the member,
-    its text goes to the unfinished call's arguments, except that a partial `arguments` or
-    `parameters` key is dropped.
-    """
-    is_cut = tape.is_exhausted and not tape.too_far_from_mark
-    tape.rewind()
-    if tape.ends_inside(_ANY_ARGUMENTS_KEY):
-        tape.take_rest()
-    elif is_cut:
-        output.write(tape.take_rest())
-
-
-def _text_of(string: re.Match[str] | None) -> str:
-    text = string["text"] if string else ""
-    try:
-        return json.loads(f'"{text}"') if "\\" in text else text
-    except ValueError:
-        return ""
-
-
-def scan_call_array(tape: Tape, output: EventWriter, has_ids: bool = False) -> Scan[bool]:
-    """Read an array of calls, and return whether the last one is whole."""
-    tape.mark()
-    if not (yield from tape.match(next_is("["))):
-        tape.rewind()
-        return False
-    while (yield from scan_call_object(tape, output, has_ids=has_ids)):
-        after = yield from tape.match(_AFTER_ELEMENT)
-        if not after or after.lastgroup != "more" or (yield from tape.match(next_is("]"))):
-            return True
-        tape.mark()
-    return False
+# The start of a call object that no opener announces. Any other JSON there is content.
+_BARE_STARTS = [
+    [SPACE, r"\{", *kind, *member("name"), '"', r'[^"]+', '"', SPACE, ",", *member(key)[:-3]]
+    for kind in ([], [*member("type"), *literal('"function"'), SPACE, ","])
+    for key in ("parameters", "arguments")
+]
+_BARE_CALL = Shape(*_BARE_STARTS)
+_BARE_ARRAY = Shape(*([SPACE, r"\[", *start] for start in _BARE_STARTS))
+_NAME_AS_KEY = Shape([SPACE, r"\{", SPACE, '"', NAME, '"', SPACE, ":"])
 
 
 @dataclass(frozen=True, kw_only=True)
-class JsonObject(ToolFormat):
+class JsonCalls(ToolFormat):
+    keys: Keys = USUAL_KEYS
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonObject(JsonCalls):
     """One call object in each block."""
 
     def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
         tape.mark()
-        yield from scan_call_object(tape, output)
+        yield from scan_call_object(tape, output, self.keys)
         return output.index > earlier and (yield from self.scan_closer(tape))
 
 
 @dataclass(frozen=True, kw_only=True)
-class JsonArray(ToolFormat):
+class JsonSequence(JsonCalls):
+    """Call objects in a row, with `separator` or nothing between them.
+
+    If there is no closer, they need no opener at the start of the content.
+    """
+
+    separator: str = "; "
+
+    def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
+        if not self.closer and (yield from tape.peek(_BARE_CALL)):
+            yield from self.scan_block(tape, output, {})
+
+    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
+        earlier = output.index
+        tape.mark()
+        while (yield from scan_call_object(tape, output, self.keys)):
+            if not ((yield from tape.match(next_is(";"))) or (yield from tape.peek(_BARE_CALL))):
+                break
+            tape.mark()
+        return output.index > earlier and (yield from self.scan_closer(tape))
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonArray(JsonCalls):
     """An array of call objects in each block."""
 
     reply_prefix: str = ""  # the model is told to put this before a plain reply. It is dropped.
+    index_key: str = ""  # the model numbers its calls under this key, which comes first
+    has_names_as_keys: bool = False  # a call is `{"NAME": {...}}`
 
     def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
         if not self.reply_prefix:
@@ -209,31 +84,52 @@ class JsonArray(ToolFormat):
 
     def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
-        yield from scan_call_array(tape, output)
+        yield from scan_call_array(tape, partial(self._scan_call, tape, output))
         return output.index > earlier and (yield from self.scan_closer(tape))
 
-
-_BARE_CALL = Shape(
-    *(
-        [SPACE, r"\{", *kind, *_member("name"), '"', r'[^"]+', '"', SPACE, ",", *_member(key)[:-3]]
-        for kind in ([], [*_member("type"), *literal('"function"'), SPACE, ","])
-        for key in ("parameters", "arguments")
-    )
-)
+    def _scan_call(self, tape: Tape, output: EventWriter) -> Scan[bool]:
+        if not self.has_names_as_keys:
+            return (yield from scan_call_object(tape, output, self.keys))
+        if not (head := (yield from tape.match(_NAME_AS_KEY))):
+            tape.rewind()
+            return False
+        tape.unmark()
+        output.start_call(head["name"])
+        is_whole = (yield from copy_value(tape, output)) and (yield from tape.match(next_is("}")))
+        if is_whole:
+            output.end_call()
+        return bool(is_whole)
 
 
 @dataclass(frozen=True, kw_only=True)
-class JsonSequence(ToolFormat):
-    """Call objects separated by `;`. At the start of the content they need no opener."""
+class BareJsonArray(JsonArray):
+    """An array of call objects at the start of the content, or later in one of `fences`."""
+
+    fences: tuple[tuple[str, str], ...]  # each one's opener and closer
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(opener for opener, _ in self.fences)
+
+    @property
+    def reasoning_enders(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def markup(self) -> list[str]:
+        return [marker for fence in self.fences for marker in fence]
 
     def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
-        if (yield from tape.peek(_BARE_CALL)):
+        if (yield from tape.peek(_BARE_ARRAY)):
             yield from self.scan_block(tape, output, {})
 
-    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
-        tape.mark()
-        while (yield from scan_call_object(tape, output, ("parameters", "arguments"))):
-            if not (yield from tape.match(next_is(";"))):
-                return True
-            tape.mark()
-        return False
+    def scan_from(
+        self, marker: str, tape: Tape, output: EventWriter, schemas: Schemas
+    ) -> Scan[bool | None]:
+        if not (yield from tape.peek(_BARE_ARRAY)):
+            output.content.write(marker)
+            return None
+        is_closed = yield from super().scan_from(marker, tape, output, schemas)
+        if is_closed and (closer := dict(self.fences)[marker]):
+            yield from tape.match(possible_tag(closer))
+        return is_closed

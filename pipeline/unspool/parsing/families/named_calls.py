@@ -2,12 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
+from unspool.parsing.call_objects import mistral_id, scan_call_array, scan_call_object
 from unspool.parsing.families.base import Schemas, ToolFormat, through_name
-from unspool.parsing.families.json_calls import mistral_id, scan_call_array
 from unspool.parsing.json_values import copy_value
-from unspool.parsing.literals import GEMMA, PYTHON, copy_arguments
 from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import (
     MORE_TEXT,
@@ -54,13 +53,21 @@ class NamedJson(ToolFormat):
     def call_lead(self) -> str:
         return lead(self.call)
 
+    @property
+    def call_head(self) -> Shape:
+        return through_name(self.call)
+
+    @property
+    def reasoning_enders(self) -> tuple[str, ...]:
+        return self.openers
+
     def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
-        while head := (yield from tape.match(through_name(self.call))):
+        while head := (yield from tape.match(self.call_head)):
             self._start(head, output)
-            if self._code_fence:
-                code_fence = possible_tag(self._code_fence)
-                if not (yield from tape.match(code_fence)) and tape.ends_inside(code_fence):
+            if self._after_name:
+                rest = possible_tag(self._after_name)
+                if not (yield from tape.match(rest)) and tape.ends_inside(rest):
                     tape.take_rest()
                     return False
             yield from scan_json_arguments(tape, output, *self._ends, self.closer)
@@ -76,9 +83,9 @@ class NamedJson(ToolFormat):
         return output.index > earlier and (yield from self.scan_closer(tape))
 
     @cached_property
-    def _code_fence(self) -> str:
-        """The Markdown code fence on the line after the name, if any. The model may omit it."""
-        return self.call.partition("}\n")[2].strip()
+    def _after_name(self) -> str:
+        """What `call` has beyond `call_head`, such as a code fence. The model may omit it."""
+        return re.split(r"(?s)\{(?:name|id)\}(?:<[^>]*>|.?)", self.call)[1].lstrip(">").strip()
 
     @cached_property
     def _ends(self) -> list[str]:
@@ -106,14 +113,18 @@ _MISTRAL_ID = Shape([*literal("[CALL_ID]"), SPACE, r"(?P<id>[\w-]*+)", SPACE], b
 
 @dataclass(frozen=True, kw_only=True)
 class Mistral(ToolFormat):
-    """An opener before each `name[ARGS]{...}`, or in older models before an array of calls."""
+    """An opener before each `name[ARGS]{...}`, or in older models before call objects."""
 
     fixed_markup = ("[ARGS]", "[CALL_ID]")
 
     def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         head = yield from tape.match(_MISTRAL_NAME)
         if head is None:
-            return (yield from scan_call_array(tape, output, has_ids=True))
+            scan_call = partial(scan_call_object, tape, output, has_ids=True)
+            if not (yield from tape.peek(next_is("{"))):
+                return (yield from scan_call_array(tape, scan_call))
+            tape.mark()
+            return (yield from scan_call())
         written = yield from tape.match(_MISTRAL_ID)
         output.start_call(head["name"], mistral_id(written and written["id"], output))
         if not (yield from tape.match(next_is("[ARGS]"))) and (
@@ -122,54 +133,3 @@ class Mistral(ToolFormat):
             tape.take_rest()
             return False
         return (yield from scan_json_arguments(tape, output, self.opener))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Gemma(ToolFormat):
-    """One `call:name{key:value}` in each block."""
-
-    fixed_markup = ('<|"|>',)
-
-    def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
-        if not (head := (yield from tape.match(self._head))):
-            return False
-        output.start_call(head["name"])
-        if (yield from tape.match(next_is("{"))):
-            if (yield from copy_arguments(tape, output, GEMMA, "}")):
-                output.end_call()
-        else:
-            output.end_call()
-        return (yield from self.scan_closer(tape))
-
-    @cached_property
-    def _head(self) -> Shape:
-        return Shape([*template("call:{name}"), SPACE], before=["{", self.closer])
-
-
-_LIST_AND_NAME = [SPACE, r"\[", SPACE, NAME, r"\("]
-_FIRST_PYTHON_CALL = Shape(_LIST_AND_NAME)
-_FIRST_WRAPPED_CALL = Shape([SPACE, *literal("<|python_start|>"), *_LIST_AND_NAME])
-_END_OF_WRAPPER = next_is("<|python_end|>")
-_NEXT_PYTHON_CALL = Shape([SPACE, ",", SPACE, NAME, r"\("])
-_END_OF_PYTHON_CALLS = Shape([SPACE, r"\]"], [SPACE, ",", SPACE, r"\]"])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pythonic(ToolFormat):
-    """`[name(key=value), ...]`, only at the start of the content. Llama 4 may wrap it in tokens."""
-
-    fixed_markup = ("<|python_start|>", "<|python_end|>")
-
-    def scan_start(self, tape: Tape, output: EventWriter, after_reasoning: bool) -> Scan[None]:
-        wrapped = yield from tape.match(_FIRST_WRAPPED_CALL)
-        head = wrapped or (yield from tape.match(_FIRST_PYTHON_CALL))
-        while head:
-            output.start_call(head["name"])
-            if not (yield from copy_arguments(tape, output, PYTHON, ")")):
-                return
-            output.end_call()
-            if (yield from tape.match(_END_OF_PYTHON_CALLS)):
-                if wrapped and not (yield from tape.match(_END_OF_WRAPPER)):
-                    tape.drop_cut_closer(_END_OF_WRAPPER)
-                return
-            head = yield from tape.match(_NEXT_PYTHON_CALL)

@@ -1,14 +1,35 @@
 """Calls written with XML-like tags around each key and value."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
-from unspool.parsing.families.base import Schemas, ToolFormat, through_name
+from unspool.parsing.call_objects import scan_call_object
+from unspool.parsing.families.base import END_OF_NAME, Schemas, ToolFormat, through_name
+from unspool.parsing.literals import PYTHON, copy_container
 from unspool.parsing.output import EventWriter
-from unspool.parsing.patterns import NAME, Markers, Shape, label, lead, likely_tag, template
+from unspool.parsing.patterns import (
+    NAME,
+    SPACE,
+    Markers,
+    Shape,
+    label,
+    lead,
+    likely_tag,
+    literal,
+    markers_for,
+    possible_tag,
+    template,
+)
 from unspool.parsing.tape import Scan, Tape
 from unspool.parsing.typed_values import ANY_JSON, STRING, TypedValue, allowed_types
+
+CDATA_OPENER, CDATA_CLOSER = "<![CDATA[", "]]>"
+_CDATA = Shape(literal(CDATA_OPENER))
+_NEWLINE = Shape(["\n"])
+_BRACKET = Shape([SPACE, r"[\[{]"])
+_CONTAINERS = frozenset({"array", "object"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,8 +37,9 @@ class Tagged(ToolFormat):
     """A family that writes each argument as raw text between tags.
 
     A call is `call`, then its arguments, then `call_end`. Each argument is `parameter`, the raw
-    value, and `value_end`. `call` contains `{name}`. `parameter` contains `{key}`, and also
-    `{string}` if the model says whether the value is a string.
+    value, and `value_end`. `call` contains `{name}`, and `{index}` if the model numbers its calls.
+    `parameter` contains `{key}`. It also has `{string}` if the model says whether the value is a
+    string, or `{type}` if it names the value's type.
 
     With `line_based`, one newline on each side of a value is dropped, and the model may omit
     `opener` or `value_end`.
@@ -28,35 +50,67 @@ class Tagged(ToolFormat):
     value_end: str
     call_end: str
     line_based: bool = False
+    # False if a `line_based` model seldom writes those newlines. A value then keeps its last
+    # newline, unless it begins with one.
+    frames_values: bool = True
+    has_block_for_each_call: bool = False
+    has_python_values: bool = False  # objects and arrays may be written as Python prints them
+    has_cdata: bool = False  # a value may be wrapped in CDATA, in which `value_end` is data
+    has_entities: bool = False  # a key has `&amp;` and `&quot;` for `&` and `"`
+    # Set if a call may be a call object instead: the markup before that, and after it.
+    json_call: tuple[str, str] | None = None
 
-    @property
+    @cached_property
     def openers(self) -> tuple[str, ...]:
-        return (self.opener, self.call_lead) if self.line_based else (self.opener,)
+        is_lone = self.has_lone_calls or self.line_based
+        return (*self.block_openers, self.call_lead) if is_lone else self.block_openers
 
-    @property
+    @cached_property
     def call_lead(self) -> str:
         return lead(self.call)
 
+    @cached_property
+    def call_head(self) -> Shape:
+        if not self.call_lead:
+            return Shape([NAME], before=["\n", lead(self.parameter), self.call_end.strip()])
+        return Shape(self._head_atoms, hint=">" if self.call.endswith(">") else "")
+
     def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
-        shape = self._head
-        while head := (yield from tape.match(shape)):
-            if head.lastgroup == "closer":
-                return True
-            output.start_call(head["name"])
-            yield from self._scan_arguments(tape, output, schemas.get(head["name"]))
+        first = shape = self.call_head
+        while True:
+            if head := (yield from tape.match(shape)):
+                if head.lastgroup == "closer":
+                    return True
+                output.start_call(head["name"])
+                yield from self._scan_arguments(tape, output, schemas.get(head["name"]))
+            elif not (self.json_call and (yield from self._scan_json_call(tape, output))):
+                break
             if not self.closer:
                 return True
             shape = self._head_or_closer
         # The tag may be cut off or broken after the name. If the name is complete, as a closing
         # quote shows, the call is still started.
-        is_cut = tape.ends_inside(self._head)
+        is_cut = tape.ends_inside(first)
         if self.call_lead and (head := (yield from tape.match(through_name(self.call)))):
             output.start_call(head["name"])
             if is_cut:
                 tape.take_rest()
-        elif shape is not self._head:
+        elif shape is not first:
             tape.drop_cut_closer(likely_tag(self.closer))
         return False
+
+    def _scan_json_call(self, tape: Tape, output: EventWriter) -> Scan[bool]:
+        """Return whether a call was started."""
+        assert self.json_call
+        (before, after), earlier = self.json_call, output.index
+        tape.mark()
+        if before and not (yield from tape.match(possible_tag(before))):
+            tape.rewind()
+            return False
+        yield from scan_call_object(tape, output)
+        if after and output.index > earlier and not (yield from tape.match(possible_tag(after))):
+            tape.drop_cut_closer(possible_tag(after))
+        return output.index > earlier
 
     def _scan_arguments(self, tape: Tape, output: EventWriter, parameters: object) -> Scan[None]:
         before_key, is_valid = "{", True
@@ -71,51 +125,83 @@ class Tagged(ToolFormat):
                     return
                 # Stray text is content. The call stays open, since more arguments may follow.
                 marker = yield from tape.copy_until(self._after_stray_text, output.content)
-                tape.unread(marker)
+                tape.unread()
                 if marker and not (yield from tape.peek(self._inside_call)):
                     return
             elif found.lastgroup == "parameter":
                 key = found["key"].strip()
+                if self.has_entities:
+                    key = key.replace("&quot;", '"').replace("&amp;", "&")
                 output.write(f"{before_key}{encode_basestring(key)}: ")
-                if "{string}" in self.parameter:
-                    types = ANY_JSON if found["string"] == "false" else STRING
-                else:
-                    types = allowed_types(parameters, key)
-                before_key, value = ", ", TypedValue(output, types, self.line_based)
-                marker = yield from tape.copy_until(self._value_ends, value)
-                if not marker:
-                    value.abandon()
+                is_whole = yield from self._scan_value(tape, output, found, key, parameters)
+                if is_whole is None:
                     return
-                if marker.lstrip() != self.value_end.strip():
-                    tape.unread(marker)
-                is_valid &= value.close()
+                before_key, is_valid = ", ", is_valid and is_whole
             else:
                 if found.lastgroup != "call_end":
                     tape.position = found.start()
                 break
         if is_valid:
             output.write("{}" if before_key == "{" else "}")
-            output.end_call(is_checked=True)
+            output.end_call(is_checked=not self.has_python_values)
+
+    def _scan_value(
+        self, tape: Tape, output: EventWriter, tag: re.Match[str], key: str, parameters: object
+    ) -> Scan[bool | None]:
+        """Read a value and its end. Return whether it is valid, or None if the output ended."""
+        types = (
+            _types_of(tag, key, parameters)
+            if self._may_say_type
+            else allowed_types(parameters, key)
+        )
+        is_framed = self.line_based and (
+            self.frames_values or (yield from tape.peek(_NEWLINE)) is not None
+        )
+        ends = self._framed_ends if is_framed else self._unframed_ends
+        may_be_python = self.has_python_values and "string" not in types and types & _CONTAINERS
+        if may_be_python and (bracket := (yield from tape.match(_BRACKET))):
+            closer = "}" if bracket[0].endswith("{") else "]"
+            is_valid = yield from copy_container(tape, output, PYTHON, closer, closer == "}")
+            # Whatever else the value holds is passed on, and makes the arguments invalid.
+            marker = yield from tape.copy_until(ends, output)
+        else:
+            value = TypedValue(output, types, is_framed)
+            while self.has_cdata and (yield from tape.match(_CDATA)):
+                yield from tape.copy_until(markers_for(CDATA_CLOSER), value)
+            if not (marker := (yield from tape.copy_until(ends, value))):
+                value.abandon()
+                return None
+            is_valid = value.close()
+        if marker.lstrip() != self._value_end:
+            tape.unread()
+        return is_valid if marker else None
 
     @cached_property
-    def _head(self) -> Shape:
-        if self.call_lead:
-            return likely_tag(self.call)
-        return Shape([NAME], before=["\n", lead(self.parameter), self.call_end.strip()])
+    def _may_say_type(self) -> bool:
+        return "{string}" in self.parameter or "{type}" in self.parameter
+
+    @cached_property
+    def _head_atoms(self) -> list[str]:
+        return template(self.call) + [END_OF_NAME] * self.call.endswith("{name}")
 
     @cached_property
     def _head_or_closer(self) -> Shape:
-        return Shape(template(self.call), [*template(self.closer), label("closer")], hint=">")
+        closer = [*template(self.closer), label("closer")]
+        return Shape(self._head_atoms, closer, hint=self.call_head.hint)
 
     @cached_property
     def _implied_ends(self) -> list[str]:
         """Markers that show that a call is over, although its own end is missing."""
-        return [marker for marker in (self.closer.strip(), self.opener, lead(self.call)) if marker]
+        return [marker for marker in (self.closer.strip(), self.opener, self.call_lead) if marker]
+
+    @cached_property
+    def _parameter_atoms(self) -> list[str]:
+        return template(self.parameter)
 
     @cached_property
     def _inside_call(self) -> Shape:
         return Shape(
-            [*template(self.parameter), label("parameter")],
+            [*self._parameter_atoms, label("parameter")],
             [*template(self.call_end), label("call_end")],
             *map(template, self._implied_ends),
             hint=">",
@@ -126,8 +212,29 @@ class Tagged(ToolFormat):
         return Markers(lead(self.parameter), self.call_end.strip(), *self._implied_ends)
 
     @cached_property
-    def _value_ends(self) -> Markers:
-        end = self.value_end.strip()
-        if not self.line_based:
-            return Markers(end)
-        return Markers(end, *("\n" + lead(m) for m in (end, self.parameter, self.call_end)))
+    def _value_end(self) -> str:
+        return self.value_end.strip()
+
+    @cached_property
+    def _unframed_ends(self) -> Markers:
+        return Markers(self._value_end, *self._line_starts)
+
+    @cached_property
+    def _framed_ends(self) -> Markers:
+        return Markers(self._value_end, "\n" + self._value_end, *self._line_starts)
+
+    @property
+    def _line_starts(self) -> list[str]:
+        """Those that end a value whose own end is missing."""
+        return ["\n" + lead(m) for m in (self.parameter, self.call_end)] if self.line_based else []
+
+
+def _types_of(tag: re.Match[str], key: str, parameters: object) -> frozenset[str]:
+    """The types that a value may have, in a format whose tags can say so."""
+    groups = tag.groupdict()
+    said = groups.get("string") or groups.get("type")
+    if said in ("true", "string", "str"):
+        return STRING
+    if said and "string" not in said:
+        return ANY_JSON
+    return allowed_types(parameters, key, ANY_JSON if "string" in groups else STRING)

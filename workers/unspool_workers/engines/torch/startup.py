@@ -26,7 +26,11 @@ _LEAST_DEFAULT_BYTES = 256 << 20  # weights that seem to leave nothing may still
 def load(options: EngineOptions) -> tuple[HfModel, TorchEngine]:
     custom = load_processors(options.logits_processors)
     model = HfModel(
-        options.model, options.chat_template, options.max_model_len, options.trust_remote_code
+        options.model,
+        options.chat_template,
+        options.max_model_len,
+        options.trust_remote_code,
+        options.formats,
     )
     text_config = model.config.get_text_config()
     if other := set(getattr(text_config, "layer_types", None) or ()) - _PLAIN_LAYERS:

@@ -283,7 +283,10 @@ async def connect(options: EngineOptions) -> tuple[HfModel, UpstreamEngine]:
         try:
             card = find_card(await upstream.models(), options.model)
             model = HfModel(
-                options.model, options.chat_template, trust_remote_code=options.trust_remote_code
+                options.model,
+                options.chat_template,
+                trust_remote_code=options.trust_remote_code,
+                formats=options.formats,
             )
             async with asyncio.timeout(_HUNG_AFTER):
                 await check_token_ids(upstream, card, model.tokenizer)

@@ -83,7 +83,12 @@ def _model_for(chosen: Any, revision: str | None, options: EngineOptions) -> HfM
             source = snapshot_download(source, revision=revision, allow_patterns=small_files)
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot load {source!r} at {revision!r}: {error}") from None
-    model = HfModel(source, options.chat_template, trust_remote_code=chosen.trust_remote_code)
+    model = HfModel(
+        source,
+        options.chat_template,
+        trust_remote_code=chosen.trust_remote_code,
+        formats=options.formats,
+    )
     if chosen.multimodal_config is None:
         model = model.without_images("vLLM runs its model on text alone")
     return model.with_overrides(

@@ -9,7 +9,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from unspool.parsing.families.base import ToolFormat
+from unspool.parsing.families.base import Schemas
+from unspool.parsing.families.messages import Messages
 from unspool.parsing.families.named_calls import scan_json_arguments
 from unspool.parsing.output import EventWriter, Field
 from unspool.parsing.patterns import SPACE, Markers, Shape, literal
@@ -29,7 +30,7 @@ _HEADER = Shape(
     ),
     hint=">",
 )
-_recipient = re.compile(r"to=functions\.([\w.-]+)(?=[\s<])").search
+_recipient = re.compile(r"to=(functions\.)?([\w.-]+)(?=[\s<])").search
 _is_analysis = re.compile(r"<\|channel\|>\s*analysis").search
 
 # If the output ends inside a header, the fragment is dropped only if it consists of these words.
@@ -44,55 +45,63 @@ _usual_words = re.compile(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Channels(ToolFormat):
-    """Harmony's calls. They are read with its reasoning, by `scan_messages`."""
-
+class Harmony(Messages):
     fixed_markup = (_START, "<|channel|>", "<|constrain|>", "<|message|>", *_ENDS)
-    reasoning_format = "openai_gptoss"
+    reasoning_header = "<|channel|>analysis<|message|>"
+    answer_header = "<|channel|>final<|message|>"
+    between_messages = "<|end|><|start|>assistant"
+    body_ends = (*_ENDS, _START)
+    any_answer_header = r"<\|channel\|>\s*(final|commentary)((?!<\|end\|>).)*<\|message\|>$"
 
-
-def scan_messages(
-    tape: Tape,
-    output: EventWriter,
-    has_tools: bool,
-    in_analysis: bool,
-    end_reasoning: Callable[[], None],
-) -> Scan[None]:
-    reasoning, content = _Body(output.reasoning), _Body(output.content)
-    body = reasoning if in_analysis else content
-    at_start = in_analysis and (yield from _scan_body(tape, body))
-    while not tape.is_exhausted:
-        if header := (yield from tape.match(_HEADER)):
-            called = _recipient(header[0])
-            body = reasoning if _is_analysis(header[0]) and not called else content
-            body.is_new = True
-            if body is content:
+    def scan_messages(
+        self,
+        tape: Tape,
+        output: EventWriter,
+        schemas: Schemas | None,
+        in_reasoning: bool,
+        end_reasoning: Callable[[], None],
+    ) -> Scan[None]:
+        reasoning, content = _Body(output.reasoning), _Body(output.content)
+        body = reasoning if in_reasoning else content
+        at_start = in_reasoning and (yield from _scan_body(tape, body))
+        while not tape.is_exhausted:
+            if header := (yield from tape.match(_HEADER)):
+                called = _tool_in(header[0], schemas)
+                body = reasoning if _is_analysis(header[0]) and not called else content
+                body.is_new = True
+                if body is content:
+                    end_reasoning()
+                if called and schemas is not None:
+                    output.start_call(called)
+                    yield from scan_json_arguments(tape, output, *_ENDS)
+                    if (yield from tape.match(_END_OF_CALL)):
+                        at_start = False
+                        continue
+                    tape.drop_cut_closer(_END_OF_CALL)
+            elif tape.ends_inside(_HEADER) and _is_usual(tape.text[tape.position :]):
+                if (called := _tool_in(tape.take_rest(), schemas)) and schemas is not None:
+                    output.start_call(called)
+                return
+            elif at_start:  # no header follows the `<|start|>`, so it is text in the current body
+                tape.position += len(_START)
+                body.write(_START)
+            else:
+                body, content.is_new = content, True
                 end_reasoning()
-            if called and has_tools:
-                output.start_call(called[1])
-                yield from scan_json_arguments(tape, output, *_ENDS)
-                if (yield from tape.match(_END_OF_CALL)):
-                    at_start = False
-                    continue
-                tape.drop_cut_closer(_END_OF_CALL)
-        elif tape.ends_inside(_HEADER) and _is_usual(tape.text[tape.position :]):
-            if (called := _recipient(tape.take_rest())) and has_tools:
-                output.start_call(called[1])
-            return
-        elif at_start:  # no header follows the `<|start|>`, so it is text in the current body
-            tape.position += len(_START)
-            body.write(_START)
-        else:
-            body, content.is_new = content, True
-            end_reasoning()
-        at_start = yield from _scan_body(tape, body)
+            at_start = yield from _scan_body(tape, body)
+
+
+def _tool_in(header: str, schemas: Schemas | None) -> str | None:
+    """A recipient is a tool if it is in the namespace `functions`, or if it was declared."""
+    found = _recipient(header)
+    return found[2] if found and (found[1] or found[2] in (schemas or ())) else None
 
 
 def _scan_body(tape: Tape, body: Sink) -> Scan[bool]:
     """Copy a message's body. Return whether it ran into a `<|start|>` before any end token."""
     at_start = (yield from tape.copy_until(_BODY_ENDS, body)) == _START
     if at_start:
-        tape.unread(_START)
+        tape.unread()
     return at_start
 
 
@@ -116,28 +125,3 @@ class _Body(Sink):
 
     def shortcut(self, markers: Markers) -> Shortcut:
         return no_shortcut if self.is_new else self._field.shortcut(markers)
-
-
-_ANSWER_HEADER = re.compile(r"<\|channel\|>\s*(final|commentary)((?!<\|end\|>).)*<\|message\|>$")
-_LONGEST_HEADER = 200
-
-
-class AnswerTracker:
-    """Tells which characters are content, once the answer has begun.
-
-    More reasoning can follow a message of content, and a stop string must not match there.
-    """
-
-    def __init__(self) -> None:
-        self._recent = ""
-        self._is_in_answer = True
-
-    def is_answer(self, character: str) -> bool:
-        """Take the next character, and return whether it is in a message of content."""
-        was_in_answer = self._is_in_answer
-        self._recent = self._recent[-_LONGEST_HEADER:] + character
-        if self._recent.endswith("<|end|>"):
-            self._is_in_answer = False
-        elif self._recent.endswith("<|message|>") and _ANSWER_HEADER.search(self._recent):
-            self._is_in_answer = True
-        return was_in_answer
