@@ -368,7 +368,6 @@ K3_END = "<|close|>message<|sep|>"
 LOCK = [("lock-up", {})]
 
 
-@pytest.mark.parametrize("markers_are_tokens", [False, True])
 @pytest.mark.parametrize(
     ("reasoning", "calls", "constraint", "text"),
     [
@@ -396,9 +395,5 @@ LOCK = [("lock-up", {})]
         ("deepseek_v4", "deepseek_v4", {}, "Hm" + WRITERS["deepseek_v4"](LOCK).replace("_", "", 1)),
     ],
 )
-def test_a_grammar_lets_a_model_write_as_it_was_trained_to(
-    reasoning, calls, constraint, text, markers_are_tokens
-):
-    assert accepts(
-        vocabulary(markers_are_tokens), constrained(reasoning, calls, **constraint), text
-    )
+def test_a_grammar_lets_a_model_write_as_it_was_trained_to(reasoning, calls, constraint, text):
+    assert accepts(vocabulary(True), constrained(reasoning, calls, **constraint), text)

@@ -132,7 +132,7 @@ def test_smollm3s_template_is_not_swapped_for_smollm2s(folder):
     "demand",
     [
         "{% for tool in tools %}{% endfor %}",
-        "{% for t in messages if t.role == 'assistant' %}{{ t.reasoning_content + '' }}{% endfor %}",
+        "{{ messages[1].reasoning_content + '' if messages[1] }}",
     ],
 )
 def test_a_template_that_needs_an_empty_field_gets_it(folder, demand):

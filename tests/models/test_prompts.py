@@ -160,7 +160,7 @@ def test_a_model_that_cannot_be_used_names_the_cure(folder):
     with pytest.raises(SetupError, match="--chat-template"):
         HfModel(str(folder), chat_template="{% broken")
     with pytest.raises(SetupError, match="drops the messages' text"):
-        HfModel(str(folder), chat_template="{{ messages[0].content[0].text }}")
+        HfModel(str(folder), chat_template="{{ messages[0].content[0].words }}")
     with pytest.raises(SetupError, match="its folder"):
         HfModel(str(folder / "missing"))
 

@@ -77,7 +77,7 @@ async def test_a_hung_parser_loses_its_jobs_and_exits(fleet, client):
 
 async def test_a_job_begun_under_other_rules_keeps_what_was_published_and_finishes(fleet, client):
     first = fleet.parser()
-    held = fleet.faulty("generator", "hold", after=8)
+    held = fleet.faulty("generator", "hold", lease=SHORT, after=8)
     watcher = await (await watch(client, echo_job("said☠! and the rest"))).sees(6)
 
     first.terminate()

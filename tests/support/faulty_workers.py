@@ -95,7 +95,7 @@ def break_parsing(options):
                 print("hanging", flush=True)
                 time.sleep(3600)
             if options.fault == "differ":
-                record = msgspec.structs.replace(record, text="something else")
+                record = msgspec.structs.replace(record, text=record.text.replace("☠", "?"))
         return events_of(self, record)
 
     Transcriber.events_of = faulty_events_of

@@ -96,11 +96,11 @@ def _tagged_row(opener: str, closer: str, tag_pattern: str, common: dict[str, An
     if "{key}" not in parameter or not (value_end.strip() and closer):
         raise ValueError("its arguments are not tags round a key and a value")
     common |= {"parameter": parameter.strip(), "value_end": value_end.strip()}
-    # If the opener is two tags and so is the closer, the outer ones are a block.
-    block, ends = re.match(r"(<[^<>{]*>)(\s*<.*\{name\}.*)", opener), closer.split("><", 1)
-    if block and len(ends) == 2:
-        common |= {"opener": block[1], "closer": "<" + ends[1], "has_block_for_each_call": True}
-        opener, closer = block[2], ends[0] + ">"
+    # If the opener is two tags, the outer one opens a block. The closer may be only the block's.
+    if block := re.match(r"(<[^<>{]*>)(\s*<(\w+).*\{name\}.*)", opener, re.DOTALL):
+        *inner, outer = re.split(r"(?<=>)\s*(?=<)", closer, maxsplit=1)
+        common |= {"opener": block[1], "closer": outer, "has_block_for_each_call": True}
+        opener, closer = block[2], inner[0] if inner else f"</{block[3]}>"
     is_framed = re.search(r"\\[sn][*?]?\(\?P<value>", tag_pattern) is not None
     return Tagged(call=opener, call_end=closer, line_based=is_framed, has_lone_calls=True, **common)
 

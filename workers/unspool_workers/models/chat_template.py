@@ -31,6 +31,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, text: str | None) -> None:
         self._tokenizer = tokenizer
         self._text = text or _replacement_for(tokenizer.chat_template)
+        # Our template for SmolLM2 writes reasoning, but only so that a prompt can give examples.
+        self.may_reason = bool(text or not self._text)
         self.source: str = tokenizer.get_chat_template(self._text, tools=[{}])
         reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self.variables = Variables(self.source + tokenizer.get_chat_template(self._text), reserved)

@@ -51,10 +51,11 @@ class FormatChoice:
     ) -> None:
         """`model` is as for `Signature`, and `names` is from `full_names`."""
         self._trip, self._names, self._named = trip, names, named
-        reasoning, calls = detect_formats(model, template.source, template.sample)
         if all(named):
             self.formats = named
             return
+        reasoning, calls = detect_formats(model, template.source, template.sample)
+        reasoning = reasoning if template.may_reason else None
         declared = [names.get((kind, DECLARED[0]), "none") != "none" for kind in KINDS]
         own = (DECLARED[0] if declared[0] else reasoning, DECLARED[0] if declared[1] else calls)
         self.formats = self._best([own, (reasoning, calls)])

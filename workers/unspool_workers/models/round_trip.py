@@ -128,6 +128,8 @@ class RoundTrip:
         return Outcome("survives" if is_same else "changed", written.reply, read)
 
     def _write(self, reply: Reply) -> _Written | None:
+        if reply.reasoning and not self._template.may_reason:
+            return None
         tools, switches = reply.tools(), THINKING if reply.reasoning else {}
         words = [reply.reasoning, reply.content, *(key for call in reply.calls for key in call)]
         for turns in _forms_of(turns_of([reply.message()])):
