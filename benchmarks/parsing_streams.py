@@ -35,6 +35,11 @@ TOOLS: list[dict[str, Any]] = [
     for name, kinds in _PARAMETERS.items()
 ]
 
+SHORT_CALLS: list[Call] = [
+    ("tide_table", {"harbour": "Gull Point", "days": 3}),
+    ("tide_table", {"harbour": "Reed Bay", "days": 5}),
+]
+
 _PARAGRAPH = (
     "The tide comes in twice a day, about fifty minutes later each time. At Gull Point the range "
     "is 4.2 metres at springs, so the causeway floods well before high water. Leave early, and "
@@ -76,15 +81,9 @@ def make_streams(tokenizer: Any) -> list[Stream]:
     for format in FORMATS:
         replies: dict[str, Parsed] = {
             "prose": ((_PARAGRAPH * 16).strip(), []),
-            "two short calls": (
-                "",
-                [
-                    ("tide_table", {"harbour": "Gull Point", "days": 3}),
-                    ("tide_table", {"harbour": "Reed Bay", "days": 5}),
-                ],
-            ),
-            SHORTER: ("", [_long_call(tokenizer, format, 1_000)]),
-            LONGER: ("", [_long_call(tokenizer, format, 16_000)]),
+            "two short calls": ("", SHORT_CALLS),
+            SHORTER: ("", [long_call(tokenizer, format, 1_000)]),
+            LONGER: ("", [long_call(tokenizer, format, 16_000)]),
         }
         for name, (content, calls) in replies.items():
             ids = tokenizer.encode(content + _render(format, calls), add_special_tokens=False)
@@ -93,7 +92,7 @@ def make_streams(tokenizer: Any) -> list[Stream]:
     return streams
 
 
-def _long_call(tokenizer: Any, format: str, tokens: int) -> Call:
+def long_call(tokenizer: Any, format: str, tokens: int) -> Call:
     """A call that writes source code, about `tokens` long in this format."""
     code = "".join(_FUNCTION.format(number=number) for number in range(tokens // 50))
     written = json.dumps(code) if format == "hermes" else code

@@ -84,7 +84,7 @@ async def test_a_job_begun_under_other_rules_keeps_what_was_published_and_finish
     await exited(first)
     fleet.faulty("parser", "differ")
     held.kill()
-    fleet.faulty("generator", "none")
+    fleet.generator(lease=SHORT)
 
     assert ((await watcher.end()).finish_reason, watcher.text) == ("stop", "said☠! and the rest")
     assert (await client.result(watcher.job_id)).content == "said☠! and the rest"

@@ -8,6 +8,7 @@ are repaired during the copy: raw control characters and unknown escapes are esc
 import json
 import re
 from collections.abc import Callable
+from functools import cache
 
 from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import SPACE, Markers, Shape, label, literal
@@ -24,6 +25,7 @@ _BARE = r'[^"\\\[\]{}<`]*'
 _BARE_LITERALS = r"[-+.0-9EFNTaeflnorstu\s,:]*"
 
 
+@cache
 def _runs(bare: str) -> list[Callable[[str, int], re.Match[str] | None]]:
     """Two matchers, which start outside and inside a string.
 
@@ -34,7 +36,6 @@ def _runs(bare: str) -> list[Callable[[str, int], re.Match[str] | None]]:
     return [re.compile(outside).match, re.compile(rf'{_STRING}(?:"{outside}|())').match]
 
 
-_RUNS_IN_ARGUMENTS, _OTHER_RUNS = _runs(_BARE), _runs(_BARE_LITERALS)
 # Matches text that does not leave the current string. Group 2 is a trailing backslash, if any.
 _stays_inside = re.compile(rf"({_STRING})(\\?)").fullmatch
 _bracket = re.compile(r"[\]{}]|\[(?=[^A-Z])").match  # not the start of `[TOOL_CALLS]`
@@ -89,7 +90,7 @@ class Container:
     def copy(self) -> Scan[bool]:
         """Copy up to the matching closing bracket, and return whether that bracket was reached."""
         tape, depth = self._tape, 0
-        runs = _RUNS_IN_ARGUMENTS if isinstance(self._sink, EventWriter) else _OTHER_RUNS
+        runs = _runs(_BARE if isinstance(self._sink, EventWriter) else _BARE_LITERALS)
         while True:
             text, start = tape.text, tape.position
             end = start

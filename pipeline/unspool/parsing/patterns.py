@@ -69,15 +69,22 @@ class Markers:
         self.prefixes -= self.whole.keys()
         self._has_suffixes = any(SUFFIX in spelling for spelling in spelled)
         whole = "|".join("".join(exactly(spelling)) for spelling in spelled) or "(?!)"
-        self.pattern = whole = whole.replace(_SUFFIX_SO_FAR, f"(?:{ANY_SUFFIX})?")
-        begun = "".join(f"|{_any_prefix(exactly(spelling))}\\Z" for spelling in spelled)
-        self.find = re.compile(whole).search
-        self.find_even_if_cut = re.compile(whole + begun).search
+        self.pattern = whole.replace(_SUFFIX_SO_FAR, f"(?:{ANY_SUFFIX})?")
+        self._spellings = list(spelled)
         # The markers' first characters, for a quick test: no marker starts in text that has
         # neither. If there are more than two, both leads are "", which is in every text, so that
         # the test never lets text through.
         leads = sorted({marker[0] for marker in spelled}) or ["\0"]
         self.leads = (leads[0], leads[-1]) if len(leads) <= 2 else ("", "")
+
+    @cached_property
+    def find(self) -> Callable[..., re.Match[str] | None]:
+        return re.compile(self.pattern).search
+
+    @cached_property
+    def find_even_if_cut(self) -> Callable[..., re.Match[str] | None]:
+        begun = "".join(f"|{_any_prefix(exactly(each))}\\Z" for each in self._spellings)
+        return re.compile(self.pattern + begun).search
 
     def with_suffix(self, text: str) -> str | None:
         """The marker that `text` is, if it is one with a suffix."""

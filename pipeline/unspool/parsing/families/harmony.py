@@ -7,7 +7,6 @@ it reasoning, and anything else makes it content.
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from unspool.parsing.families.base import Schemas
 from unspool.parsing.families.messages import Messages
@@ -44,7 +43,6 @@ _usual_words = re.compile(
 ).match
 
 
-@dataclass(frozen=True, kw_only=True)
 class Harmony(Messages):
     fixed_markup = (_START, "<|channel|>", "<|constrain|>", "<|message|>", *_ENDS)
     reasoning_header = "<|channel|>analysis<|message|>"

@@ -1,7 +1,6 @@
 """Inkling, whose reply is blocks in any order: `<|message_model|>`, a kind, a body, an end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from unspool.parsing.call_objects import Keys, scan_call_object
 from unspool.parsing.families.base import Schemas
@@ -20,7 +19,6 @@ _ANY_MARKER = next_is(_START, *_KINDS, *_ENDS)
 _NAME_BEFORE_A_CALL = Shape(template("{name}"), before=[CALL_KIND])
 
 
-@dataclass(frozen=True, kw_only=True)
 class Inkling(Messages):
     fixed_markup = (_START, *_KINDS, *_ENDS)
     reasoning_header = _THINKING

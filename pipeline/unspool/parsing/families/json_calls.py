@@ -26,7 +26,6 @@ class JsonCalls(ToolFormat):
     keys: Keys = USUAL_KEYS
 
 
-@dataclass(frozen=True, kw_only=True)
 class JsonObject(JsonCalls):
     """One call object in each block."""
 

@@ -111,7 +111,6 @@ _MISTRAL_NAME = Shape([SPACE, NAME, SPACE], before=["{", "[ARGS]", "[CALL_ID]"])
 _MISTRAL_ID = Shape([*literal("[CALL_ID]"), SPACE, r"(?P<id>[\w-]*+)", SPACE], before=["[", "{"])
 
 
-@dataclass(frozen=True, kw_only=True)
 class Mistral(ToolFormat):
     """An opener before each `name[ARGS]{...}`, or in older models before call objects."""
 
