@@ -11,7 +11,7 @@ from unspool.broker.client.listing import JobFilter, list_all
 from unspool.broker.client.subscription import Delivery, Subscription
 from unspool.broker.client.watching import Watcher
 from unspool.broker.store.deployment import Deployment
-from unspool.mapping import DEFAULT_CONCURRENCY, Window, progress_bar
+from unspool.mapping import DEFAULT_CONCURRENCY, Source, Window, progress_bar
 from unspool_schemas import Event, Job, JobSummary, Result, StreamLost, Unavailable
 from unspool_schemas.groups import (
     DEFAULT_REDELIVER_AFTER,
@@ -84,19 +84,21 @@ class Client:
         """Run many jobs, and yield their results in the order given, failed ones too.
 
         If the jobs have ids, a second call gets the stored results, and runs only the rest. Leaving
-        early does not cancel the jobs that were submitted.
+        early does not cancel the jobs that were submitted. If `jobs` raises, so does this, after
+        the results of the jobs before that.
 
         Args:
             concurrency: How many jobs are submitted ahead. Keep it above the generators' slots.
             progress: Whether to show a bar on standard error. By default, if that is a terminal.
         """
-        window = self._window(concurrency)
+        source, window = Source(jobs), self._window(concurrency)
         with progress_bar(jobs, progress) as counted:
-            async for job in jobs if isinstance(jobs, AsyncIterable) else _one_by_one(jobs):
+            async for job in source:
                 while not await window.offer(job):
                     yield counted(await window.take())
             while window:
                 yield counted(await window.take())
+        source.raise_its_error()
 
     async def events(
         self, job_id: str, after: str | None = None
@@ -288,8 +290,3 @@ class Client:
             connection = self._connection
         await connection.deployment.look_for_layout()
         return connection
-
-
-async def _one_by_one(jobs: Iterable[Job]) -> AsyncGenerator[Job]:
-    for job in jobs:
-        yield job

@@ -8,7 +8,15 @@ import asyncio
 import logging
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sized
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Sized,
+)
 from contextlib import contextmanager
 
 from unspool_schemas import (
@@ -26,6 +34,38 @@ log = logging.getLogger("unspool")
 
 DEFAULT_CONCURRENCY = 1024
 _FULL_QUEUE_PAUSE = 0.5
+
+
+class Source:
+    """The caller's jobs. If their iterable raises, they just end, so that the window is drained."""
+
+    def __init__(self, jobs: Iterable[Job] | AsyncIterable[Job]) -> None:
+        self._jobs = jobs
+        self._error: Exception | None = None
+
+    def __iter__(self) -> Iterator[Job]:
+        if not isinstance(self._jobs, Iterable):
+            raise TypeError(f"`jobs` must be an iterable, not {type(self._jobs).__name__}.")
+        try:
+            for job in self._jobs:  # noqa: UP028 (`yield from` would close the caller's generator)
+                yield job
+        except Exception as error:
+            self._error = error
+
+    async def __aiter__(self) -> AsyncIterator[Job]:
+        if not isinstance(self._jobs, AsyncIterable):
+            for job in self:
+                yield job
+            return
+        try:
+            async for job in self._jobs:
+                yield job
+        except Exception as error:
+            self._error = error
+
+    def raise_its_error(self) -> None:
+        if self._error is not None:
+            raise self._error
 
 
 class Window:

@@ -12,7 +12,7 @@ import uvloop
 
 from unspool.broker.client.subscription import Delivery
 from unspool.client import Client
-from unspool.mapping import DEFAULT_CONCURRENCY, progress_bar
+from unspool.mapping import DEFAULT_CONCURRENCY, Source, progress_bar
 from unspool_schemas import Event, Job, JobSummary, Result, Unavailable
 from unspool_schemas.groups import DEFAULT_REDELIVER_AFTER, Start, Subject
 from unspool_schemas.job_fields import Lane
@@ -99,13 +99,14 @@ class SyncClient:
         progress: bool | None = None,
     ) -> Generator[Result]:
         """Run many jobs, and yield their results in the order given. See `Client.map`."""
-        window = self._client._window(concurrency)
+        source, window = Source(jobs), self._client._window(concurrency)
         with progress_bar(jobs, progress) as counted:
-            for job in jobs:
+            for job in source:
                 while not self._run(window.offer(job)):
                     yield counted(self._run(window.take()))
             while window:
                 yield counted(self._run(window.take()))
+        source.raise_its_error()
 
     def events(self, job_id: str, after: str | None = None) -> Generator[tuple[str, Event]]:
         """Yield each event with its cursor, up to the terminal one. `after` resumes from a cursor.

@@ -73,6 +73,34 @@ async def test_a_bad_job_raises_in_its_place_after_the_results_before_it(echo, c
         await anext(results)
 
 
+def two_jobs_and_an_error():
+    yield from map(echo_job, "ab")
+    raise KeyError("row 3")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_an_iterables_error_comes_after_the_results_before_it(echo, client, is_async):
+    async def jobs():
+        for job in two_jobs_and_an_error():
+            yield job
+
+    results = client.map(jobs() if is_async else two_jobs_and_an_error())
+    assert [(await anext(results)).content for _ in range(2)] == ["a", "b"]
+    with pytest.raises(KeyError, match="row 3"):
+        await anext(results)
+
+
+async def test_the_blocking_client_also_gives_the_results_before_an_iterables_error(echo, server):
+    def run():
+        with SyncClient(server.url) as client:
+            results = client.map(two_jobs_and_an_error())
+            assert [next(results).content for _ in range(2)] == ["a", "b"]
+            with pytest.raises(KeyError, match="row 3"):
+                next(results)
+
+    await asyncio.to_thread(run)
+
+
 @pytest.mark.parametrize(("progress", "shown"), [(True, "2/2 jobs, 1 failed"), (None, "")])
 async def test_the_bar_shows_if_asked_and_never_on_standard_output(
     echo, client, capsys, progress, shown
