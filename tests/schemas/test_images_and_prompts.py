@@ -1,8 +1,10 @@
 """What a job may hold of images and raw prompts."""
 
 from base64 import encodebytes, urlsafe_b64encode
+from io import BytesIO, StringIO
 
 import pytest
+from PIL import Image
 
 from tests.support.pictures import noise, text, user
 from unspool import InvalidJob, Job, image_part
@@ -79,6 +81,30 @@ def test_a_part_is_made_of_a_file_by_its_content(tmp_path):
     path.write_text("<svg/>")
     with pytest.raises(InvalidJob, match=r"misnamed\.jpg is not a PNG"):
         image_part(path)
+
+
+def test_a_part_is_made_of_any_buffer_or_binary_file(tmp_path):
+    (just_written := BytesIO()).write(FILE)
+    (path := tmp_path / "a.png").write_bytes(FILE)
+    with path.open("rb") as opened:
+        for file in (bytearray(FILE), memoryview(FILE), just_written, opened):
+            assert image_part(file) == image_part(FILE)
+
+
+@pytest.mark.parametrize(
+    ("file", "cure"),
+    [
+        (Image.new("RGB", (1, 1)), "not `Image`. Save"),
+        (None, "a path, bytes or a binary file"),
+        (StringIO("PNG"), '"rb"'),
+        ("https://example.invalid/a.png", "not a URL"),
+        (data_url("image/png", FILE), "not a URL"),
+    ],
+    ids=["pillow", "none", "text", "url", "data url"],
+)
+def test_whatever_else_is_given_for_a_part_gets_its_cure(file, cure):
+    with pytest.raises(InvalidJob, match=cure):
+        image_part(file)
 
 
 @pytest.mark.parametrize("kind", ["image_url", "input_image"])
