@@ -59,6 +59,9 @@ async def test_bad_lines_become_error_rows_and_the_rest_run(echo, run, source, o
         (b'{"custom_id": 7, "body": {}}', None, "`custom_id` must be a string"),
         (b'{"custom_id": "\\ud800", "body": {}}', None, "UTF-8"),
         (b'{"custom_id": "b"}', "b", "`body`"),
+        (b'{"text": "a"}', None, "`messages` or `prompt`"),
+        (b'{"id": 7}', None, "`messages` or `prompt`"),
+        (request_line("seven", "x", id=7).encode(), "seven", "name it `custom_id`"),
         (b'{"custom_id": "u", "url": "/v1/embeddings", "body": {}}', "u", "`url`"),
         (request_line("long", "x" * 6000).encode(), None, "5,000 characters"),
         (request_line("latin", "café").encode("latin-1"), "latin", "UTF-8"),
@@ -78,6 +81,18 @@ async def test_bad_lines_become_error_rows_and_the_rest_run(echo, run, source, o
     before = out.read_bytes()
     assert (await run(), out.read_bytes()) == (len(bad), before)
     assert len(rows_in(out)) == len(bad) + 1
+
+
+async def test_a_bare_request_is_named_by_its_own_id_or_else_by_its_line(echo, run, source, out):
+    def bare(prompt, **fields):
+        return json.dumps({"model": "echo", "prompt": prompt} | fields)
+
+    lines = ["# a comment", bare("a"), "", bare("b", custom_id=None), bare("c" * 20, custom_id=0)]
+    source.write_text("\n".join(lines))
+    assert await run() == 1
+    answers = {r["custom_id"]: r["response"]["body"] for r in rows_in(out) if not r["error"]}
+    texts = {name: body["choices"][0]["text"] for name, body in answers.items()}
+    assert texts == {"request-2": "a", "request-4": "b", "0": "c" * 16}
 
 
 async def test_duplicates_are_named_before_anything_starts(run, source, out, server):
@@ -163,7 +178,7 @@ async def test_bare_requests_and_completions_run_with_the_commands_model(
         done = await asyncio.to_thread(processes.run, "batch", source, "-o", out, "--model", "echo")
         assert done.returncode == 1
     rows = {row["custom_id"]: row for row in rows_in(out)}
-    assert (len(rows_in(out)), rows.pop("request-4")["error"]["code"]) == (4, "model_not_found")
+    assert (len(rows_in(out)), rows.pop("request-7")["error"]["code"]) == (4, "model_not_found")
     choices = {name: row["response"]["body"]["choices"] for name, row in rows.items()}
     assert choices["request-1"][0]["logprobs"]["content"][0]["token"] == "a"
     assert [choice["text"] for choice in choices["mine"]] == ["bb", "cc"]

@@ -40,7 +40,7 @@ class InputFile:
     def load(self, file: BufferedReader, model: str | None = None) -> None:
         is_array = False
         for number, text in lines_of(file):
-            parsed, request = parse_line(number, text, self.count + 1, model)
+            parsed, request = parse_line(number, text, model)
             is_array = (is_array if self.count else text.startswith("[")) and not parsed.custom_id
             self._db.execute(
                 "INSERT INTO requests VALUES (?, ?, ?, ?, ?, 0)",

@@ -61,19 +61,19 @@ def lines_of(file: BufferedReader) -> Iterator[tuple[int, str]]:
         raise BatchError("The input is not Unicode text. Save it as UTF-8.") from None
 
 
-def parse_line(
-    number: int, text: str, place: int, model: str | None
-) -> tuple[InputLine, LineRequest | None]:
-    """`place` counts the requests, without blank lines. `model` is for one that names none."""
+def parse_line(number: int, text: str, model: str | None) -> tuple[InputLine, LineRequest | None]:
+    """`model` is for a request that names none."""
     custom_id = problem = read = None
     order = ""
     identity: list[Any] = [number, text]
     try:
         fields = _decode(text)
         if "body" not in fields and fields.keys() & {"messages", "prompt"}:
-            own_id = fields.pop("custom_id", f"request-{place}")
-            fields = {"custom_id": own_id, "body": fields}
-        custom_id = _custom_id_in(fields)
+            fields = _wrapped(fields, number)
+        if "body" in fields or isinstance(fields.get("custom_id"), str):
+            custom_id = _custom_id_in(fields)
+        if "body" not in fields:
+            raise InvalidJob("It has no request. Give it `messages` or `prompt`, or a `body`.")
         dialect, body = _dialect_for(fields), fields.get("body")
         if not isinstance(body, dict):
             raise InvalidJob("`body` must be a JSON object: the request.")
@@ -84,9 +84,9 @@ def parse_line(
         identity = [custom_id, body]
         if body.get("model") is None:
             raise InvalidJob("`model` is missing. Add it to the request, or pass --model.")
-        read = LineRequest(dialect, dialect.read_request(body | _NOT_STREAMED))
+        read = LineRequest(dialect, dialect.read_request(body | _NOT_STREAMED | {"id": None}))
         order = key_order_digest(read.request.job)
-        if read.request.job.id is not None:
+        if body.get("id") is not None:
             raise InvalidJob(
                 "A batch chooses its jobs' ids. Leave `id` out, or name it `custom_id`."
             )
@@ -94,6 +94,14 @@ def parse_line(
         problem = str(error)
     digest = blake2b(json.dumps(identity, sort_keys=True).encode(), digest_size=16).hexdigest()
     return InputLine(number, "batch_req_" + digest, order, custom_id, problem), read
+
+
+def _wrapped(request: dict[str, Any], number: int) -> dict[str, Any]:
+    """A bare request as a whole line. These often come from tables, whose ids are row numbers."""
+    custom_id = request.pop("custom_id", None)
+    if custom_id is None:
+        custom_id = f"request-{number}"
+    return {"custom_id": str(custom_id) if type(custom_id) is int else custom_id, "body": request}
 
 
 def _dialect_for(fields: dict[str, Any]) -> Dialect[Any]:
