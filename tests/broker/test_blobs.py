@@ -43,6 +43,43 @@ async def test_tenants_do_not_share_images(server, client):
     assert len(stored(server)) == 3
 
 
+def charged(server):
+    return int(server.redis.hget("unspool:{0}:tenant_bytes", "harbour") or 0)
+
+
+async def test_a_tenant_is_charged_once_for_an_image_until_its_last_job_goes(server, client):
+    job = Job(model="echo", messages=[user(noise(0, (512, 512)))], max_tokens=1, tenant="harbour")
+    async with echo_pipeline(server.url):
+        job_ids = [await ended(client, job) for _ in range(3)]
+    size = server.redis.strlen(*stored(server))
+    for job_id in job_ids:
+        assert size < charged(server) < size * 1.1
+        await client.delete(job_id)
+    assert server.redis.keys("*tenant_bytes") == server.redis.keys("*blob*") == []
+
+
+async def test_the_charge_ends_even_if_the_image_expired_while_no_worker_ran(server, client):
+    async with echo_pipeline(server.url) as deployment:
+        await deployment.configure(retention_interactive=1, retention_unread=1)
+        await ended(client, seeing(0, 1, 0, tenant="harbour"))
+    await wait_until(lambda: not stored(server))
+    async with echo_pipeline(server.url):
+        await wait_until(lambda: charged(server) == 0)
+    assert server.redis.keys("*blob*") == []
+
+
+async def test_an_image_that_is_stored_already_needs_no_more_room(server, client, deployment):
+    def large(seed):
+        return Job(model="echo", messages=[user(noise(seed, (1400, 1400)))])  # 6 MB
+
+    await client.submit(large(0))
+    await deployment.configure(max_memory_percent_interactive=30)
+    server.redis.config_set("maxmemory", "40mb")
+    with pytest.raises(QueueFull):
+        await client.submit(large(1))
+    await client.submit(large(0))
+
+
 async def test_an_image_goes_when_its_last_job_is_deleted(server, client):
     async with echo_pipeline(server.url):
         first, second = await ended(client, seeing(0, 1)), await ended(client, seeing(1, 2))

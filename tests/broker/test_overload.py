@@ -160,7 +160,7 @@ async def test_what_can_never_fit_is_refused_by_name_and_the_rest_still_fits(cli
 async def test_the_answers_of_all_choices_must_fit_too(deployment, server):
     server.redis.config_set("maxmemory", "32mb")
     choices = submissions_for(echo_job("a", max_tokens=4000), "many", 128)
-    with pytest.raises(InvalidJob, match=r"never fit.*lower `n`"):
+    with pytest.raises(InvalidJob, match=r"never fit.*Lower `n`"):
         await Jobs(deployment).submit_all(choices)
 
 

@@ -160,6 +160,6 @@ async def test_a_full_queue_is_a_429_that_leaves_no_choice_behind(
     with pytest.raises(RateLimitError, match="limit of 3 jobs") as caught:
         await openai.with_options(max_retries=0).chat.completions.create(**ask("hi", n=3))
     assert caught.value.response.headers["retry-after"] == "1"
-    with pytest.raises(BadRequestError, match="never fit: `n` is 4"):
+    with pytest.raises(BadRequestError, match="never fit: it has 4 choices"):
         await openai.chat.completions.create(**ask("hi", n=4))
     assert job_ids(server) == [earlier]

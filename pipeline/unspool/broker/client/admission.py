@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from unspool.broker.client.submission import Submission, Submitter
 from unspool.broker.store import scripts
 from unspool.broker.store.affinity import find_generator
-from unspool.broker.store.blobs import stage_blobs
+from unspool.broker.store.blobs import Blobs, missing_blobs, stage_blobs
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.group_scripts import GroupId
 from unspool.broker.store.scripts import Refusal, Room
@@ -52,8 +52,10 @@ class Admission:
             # A request that is partly stored has been admitted, and must be able to finish.
             if len(missing) == len(submissions):
                 shard = deployment.shard_of(first.id)
-                if refusal := await scripts.admit(shard, self._room_for(submissions, submitter)):
-                    raise _error_for(refusal, submissions)
+                new_blobs = await missing_blobs(shard, first.job.tenant, first.blobs)
+                room = self._room_for(submissions, submitter, new_blobs)
+                if refusal := await scripts.admit(shard, room):
+                    raise _error_for(refusal, room)
             for each in missing:
                 await self._store(each, submitter, preferred, is_admitted=True)
 
@@ -67,6 +69,7 @@ class Admission:
         self, submission: Submission, submitter: Submitter, preferred: str, is_admitted: bool
     ) -> None:
         shard = self._deployment.shard_of(submission.id)
+        room = self._room_for([submission], submitter, {})  # one with blobs is admitted already
         while True:
             checksum_seed, body = secrets.randbits(32), submission.body
             if submission.blobs:
@@ -90,11 +93,11 @@ class Admission:
                 turn=submission.turns.to_remember,
                 preferred=preferred,
                 blobs=submission.blobs,
-                room=self._room_for([submission], submitter),
+                room=room,
                 is_admitted=is_admitted,
             )
             if isinstance(outcome, Refusal):
-                raise _error_for(outcome, [submission])
+                raise _error_for(outcome, room)
             if outcome == "accepted" or await self._is_stored(submission, submitter):
                 return
 
@@ -116,9 +119,12 @@ class Admission:
             )
         return True
 
-    def _room_for(self, submissions: Sequence[Submission], submitter: Submitter) -> Room:
+    def _room_for(
+        self, submissions: Sequence[Submission], submitter: Submitter, new_blobs: Blobs
+    ) -> Room:
+        """A request's jobs share their blobs, and only those that Redis lacks need room."""
         job, shards = submissions[0].job, len(self._deployment.shards)
-        count, size = len(submissions), _bytes_of(submissions)
+        count, size = len(submissions), _bytes_of(submissions) + sum(map(len, new_blobs.values()))
         return Room(job.model, job.lane, count, size, shards, job.tenant or "", submitter.policy)
 
 
@@ -139,48 +145,48 @@ def _bytes_of(submissions: Sequence[Submission]) -> int:
     room for their output.
     """
     reserved = sum(each.bytes_to_reserve for each in submissions[:-1])
-    blobs = sum(map(len, submissions[0].blobs.values()))  # which a request's jobs share
-    return reserved + blobs + sum(each.bytes_at_start for each in submissions)
+    return reserved + sum(each.bytes_at_start for each in submissions)
 
 
-def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolError:
+def _error_for(refusal: Refusal, room: Room) -> UnspoolError:
     cause, limit = refusal.cause, refusal.limit
-    job, count = submissions[0].job, len(submissions)
+    fewer = "Lower `n` or send fewer prompts"
     if cause == "too_large":
         return InvalidJob(
-            f"This request can never fit: it needs {_bytes_of(submissions):,} bytes in Redis, and "
-            f"the {job.lane} lane has room for {limit:,} when it is empty. Shorten the messages"
-            f"{', lower `n`,' if count > 1 else ''} or raise Redis's maxmemory."
+            f"This request can never fit: it needs {room.size:,} bytes in Redis, and the "
+            f"{room.lane} lane has room for {limit:,} when it is empty. "
+            f"{f'{fewer}, shorten' if room.jobs > 1 else 'Shorten'} it, or raise Redis's maxmemory."
         )
     if cause == "too_many":
         return InvalidJob(
-            f"This request can never fit: `n` is {count}, and the {job.lane} queue holds {limit:,} "
-            "jobs. Lower `n`, or raise the limit with `unspool config`."
+            f"This request can never fit: it has {room.jobs:,} choices, and the {room.lane} queue "
+            f"holds {limit:,} jobs. {fewer}, or raise the limit with `unspool config`."
         )
     if cause == "quota":
-        if count > limit:
+        if room.jobs > limit:
             return InvalidJob(
-                f"This request can never fit: `n` is {count}, and the tenant {job.tenant!r} may "
-                f"have {limit:,} jobs waiting. Lower `n`."
+                f"This request can never fit: it has {room.jobs:,} choices, and the tenant "
+                f"{room.tenant!r} may have {limit:,} jobs waiting. {fewer}."
             )
         return QueueFull(
-            f"The tenant {job.tenant!r} is at its `max_queued` of {limit:,} waiting jobs. "
+            f"The tenant {room.tenant!r} is at its `max_queued` of {limit:,} waiting jobs. "
             "Try again when some have started."
         )
     if cause == "models":
         return QueueFull(
-            f"No generator serves {job.model!r}, and the tenant {job.tenant!r} has jobs in {limit} "
-            "combinations of model, lane and state already. Check the model's name, or delete jobs."
+            f"No generator serves {room.model!r}, and the tenant {room.tenant!r} has jobs in "
+            f"{limit} combinations of model, lane and state already. Check the model's name, or "
+            "delete jobs."
         )
     if cause == "queue":
         return QueueFull(
-            f"The {job.lane} queue of {job.model!r} is at its limit of {limit:,} jobs. "
+            f"The {room.lane} queue of {room.model!r} is at its limit of {limit:,} jobs. "
             "Try again later, add generators, or raise the limit with `unspool config`."
         )
     return QueueFull(
-        f"Accepted jobs need over {limit}% of Redis's maxmemory, where the {job.lane} lane closes. "
-        f"{_what_fills(refusal)}Try again later, delete ended jobs, or shorten retention with "
-        "`unspool config`."
+        f"Accepted jobs need over {limit}% of Redis's maxmemory, where the {room.lane} lane "
+        f"closes. {_what_fills(refusal)}Try again later, delete ended jobs, or shorten retention "
+        "with `unspool config`."
     )
 
 

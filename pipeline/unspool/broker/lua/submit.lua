@@ -8,7 +8,7 @@
 -- `pool` on are for `refusal`, which is skipped if `is_admitted` is 1. `preferred` is the generator
 -- that had the conversation's previous turn, and `turn` names this turn for the next one.
 local id, body, digest, choice, seed, model, timeout, queue_timeout, reserve, priority,
-  allow_model_change, turn, preferred, blobs, blob_bytes, is_admitted,
+  allow_model_change, turn, preferred, blobs, is_admitted,
   pool, lane, tenant, policy, jobs, bytes, shards, max_queued, max_memory_percent = unpack(ARGV)
 local staged = base .. 'staged:' .. seed .. ':' .. id
 
@@ -39,7 +39,7 @@ redis.call('ZREM', base .. 'dead', id)
 redis.call('ZREM', base .. 'expired', id)
 
 local key = job_key(id)
-local size = redis.call('HSTRLEN', key, 'body') + blob_bytes + reserve
+local size = redis.call('HSTRLEN', key, 'body') + reserve
 redis.call('INCRBY', base .. 'reserved', reserve)
 add_tenant_bytes(tenant, size)
 redis.call('HSET', key,
@@ -49,6 +49,7 @@ redis.call('HSET', key,
 if blobs ~= '' then
   redis.call('HSET', key, 'blobs', blobs)
   keep_blobs_until(key, NEVER)
+  charge_blobs(tenant, id, redis.call('HGET', key, 'order'), blobs)
 end
 if preferred ~= '' then
   redis.call('HSET', key, 'preferred', preferred)

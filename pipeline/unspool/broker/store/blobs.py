@@ -19,7 +19,7 @@ from unspool_schemas.job import decode_job
 
 Blobs = Mapping[str, bytes]  # by digest
 
-_BLOB_USERS = Script("blob_users", "prelude", "blobs")
+_BLOB_USERS = Script("blob_users", "prelude", "tenants", "blobs")
 _STAGED_FOR_MS = 600_000  # in case the job that a blob was sent for never follows
 # Jobs that share a blob with this many others are no conversation. They are better spread out.
 _POPULAR = 64
@@ -66,12 +66,16 @@ async def read_request(shard: Shard, body: bytes) -> Job:
     return await asyncio.to_thread(_with_urls, job, url_for) if blobs else job
 
 
+async def missing_blobs(shard: Shard, tenant: str | None, blobs: Blobs) -> Blobs:
+    """Those that the shard lacks."""
+    users = await _users(shard, tenant, blobs) if blobs else []
+    return {digest: blobs[digest] for digest, count in zip(blobs, users, strict=True) if count < 0}
+
+
 async def stage_blobs(shard: Shard, tenant: str | None, blobs: Blobs) -> None:
     """Send those that the shard lacks. submit.lua then keeps them."""
-    for digest, users in zip(blobs, await _users(shard, tenant, blobs), strict=True):
-        if users < 0:
-            key = _key(shard, tenant, digest)
-            await shard.call("SET", key, blobs[digest], "NX", "PX", _STAGED_FOR_MS)
+    for digest, data in (await missing_blobs(shard, tenant, blobs)).items():
+        await shard.call("SET", _key(shard, tenant, digest), data, "NX", "PX", _STAGED_FOR_MS)
 
 
 async def shard_with(shards: Sequence[Shard], tenant: str | None, blobs: Blobs) -> Shard | None:

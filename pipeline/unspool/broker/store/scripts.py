@@ -6,7 +6,7 @@ Durations are in seconds here, and in milliseconds in Lua. Every script is safe 
 because `Link` sends a command again when its reply is lost.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -228,7 +228,7 @@ async def submit(
     allow_model_change: bool,
     turn: str,
     preferred: str,
-    blobs: Mapping[str, bytes],
+    blobs: Iterable[str],
     room: Room,
     is_admitted: bool,
 ) -> Literal["accepted", "taken", "unstaged"] | Refusal:
@@ -249,7 +249,6 @@ async def submit(
         turn=turn,
         preferred=preferred,
         blobs=" ".join(blobs),
-        blob_bytes=sum(map(len, blobs.values())),
         is_admitted=int(is_admitted),
         low_priority=True,
         **room.arguments(),

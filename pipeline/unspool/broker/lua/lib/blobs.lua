@@ -21,3 +21,34 @@ local function keep_blobs_until(key, expires)
     redis.call('PEXPIREAT', users, latest)
   end
 end
+
+-- A tenant is charged once for a blob, from its first job with that blob until the last is removed.
+-- By then the blob and the job's hash may have expired, so the charges have a hash of their own.
+local function charges_key(tenant) return tenant_key(tenant, 'blobs') end
+local function charged_job(id, order) return 'job:' .. order .. ':' .. id end
+
+local function charge_blobs(tenant, id, order, digests)
+  if tenant == '' then return end
+  local charges = charges_key(tenant)
+  redis.call('HSET', charges, charged_job(id, order), digests)
+  for digest in digests:gmatch('%S+') do
+    if redis.call('HINCRBY', charges, 'jobs:' .. digest, 1) == 1 then
+      local size = redis.call('STRLEN', blob_key(tenant, digest))
+      redis.call('HSET', charges, 'bytes:' .. digest, size)
+      add_tenant_bytes(tenant, size)
+    end
+  end
+end
+
+local function refund_blobs(tenant, id, order)
+  local charges = charges_key(tenant)
+  local digests = tenant ~= '' and redis.call('HGET', charges, charged_job(id, order))
+  if not digests then return end
+  redis.call('HDEL', charges, charged_job(id, order))
+  for digest in digests:gmatch('%S+') do
+    if redis.call('HINCRBY', charges, 'jobs:' .. digest, -1) == 0 then
+      add_tenant_bytes(tenant, 0 - redis.call('HGET', charges, 'bytes:' .. digest))
+      redis.call('HDEL', charges, 'jobs:' .. digest, 'bytes:' .. digest)
+    end
+  end
+end

@@ -79,6 +79,7 @@ local function remove_job(remains)
   local id, order, tenant, size, part = remains:match('^(%S+) (%S+) (%S*) (%S+) (.*)$')
   for _, scope in ipairs(scopes_of(tenant)) do remove_from_index(scope, part, id, order) end
   add_tenant_bytes(tenant, 0 - size)
+  refund_blobs(tenant, id, order)
 
   local key = job_key(id)
   local its_order, holds, is_result_held, has_blobs =
