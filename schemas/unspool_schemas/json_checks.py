@@ -30,8 +30,9 @@ def shown(value: object, length: int = 80) -> str:
 
 def too_many_values() -> InvalidJob:
     return InvalidJob(
-        f"The request holds more than {MAX_VALUES:,} JSON values, which is the limit. Send fewer "
-        "messages or tools, and large data as one string."
+        f"The request holds more than {MAX_VALUES:,} JSON values, which is the limit. Each token "
+        "id is one, so split a list of ids or of prompts over several requests, or send a prompt "
+        "as text. Otherwise send fewer messages or tools, and large data as one string."
     )
 
 

@@ -65,9 +65,8 @@ _PARTS = {
 def job_from_request(kind: type[JobT], body: Mapping[str, Any]) -> JobT:
     if not isinstance(body, Mapping):
         raise InvalidJob(f"A request must be a JSON object, not {type(body).__name__}.")
-    fields = {k: v for k, v in body.items() if v is not None and k not in _IGNORED}
+    fields = with_usual_names(body)
     _refuse_unsupported(fields)
-    _translate_names(fields)
     _translate_thinking(fields)
     _translate_logprobs(fields)
     _translate_unset_values(fields)
@@ -98,7 +97,9 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
         raise InvalidJob("`add_generation_prompt` can be false only with `continue_final_message`.")
 
 
-def _translate_names(fields: dict[str, Any]) -> None:
+def with_usual_names(body: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that a request sets, under the names that a job has for them."""
+    fields = {k: v for k, v in body.items() if v is not None and k not in _IGNORED}
     for spelling, name in _NEWER_NAMES.items():
         if spelling in fields:
             fields[name] = fields.pop(spelling)
@@ -107,6 +108,7 @@ def _translate_names(fields: dict[str, Any]) -> None:
             value = fields.pop(spelling)
             if fields.setdefault(name, value) != value:
                 raise InvalidJob(f"`{spelling}` is another name for `{name}`. Send only one.")
+    return fields
 
 
 def _translate_logprobs(fields: dict[str, Any]) -> None:

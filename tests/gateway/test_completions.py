@@ -13,6 +13,8 @@ from tests.support.pictures import noise, user
 from tests.support.servers import echo_job, echo_pipeline
 from unspool.broker.store.deployment import Announcement
 from unspool.broker.store.questions import next_question
+from unspool_schemas.limits import MAX_VALUES
+from unspool_workers.dialects.openai_completions.requests import read_request
 
 PATH, CHAT = "/v1/completions", "/v1/chat/completions"
 
@@ -141,6 +143,63 @@ async def test_a_bad_request_names_its_field(echo, http, server, path, fields, n
     response = await http.post(path, json={"model": "echo", "prompt": "a"} | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, named)
     assert named is None or job_ids(server) == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        ({"max_new_tokens": 20}, 20),
+        ({"max_completion_tokens": 3}, 3),
+        ({"max_new_tokens": None}, 16),
+        ({"min_new_tokens": 20}, 20),
+        ({"min_tokens": 2}, 16),
+        ({"max_tokens": None}, 30),
+        ({"n_predict": -1}, 30),
+        ({"max_new_tokens": 0, "echo": True}, 0),
+    ],
+)
+async def test_the_default_length_gives_way_to_any_that_is_asked_for(echo, http, fields, tokens):
+    assert (await post(http, prompt="a" * 30, **fields))["usage"]["completion_tokens"] == tokens
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (PATH, {"prompt": [[1] * 1000] * 48, "echo": True, "logprobs": 20}),
+        (PATH, {"prompt": ["é" * 250_001] * 2, "prompt_logprobs": 0, "stream": True}),
+        (PATH, {"prompt": "a" * 1000, "prompt_logprobs": 20, "n": 48}),
+        (CHAT, ask("a" * 1000, prompt_logprobs=20, n=48)),
+        (CHAT, {"messages": [user(noise(0))], "prompt_logprobs": 20, "n": 12}),
+    ],
+    ids=["ids", "texts", "samples", "chat", "image"],
+)
+async def test_the_prompt_logprobs_of_all_choices_have_one_limit(echo, http, server, path, body):
+    response = await http.post(path, json={"model": "echo"} | body)
+    assert (response.status_code, job_ids(server)) == (400, [])
+    assert "1,000,000 for all choices" in response.text
+
+
+def test_the_largest_batch_of_ids_may_be_scored_as_lm_eval_does_it():
+    body = {"model": "echo", "prompt": [[1] * 3100] * 64, "echo": True, "logprobs": 1}
+    assert read_request(body).choices == 64
+
+
+@pytest.mark.parametrize(("path", "name"), [(PATH, "prompt"), ("/detokenize", "tokens")])
+async def test_too_many_token_ids_get_their_own_cure(echo, http, path, name):
+    response = await http.post(path, json={"model": "echo", name: [1] * (MAX_VALUES + 1)})
+    assert response.status_code == 400 and "split a list of ids" in response.text
+
+
+async def test_too_many_prompts_are_not_blamed_on_n(echo, deployment, http):
+    await deployment.configure(max_queued_interactive=3)
+    response = await http.post(PATH, json={"model": "echo", "prompt": ["a"] * 4})
+    assert "it has 4 choices" in response.text and "fewer prompts" in response.text
+
+
+@pytest.mark.parametrize("fields", [{"add_generation_prompt": False}, {"return_token_strs": True}])
+async def test_an_option_that_the_tokenizer_lacks_is_refused_by_name(echo, http, fields):
+    response = await http.post("/tokenize", json=ask("a") | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)
 
 
 async def test_the_tokenizer_answers_while_every_slot_is_busy(server, client, http):

@@ -49,7 +49,7 @@ async def test_too_many_values_are_refused(scaled_to_zero, http):
     [
         ("a" * 500_000, {"n": 128}, 400, "never fit"),
         ("a" * 100_000, {"n": 128}, 429, "maxmemory"),
-        ("a", {"n": 12, "id": "a" * 126}, 400, "at most 125 characters when `n` is 12"),
+        ("a", {"n": 12, "id": "a" * 126}, 400, "at most 125 characters for 12 choices"),
         ("a", {"n": 3, "id": "taken"}, 409, "'taken.2'"),
     ],
     ids=["too large", "no room now", "long id", "a choice's id is taken"],

@@ -39,7 +39,7 @@ def submissions_for(
     if len(choice_id(first_id, count - 1)) > MAX_ID_LENGTH:
         room = MAX_ID_LENGTH - len(choice_id("", count - 1))
         raise InvalidJob(
-            f"`id` can have at most {room} characters when `n` is {count}, since each choice "
+            f"`id` can have at most {room} characters for {count:,} choices, since each choice "
             "after the first adds `.1`, `.2` and so on to it."
         )
     if blobs is None:

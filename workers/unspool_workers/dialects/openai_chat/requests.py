@@ -8,12 +8,13 @@ import msgspec
 from unspool.broker.store.blobs import split_blobs
 from unspool_schemas import InvalidJob, Job
 from unspool_schemas.json_text import has_more_values_than
-from unspool_schemas.limits import MAX_JOB_BYTES, MAX_VALUES
+from unspool_schemas.limits import MAX_JOB_BYTES, MAX_PROMPT_LOGPROBS, MAX_VALUES
 from unspool_workers.dialects.base import ApiRequest
 
 MAX_CHOICES = 128
 _MAX_BYTES_OF_ALL_CHOICES = 4 * MAX_JOB_BYTES
 _MAX_VALUES_OF_ALL_CHOICES = 2 * MAX_VALUES
+_TOKENS_OF_AN_IMAGE = 4000  # a guess, since only a generator knows
 
 
 class StreamOptions(msgspec.Struct):
@@ -43,7 +44,12 @@ def read_request(body: Any) -> ChatRequest:
     if body.get("prompt") is not None:
         raise InvalidJob("`prompt` is for /v1/completions. Send `messages` here.")
     job = job_in(body)
-    return ChatRequest(job=job, choices=samples_in(body, job), **reply_options(body, job))
+    samples = samples_in(body, job)
+    if samples > 1 and job.prompt_logprobs is not None:
+        size = len(msgspec.json.encode(split_blobs(job)[0]))
+        tokens = size + _TOKENS_OF_AN_IMAGE * len(job.images)
+        check_prompt_logprobs(job, tokens * samples, "Lower `n`.")
+    return ChatRequest(job=job, choices=samples, **reply_options(body, job))
 
 
 def job_in(body: dict[str, Any]) -> Job:
@@ -87,7 +93,22 @@ def check_copies(data: bytes, count: int, cure: str = "Lower `n`.") -> None:
         limit = f"{_MAX_VALUES_OF_ALL_CHOICES:,} JSON values"
     else:
         return
-    raise InvalidJob(f"`n` copies of this request are over {limit}. {cure}")
+    raise InvalidJob(f"With a copy for each choice, this request is over {limit}. {cure}")
+
+
+def check_prompt_logprobs(job: Job, tokens: int, cure: str) -> None:
+    """Refuse several choices whose prompts' logprobs would be too many to hold for one reply.
+
+    `tokens` is the most that their prompts can have together. A generator counts a single job's.
+    """
+    if job.prompt_logprobs is None:
+        return
+    if (values := tokens * (job.prompt_logprobs + 1)) > MAX_PROMPT_LOGPROBS:
+        raise InvalidJob(
+            f"This request asks for up to {values:,} logprobs of its prompts, and the limit is "
+            f"{MAX_PROMPT_LOGPROBS:,} for all choices together. A byte of text counts as a token "
+            f"here. {cure}"
+        )
 
 
 def request_schemas(ref_template: str) -> dict[str, Any]:

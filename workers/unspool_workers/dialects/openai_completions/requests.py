@@ -10,6 +10,7 @@ from unspool_schemas.errors import JobTooLarge
 from unspool_schemas.job_fields import TokenId
 from unspool_schemas.json_checks import check_values, shown
 from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_schemas.openai import with_usual_names
 from unspool_workers.dialects.openai_chat import requests as chat
 
 MAX_CHOICES = 2048  # of all prompts together
@@ -36,13 +37,15 @@ class CompletionRequest(chat.ChatRequest):
 def read_request(body: Any) -> CompletionRequest:
     own = _own_fields(body)
     prompts = _prompts_in(own.prompt)
-    fields = {"max_tokens": _DEFAULT_MAX_TOKENS} | body | dict.fromkeys(own.__struct_fields__)
+    fields = with_usual_names(body) | dict.fromkeys(own.__struct_fields__)
     # An echo needs the prompt's logprobs, or else the text of its tokens, which comes with those.
     is_scored = fields.get("logprobs") is not None and fields["logprobs"] is not False
-    needs_tokens = is_scored or fields["max_tokens"] == 0 or list in map(type, prompts)
+    needs_tokens = is_scored or fields.get("max_tokens") == 0 or list in map(type, prompts)
     if own.echo and needs_tokens and body.get("prompt_logprobs") is None:
         fields["prompt_logprobs"] = 0
     job = chat.job_in(fields | {"prompt": prompts[0]})
+    if "max_tokens" not in fields | body:  # null asks for the rest of the context
+        job.max_tokens = max(_DEFAULT_MAX_TOKENS, job.min_tokens or 0)
     if own.echo and job.logprobs is not None and job.prompt_logprobs is not None:
         if body.get("prompt_logprobs") not in (None, job.logprobs):
             raise InvalidJob("`prompt_logprobs` must equal `logprobs` if `echo` is set.")
@@ -50,6 +53,10 @@ def read_request(body: Any) -> CompletionRequest:
     samples = chat.samples_in(body, job)
     if len(prompts) > 1:
         _check_size_of_all(prompts, samples, msgspec.structs.replace(job, prompt=None))
+    if len(prompts) * samples > 1:
+        tokens = sum(len(each.encode() if isinstance(each, str) else each) for each in prompts)
+        cure = "Send fewer prompts at a time, or ask for fewer choices or alternatives."
+        chat.check_prompt_logprobs(job, tokens * samples, cure)
     return CompletionRequest(
         job=job,
         prompts=prompts,
