@@ -58,6 +58,12 @@ def test_an_exif_turn_is_applied(kind):
     assert (turned.size, turned.getpixel((8, 4))) == ((16, 32), pytest.approx(RED, abs=6))
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0nonsense", b"Exif\0\0II*\0"])
+def test_damaged_exif_data_is_ignored(kind, exif):
+    assert seen(one("RGB", RED, kind, exif=exif)).getpixel((4, 4)) == pytest.approx(RED, abs=3)
+
+
 def claiming(width, height):
     """A PNG's header with no pixels behind it, which therefore cannot be decoded."""
     data = one("L", 0)

@@ -52,11 +52,13 @@ def decode(file: ImageFile) -> Image.Image:
     """Of an animation, this gives the first frame. Call `check_sizes` first."""
     try:
         image = Image.open(BytesIO(file.data), formats=_FORMATS)
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with suppress(Exception):  # viewers ignore damaged EXIF data, which raises many errors
+            ImageOps.exif_transpose(image, in_place=True)
         return _as_rgb(image)
     except Exception as error:
         raise _invalid(
-            f"An image is damaged ({shown(error)}). Send the whole file again."
+            f"The file is damaged ({shown(error)}). Send the whole file again."
         ) from None
 
 
