@@ -13,6 +13,7 @@ from unspool.broker.store.blobs import split_blobs
 from unspool_schemas.images import read_data_url
 from unspool_workers.engines.loading import load_engine
 from unspool_workers.engines.options import EngineOptions
+from unspool_workers.engines.torch import vision
 from unspool_workers.engines.torch.vision import SEEING_MODELS
 from unspool_workers.generator.plan import decode_plan, encode_plan, image_files, make_plan
 from unspool_workers.models.base import ImageFile
@@ -191,3 +192,12 @@ async def test_the_options_limit_the_images_and_are_part_of_the_version(folder):
         decode_plan(stored, job, small.model, 1, reduced.prompt)
     with pytest.raises(JobFailure, match=f"has {len(large.prompt.ids)} tokens"):
         make_plan(job, usual.model.with_overrides(context_length=60), large.prompt)
+
+
+async def test_an_image_is_remembered_only_for_its_own_tenant_and_salt(folder, monkeypatch):
+    driver, decoded = await driver_for(folder), []
+    monkeypatch.setattr(vision, "decode", lambda file: decoded.append(file) or decode(file))
+    owners = [{}, {"tenant": "a"}, {"tenant": "b"}, {"tenant": "a", "cache_salt": "s"}]
+    for fields in owners * 2:
+        await driver.seeing([noise(0)], **fields)
+    assert len(decoded) == len(owners)

@@ -221,7 +221,7 @@ async def test_the_tokenizer_answers_while_every_slot_is_busy(server, client, ht
 async def test_a_question_outlives_the_generator_that_took_it(server, deployment, http):
     await deployment.announce(Announcement(name="dying", role="generator", model="echo"), 60)
     asking = asyncio.create_task(post(http, "/tokenize", prompt="a"))
-    assert await next_question(deployment.shards[0], "echo")
+    assert await next_question(deployment.shards[0], "echo", with_images=False)
     async with echo_pipeline(server.url):
         assert (await asking)["tokens"] == [97]
 

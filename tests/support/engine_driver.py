@@ -6,6 +6,7 @@ from itertools import count
 from tests.support.small_model import question, short_question
 from unspool.broker.store.blobs import split_blobs
 from unspool_workers.engines.base import Engine, Request
+from unspool_workers.engines.expansion import Expansion
 from unspool_workers.generator.plan import image_files, make_plan
 from unspool_workers.models.base import Model
 from unspool_workers.runtime.errors import JobFailure
@@ -40,7 +41,10 @@ class Driver:
         """A request whose user message has images."""
         job = question("", messages=[{"role": "user", "content": content}], **fields)
         job, blobs = split_blobs(job)
-        prompt = await self.engine.expand_images(self.model.render(job, image_files(job, blobs)))
+        rendered = self.model.render(job, image_files(job, blobs))
+        prompt = await self.engine.expand_images(
+            Expansion(job, rendered, self.model.context_length)
+        )
         params = make_plan(job, self.model, prompt).params
         return Request(f"request-{next(_numbers)}", prompt, list(published), params)
 

@@ -75,7 +75,22 @@ async def test_it_names_colours_and_goes_on_after_a_kill(
         )
         assert tuple(r.choices[0].message.content.strip().lower() for r in replies) == COLOURS
         assert {reply.usage.prompt_tokens for reply in replies} == {86}
-        assert isinstance(damaged, BadRequestError) and "damaged" in damaged.message
+        assert (
+            isinstance(damaged, BadRequestError) and "Image 1: The file is dam" in damaged.message
+        )
+        # The second image is never decoded, since the first overflows the context.
+        card = (await openai.models.list()).data[0]
+        filling = text(" a" * (card.max_model_len - 60))
+        messages = [user(filling, plain("red"), image_part(file[:999]))]
+        with pytest.raises(BadRequestError, match="prompt has at least"):
+            await openai.chat.completions.create(model="seer", messages=messages)
+        with pytest.raises(BadRequestError, match="prompt has at least"):
+            await openai.post(
+                gateway.url + "/tokenize", body={"messages": messages}, cast_to=object
+            )
+        with pytest.raises(BadRequestError, match="Image 2: The file is damaged"):
+            messages = [user(plain("red"), image_part(file[:999]))]
+            await openai.chat.completions.create(model="seer", messages=messages)
         body = {"messages": [user(plain("red"), QUESTION)]}
         assert (await openai.post(gateway.url + "/tokenize", body=body, cast_to=object))[
             "count"

@@ -16,6 +16,7 @@ import msgspec
 
 from unspool_schemas import UnspoolError
 from unspool_schemas.events import TokenDetail
+from unspool_workers.engines.expansion import Expansion
 from unspool_workers.engines.support import Support
 from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
@@ -80,7 +81,7 @@ class Engine(ABC):
     last_progress_at = 0.0
     on_room: Callable[[], None] | None = None  # the engine calls this when `room` has grown
 
-    async def expand_images(self, prompt: Prompt) -> Prompt:
+    async def expand_images(self, expansion: Expansion) -> Prompt:
         """Give a prompt's images the tokens that they take. It may raise `JobFailure`.
 
         This is called only if the engine's model has `max_images`.

@@ -26,8 +26,9 @@ class Backend:
         self.monitor = Monitor(deployment)
         self.models = KnownModels(deployment)
         self.pending = PendingResponses()
-        # A generator answers four questions at once, so one tenant's cannot hold up all others'.
-        self.tokenizer_turns = defaultdict[str | None, asyncio.Semaphore](
+        # By tenant, and by whether the questions have images. A generator answers four of each kind
+        # at once, so one tenant's cannot hold up all others'.
+        self.tokenizer_turns = defaultdict[tuple[str | None, bool], asyncio.Semaphore](
             lambda: asyncio.Semaphore(_QUESTIONS_AT_ONCE)
         )
         self._ping: asyncio.Task[None] | None = None

@@ -62,7 +62,8 @@ async def tokenize(backend: Backend, request: Request) -> Response:
         raise InvalidJob("`return_token_strs` is not supported. Leave it out.")
     if "model" not in fields:
         fields["model"] = await _only_model(backend, request)
-    question = await large_json.step(size, lambda: _question_in(fields))
+    tenant = caller_of(request).tenant
+    question = await large_json.step(size, lambda: _question_in(fields, tenant))
     answer = await ask(backend, request, fields["model"], question)
     reply = Tokenized(answer.ids, len(answer.ids), answer.context_length)
     return await large_json.step(len(answer.ids), lambda: wire.json_response(reply))
@@ -76,20 +77,13 @@ async def detokenize(backend: Backend, request: Request) -> Response:
     return wire.json_response(Detokenized(answer.text))
 
 
-def question_about(job: Job) -> Render:
-    job, blobs = split_blobs(job)
-    return Render(msgspec.json.encode(job), dict(blobs))
-
-
 async def ask(backend: Backend, request: Request, model: str, question: Question) -> Answer:
     caller = caller_of(request)
     await backend.models.check(model, is_shown=caller.may_use)
     answer = None
-    async with backend.tokenizer_turns[caller.tenant]:
+    async with backend.tokenizer_turns[caller.tenant, questions.has_images(question)]:
         if any(worker.model == model for worker in await backend.deployment.workers()):
-            answer = await questions.ask(
-                backend.deployment, model, msgspec.msgpack.encode(question)
-            )
+            answer = await questions.ask(backend.deployment, model, question)
     if answer is None:
         raise ApiError(
             503,
@@ -101,9 +95,11 @@ async def ask(backend: Backend, request: Request, model: str, question: Question
     return answer
 
 
-def _question_in(fields: dict[str, Any]) -> Question:
+def _question_in(fields: dict[str, Any], tenant: str | None) -> Question:
     if "messages" in fields:
-        return question_about(Job.from_openai(fields))
+        job, blobs = split_blobs(Job.from_openai(fields))
+        job.tenant = tenant or job.tenant  # whose caches of images it uses
+        return Render(msgspec.json.encode(job), dict(blobs))
     check_values(fields)
     try:
         asked = msgspec.convert(fields, _TextRequest)

@@ -20,6 +20,7 @@ from unspool_schemas.errors import UnknownField
 from unspool_schemas.job import decode_job
 from unspool_schemas.tokens import Delta, decode_record
 from unspool_workers.engines.base import Engine, EngineDied, Output, Request
+from unspool_workers.engines.expansion import Expansion
 from unspool_workers.generator.decoder import OutputDecoder
 from unspool_workers.generator.plan import (
     decode_plan,
@@ -171,7 +172,9 @@ class RunningJobs:
             prompt = await asyncio.to_thread(unexpanded_prompt, stored_plan, self._model, images)
         else:
             prompt = await asyncio.to_thread(self._model.render, job, images)
-        return await self._engine.expand_images(prompt)
+        # A begun job fitted once. If it no longer does, `decode_plan` says that the model changed.
+        context_length = None if run.claim.written else self._model.context_length
+        return await self._engine.expand_images(Expansion(job, prompt, context_length))
 
     # Engine, decoder, publisher
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from unspool_workers.engines.base import Engine, Output, Request
 from unspool_workers.engines.checks import ParamsChecker
+from unspool_workers.engines.expansion import Expansion
 from unspool_workers.engines.support import ADD_A_PROCESSOR, Support
 from unspool_workers.engines.torch.group import Group, Row, are_alike
 from unspool_workers.engines.torch.job import RunningJob
@@ -33,7 +34,6 @@ from unspool_workers.logits.loading import ProcessorClass
 from unspool_workers.logits.out_of_memory import is_out_of_memory
 from unspool_workers.logits.rearranging import rearrange
 from unspool_workers.models.base import ImageFile, Prompt
-from unspool_workers.models.images import in_image_thread
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure
 
@@ -98,9 +98,9 @@ class TorchEngine(Engine):
             layer.register_forward_hook(self._note_progress) for each in lists for layer in each
         ]
 
-    async def expand_images(self, prompt: Prompt) -> Prompt:
+    async def expand_images(self, expansion: Expansion) -> Prompt:
         assert self._vision
-        return await in_image_thread(self._vision.expand, prompt)
+        return await self._vision.expand(expansion)
 
     async def prepare(self, params: SamplingParams) -> None:
         await self._checker.check(params)

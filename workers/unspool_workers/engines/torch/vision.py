@@ -14,8 +14,9 @@ from torch import Tensor
 from transformers import AutoProcessor
 
 from unspool_schemas.json_checks import shown
-from unspool_workers.models.base import ImageFile, Prompt
-from unspool_workers.models.images import decode
+from unspool_workers.engines.expansion import Expansion
+from unspool_workers.models.base import ImageFile, Prompt, PromptImage
+from unspool_workers.models.images import decode, in_image_thread
 from unspool_workers.runtime.errors import JobFailure, SetupError
 
 # The model types whose images are known to give the same logits when they are prefilled apart from
@@ -46,8 +47,8 @@ class Vision:
         self._placeholder, self._options = placeholder, options
         self._rope_index = getattr(model.model, "get_rope_index", None)
         self._image_token_id = model.config.image_token_id
-        self._layouts = OrderedDict[str, tuple[list[int], int]]()  # ids and shift, by digest
-        self._lock = threading.RLock()  # a processor's tokenizer cannot be shared between threads
+        self._layouts = OrderedDict[str, tuple[list[int], int]]()  # ids and shift, by cache key
+        self._lock = threading.Lock()  # a processor's tokenizer cannot be shared between threads
         try:
             self._processor = AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
                 name, trust_remote_code=trusts_code, **options
@@ -60,10 +61,21 @@ class Vision:
             cure = " Check --mm-processor-kwargs." if options else ""
             raise SetupError(f"The image processor of {name!r} failed. {error}.{cure}") from None
 
-    def expand(self, prompt: Prompt) -> Prompt:
+    async def expand(self, expansion: Expansion) -> Prompt:
         """The result's `engine_input` is each image's shift of the positions after it."""
-        layouts = [self._layout_of(image.file) for image in prompt.images]
-        return prompt.expanded([ids for ids, _ in layouts], [shift for _, shift in layouts])
+        shifts = []
+
+        async def ids_of(image: PromptImage) -> list[int]:
+            key = expansion.cache_key(image.file)
+            if (layout := self._layouts.pop(key, None)) is None:
+                layout = await in_image_thread(self._layout_of, image.file)
+            ids, shift = self._layouts[key] = layout
+            if len(self._layouts) > _REMEMBERED_IMAGES:
+                self._layouts.popitem(last=False)
+            shifts.append(shift)
+            return ids
+
+        return expansion.prompt.expanded(await expansion.ids_of_each(ids_of), shifts)
 
     def input_for(self, file: ImageFile) -> ImageInput:
         image = decode(file)
@@ -75,16 +87,8 @@ class Vision:
             raise JobFailure("invalid_request", message) from None
 
     def _layout_of(self, file: ImageFile) -> tuple[list[int], int]:
-        with self._lock:
-            layout = self._layouts.pop(file.digest, None)
-        if layout is None:
-            ids, positions, _ = self.input_for(file)
-            layout = ids[0].tolist(), int(positions.max()) + 1 - ids.shape[1]
-        with self._lock:
-            self._layouts[file.digest] = layout
-            if len(self._layouts) > _REMEMBERED_IMAGES:
-                self._layouts.popitem(last=False)
-        return layout
+        ids, positions, _ = self.input_for(file)
+        return ids[0].tolist(), int(positions.max()) + 1 - ids.shape[1]
 
     def _process(self, image: Image.Image) -> ImageInput:
         with self._lock:

@@ -20,6 +20,7 @@ from time import monotonic
 import msgspec
 
 from unspool_workers.engines.base import Output, Request
+from unspool_workers.engines.expansion import Expansion
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.sampling_fields import is_complete
 from unspool_workers.engines.streamed import StreamedEngine
@@ -87,11 +88,11 @@ class UpstreamEngine(StreamedEngine):
         self._checked_reasoning_states: set[bool | None] = set()
         self._watcher = asyncio.create_task(self._watch())
 
-    async def expand_images(self, prompt: Prompt) -> Prompt:
+    async def expand_images(self, expansion: Expansion) -> Prompt:
         for tries_left in reversed(range(_TRIES)):
             await self._is_up.wait()
             try:
-                return await self._images.expand(prompt)
+                return await self._images.expand(expansion)
             except (UpstreamUnavailable, UpstreamFailed) as error:
                 why = f"The upstream failed on this job's images {_TRIES} times in a row: {error}"
                 if tries_left:

@@ -6,8 +6,9 @@ from io import BytesIO
 from typing import Any
 
 from unspool_schemas.images import data_url
+from unspool_workers.engines.expansion import Expansion
 from unspool_workers.engines.upstream.server import GENERATE, Upstream, UpstreamRefused
-from unspool_workers.models.base import ImageFile, Prompt
+from unspool_workers.models.base import ImageFile, Prompt, PromptImage
 from unspool_workers.models.images import decode, in_image_thread
 from unspool_workers.runtime.errors import JobFailure
 
@@ -17,20 +18,26 @@ _REMEMBERED_IMAGES = 1024
 class UpstreamImages:
     def __init__(self, upstream: Upstream, model: str) -> None:
         self._upstream, self._model = upstream, model
-        self._expansions = OrderedDict[str, list[int]]()  # by digest
+        self._expansions = OrderedDict[str, list[int]]()  # by cache key
 
-    async def expand(self, prompt: Prompt) -> Prompt:
+    async def expand(self, expansion: Expansion) -> Prompt:
         """The result's `engine_input` is the images' parts, for `generate_body`."""
-        parts, expansions = [], []
-        for file, start, end in prompt.images:
-            parts.append({"type": "image_url", "url": await in_image_thread(_as_png_url, file)})
-            ids = self._expansions.pop(file.digest, None)
-            ids = ids or await self._ask(list(prompt.ids[start:end]), parts[-1])
-            self._expansions[file.digest] = ids
+        prompt, parts = expansion.prompt, []
+
+        async def ids_of(image: PromptImage) -> list[int]:
+            key, url = (
+                expansion.cache_key(image.file),
+                await in_image_thread(_as_png_url, image.file),
+            )
+            parts.append({"type": "image_url", "url": url, "uuid": key})  # for the server's caches
+            ids = self._expansions.pop(key, None)
+            ids = ids or await self._ask(list(prompt.ids[image.start : image.end]), parts[-1])
+            self._expansions[key] = ids
             if len(self._expansions) > _REMEMBERED_IMAGES:
                 self._expansions.popitem(last=False)
-            expansions.append(ids)
-        return prompt.expanded(expansions, parts)
+            return ids
+
+        return prompt.expanded(await expansion.ids_of_each(ids_of), parts)
 
     def forget(self) -> None:
         """Call this when the server has restarted, perhaps with other options for images."""

@@ -24,6 +24,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from unspool_schemas import Enforcement, TokenChoice
 from unspool_workers.engines.base import Output, Request
 from unspool_workers.engines.checks import ParamsChecker
+from unspool_workers.engines.expansion import Expansion
 from unspool_workers.engines.sampling_fields import is_complete, sampling_fields
 from unspool_workers.engines.streamed import StreamedEngine
 from unspool_workers.engines.vllm.admission import AdmissionWindow
@@ -99,8 +100,8 @@ class VllmEngine(StreamedEngine):
         self._images = ImageRenderer(llm)
         observer.on_step = self._note_step
 
-    async def expand_images(self, prompt: Prompt) -> Prompt:
-        return await self._images.expand(prompt)
+    async def expand_images(self, expansion: Expansion) -> Prompt:
+        return await self._images.expand(expansion)
 
     async def prepare(self, params: SamplingParams) -> None:
         await self._preloader.preload(await self._checker.check(params))

@@ -1,0 +1,49 @@
+"""Going through a prompt's images to learn their tokens, as every engine that sees must."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import msgspec
+
+from unspool.broker.store.blobs import digest_in
+from unspool_schemas import Job
+from unspool_workers.models.base import ImageFile, Prompt, PromptImage, prompt_too_long
+from unspool_workers.runtime.errors import JobFailure
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """A job's prompt, whose images still have their placeholders."""
+
+    job: Job  # as it is stored
+    prompt: Prompt
+    context_length: int | None  # None if the prompt's length is not to be checked
+
+    def cache_key(self, file: ImageFile) -> str:
+        """An image's name in any cache, which is as private as the job's cached prompt.
+
+        Otherwise a quick answer would tell one tenant that another has sent the same image.
+        """
+        parts = msgspec.json.encode([self.job.tenant, self.job.cache_salt, file.digest])
+        return blake2b(parts, digest_size=16).hexdigest()
+
+    async def ids_of_each(
+        self, ids_of: Callable[[PromptImage], Awaitable[list[int]]]
+    ) -> list[list[int]]:
+        """Get each image's ids in turn. Raises `JobFailure` as soon as the context is full.
+
+        A small file can take a second and much memory, so those that cannot fit are never touched.
+        """
+        images, expansions = self.prompt.images, []
+        length = len(self.prompt.ids) - sum(image.end - image.start for image in images)
+        for image in images:
+            try:
+                expansions.append(await ids_of(image))
+            except JobFailure as failure:
+                number = list(map(digest_in, self.job.images)).index(image.file.digest) + 1
+                raise JobFailure(failure.code, f"Image {number}: {failure}") from None
+            length += len(expansions[-1])
+            if self.context_length and length >= self.context_length:
+                raise prompt_too_long(f"at least {length:,}", self.context_length)
+        return expansions
