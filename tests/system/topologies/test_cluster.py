@@ -137,6 +137,37 @@ async def test_a_gateway_serves_the_other_shards_and_logs_a_lost_one_once(
         assert codes == {"shutting_down"}
 
 
+async def test_a_group_that_is_made_while_a_shard_is_frozen_gets_its_results_later(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("unspool.broker.driver.link.REPLY_TIMEOUT", 600)
+    async with (
+        running_cluster(tmp_path) as cluster,
+        aclosing(await Deployment.connect(cluster.url, None, shards=3)) as deployment,
+        echo_pipeline(cluster.url),
+        Client(cluster.url) as client,
+        running_gateway(cluster.url) as gateway,
+        httpx2.AsyncClient(base_url=gateway.url, timeout=30, trust_env=False) as http,
+    ):
+
+        async def received():
+            response = await http.post("/v1/groups/all/receive", json={"redeliver_after": 600})
+            return [each["job_id"] for each in response.raise_for_status().json()["data"]]
+
+        on_frozen, on_other = job_ids_on(deployment, 0, 1) + job_ids_on(deployment, 1, 1)
+        for job_id in (on_frozen, on_other):
+            await client.result(await client.submit(echo_job("hi", id=job_id)))
+        cluster.primaries[0].process.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(0.2)  # a shard that has just answered is not probed
+        made = await http.post("/v1/groups", json={"group": "all"})
+        assert (made.json()["waiting"], await received()) == (1, [on_other])
+
+        cluster.primaries[0].process.send_signal(signal.SIGCONT)
+        assert await received() == [on_frozen]
+        await http.delete("/v1/groups/all")
+        assert (await http.post("/v1/groups/all/receive")).status_code == 404
+
+
 async def test_one_primary_that_can_lose_jobs_is_named(tmp_path):
     async with (
         running_cluster(tmp_path) as cluster,

@@ -22,7 +22,7 @@ from unspool.broker.client.receiving import Receipt, Received, Receiver, content
 from unspool.broker.store import group_scripts
 from unspool.broker.store.group_scripts import Action, GroupId, Missed
 from unspool.broker.store.shard import Shard
-from unspool_schemas import InvalidJob, Result, Started, ToolCallEnd
+from unspool_schemas import GroupNotFound, InvalidJob, Result, Started, ToolCallEnd
 from unspool_schemas.groups import (
     DEFAULT_REDELIVER_AFTER,
     SHORTEST_LEASE,
@@ -130,8 +130,7 @@ async def create_group(backend: Backend, request: Request) -> Response:
     if "owner" in request.query_params:
         raise InvalidJob("A group belongs to whoever makes it. Leave `owner` out, or set `tenant`.")
     group = GroupId(_own_namespace(request), asked.group)
-    await backend.groups.join(group, asked, backend.deployment.shards, reached)
-    return wire.json_response(await backend.groups.status(group))
+    return wire.json_response(await backend.groups.create(group, asked, reached))
 
 
 async def list_groups(backend: Backend, request: Request) -> Response:
@@ -160,7 +159,13 @@ async def receive(backend: Backend, request: Request) -> Response:
     async with aclosing(receiver):
         while len(received) < poll.max and size < _MAX_REPLY_BYTES:
             left = 0 if received else give_up_at - monotonic()
-            if each := await receiver.next(min(left, _CHECK_CALLER_AFTER)):
+            try:
+                each = await receiver.next(min(left, _CHECK_CALLER_AFTER))
+            except GroupNotFound:
+                if await backend.groups.complete(group):
+                    continue
+                raise
+            if each:
                 received.append(each)
                 size += 0 if isinstance(each.what, Missed) else len(each.what.data)
             elif left <= 0 or backend.pending.is_closing or await request.is_disconnected():

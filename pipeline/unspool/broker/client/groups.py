@@ -84,6 +84,36 @@ class Groups:
             new = stored
         return new
 
+    async def create(
+        self, group: GroupId, asked: GroupSettings, reached: Sequence[str] | None
+    ) -> GroupStatus:
+        """Make the group on the shards that answer. `complete` later makes it on the others."""
+        shards, made = self.deployment.shards, list[Shard]()
+
+        async def make_on(shard: Shard) -> None:
+            await self.join(group, asked, [*made[:1], shard], reached)
+            made.append(shard)
+
+        for shard in await self.deployment.health.usable(shards):
+            await self.unless_away(shard, make_on(shard))
+        if not made:  # every shard is away, so wait or fail
+            await make_on(shards[0])
+        for shard in made if len(made) < len(shards) else ():
+            await shard.call("SADD", _partial_key(shard), group.stored)
+        return await self.status(group, made)
+
+    async def complete(self, group: GroupId) -> bool:
+        """Make a group on the shards that `create` passed over. Return whether they have it now.
+
+        Any other group that a shard lacks is being removed, and must not be made again.
+        """
+        shards = await self.deployment.health.usable(self.deployment.shards)
+        for shard in shards:
+            if await shard.call("SISMEMBER", _partial_key(shard), group.stored):
+                stored = await group_scripts.join(shard, group, None)
+                return all([await group_scripts.join(each, group, stored) for each in shards])
+        return False
+
     async def statuses(
         self, owner: str | None = None, shards: Sequence[Shard] | None = None
     ) -> list[GroupStatus]:
@@ -94,14 +124,16 @@ class Groups:
                 parts[part.group].append(part)
         return [_status_of(parts[group]) for group in sorted(parts)]
 
-    async def status(self, group: GroupId) -> GroupStatus:
-        for status in await self.statuses(group.owner):
+    async def status(self, group: GroupId, shards: Sequence[Shard] | None = None) -> GroupStatus:
+        for status in await self.statuses(group.owner, shards):
             if status.group == group.name:
                 return status
         raise group_not_found(group)
 
     async def remove(self, group: GroupId) -> None:
         """Remove the group, with all that it has not acknowledged."""
+        for shard in self.deployment.shards:
+            await shard.call("SREM", _partial_key(shard), group.stored)
         for shard in self.deployment.shards:
             await group_scripts.remove(shard, group)
 
@@ -169,6 +201,10 @@ class Groups:
                 await shard.link.call(shard.base, *read, blocks_for=seconds)
         finally:
             del self._waits[shard, group]
+
+
+def _partial_key(shard: Shard) -> str:
+    return f"{shard.base}groups:partial"
 
 
 def _check_agreement(asked: GroupSettings, new: StoredGroup, stored: StoredGroup) -> None:
