@@ -32,7 +32,9 @@ def main(model: str, task: str, *screenshots: str) -> None:
             # Every turn sends the earlier screenshots again. Redis stores each of them once, and
             # the generator has them in its prefix cache.
             messages.append({"role": "user", "content": [image_part(screenshot)]})
-            job_id = client.submit(Job(model=model, messages=messages, response_format=Click))
+            job_id = client.submit(
+                Job(model=model, messages=messages, response_format=Click, temperature=0)
+            )
             for _, event in client.events(job_id):
                 if isinstance(event, Reasoning):
                     print(event.text, end="", file=sys.stderr, flush=True)
