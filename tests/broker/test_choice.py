@@ -10,8 +10,8 @@ from tests.support.fleet import BASE, results
 from tests.support.servers import echo_job, echo_pipeline, wait_until
 from unspool import QueueFull
 from unspool.broker.store.affinity import remember_turns
-from unspool.broker.store.scripts import Offer
 from unspool.broker.store.settings import TenantPolicy
+from unspool.broker.store.worker_scripts import Offer
 from unspool.broker.worker.outbox import TokenOutbox
 from unspool_schemas.tokens import Closing, Opening
 from unspool_workers.parser.worker import ParserWorker

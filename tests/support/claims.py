@@ -1,7 +1,7 @@
 """Claiming jobs by hand, as a worker would."""
 
-from unspool.broker.store.scripts import Claimant, Offer
 from unspool.broker.store.shard import PARSERS, pool_for
+from unspool.broker.store.worker_scripts import Claimant, Offer
 from unspool.broker.worker.outbox import TokenOutbox
 from unspool.broker.worker.queue import ShardQueue
 from unspool_schemas.tokens import Opening

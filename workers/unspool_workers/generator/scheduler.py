@@ -12,8 +12,8 @@ from time import monotonic
 
 from unspool.broker.store.affinity import remember_turns
 from unspool.broker.store.deployment import Deployment
-from unspool.broker.store.scripts import Offer
 from unspool.broker.store.shard import SLOW_SHARD_WAIT
+from unspool.broker.store.worker_scripts import Offer
 from unspool.broker.worker import policy
 from unspool.broker.worker.queue import ShardQueue
 from unspool_schemas import Unavailable

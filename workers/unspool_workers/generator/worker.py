@@ -9,8 +9,8 @@ from collections import Counter
 from contextlib import suppress
 
 from unspool.broker.store.deployment import Announcement, Deployment
-from unspool.broker.store.scripts import Claimant
 from unspool.broker.store.shard import pool_for
+from unspool.broker.store.worker_scripts import Claimant
 from unspool.broker.worker.queue import ShardQueue
 from unspool_schemas import Unavailable
 from unspool_workers.engines.base import Engine, EngineDied

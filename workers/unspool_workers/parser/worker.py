@@ -11,8 +11,8 @@ from contextlib import suppress
 from time import monotonic
 
 from unspool.broker.store.deployment import Announcement, Deployment
-from unspool.broker.store.scripts import Claimant, Offer
 from unspool.broker.store.shard import PARSERS
+from unspool.broker.store.worker_scripts import Claimant, Offer
 from unspool.broker.worker import policy
 from unspool.broker.worker.outbox import EventOutbox
 from unspool.broker.worker.queue import Claim, ShardQueue
