@@ -10,12 +10,12 @@ import secrets
 from collections.abc import Sequence
 
 from unspool.broker.client.submission import Submission, Submitter
-from unspool.broker.store import scripts
+from unspool.broker.store import job_scripts
 from unspool.broker.store.affinity import find_generator
-from unspool.broker.store.blobs import stage_blobs
+from unspool.broker.store.blobs import Blobs, missing_blobs, stage_blobs
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.group_scripts import GroupId
-from unspool.broker.store.scripts import Refusal, Room
+from unspool.broker.store.job_scripts import Refusal, Room
 from unspool.broker.store.shard import Shard
 from unspool_schemas import InvalidJob, Job, JobConflict, QueueFull, UnspoolError
 from unspool_schemas.identity import request_digest
@@ -52,30 +52,33 @@ class Admission:
             # A request that is partly stored has been admitted, and must be able to finish.
             if len(missing) == len(submissions):
                 shard = deployment.shard_of(first.id)
-                if refusal := await scripts.admit(shard, self._room_for(submissions, submitter)):
-                    raise _error_for(refusal, submissions)
+                new_blobs = await missing_blobs(shard, first.job.tenant, first.blobs)
+                room = self._room_for(submissions, submitter, new_blobs)
+                if refusal := await job_scripts.admit(shard, room):
+                    raise _error_for(refusal, room)
             for each in missing:
                 await self._store(each, submitter, preferred, is_admitted=True)
 
     async def is_closed(self, lane: str, shards: Sequence[Shard]) -> bool:
         """Whether any of these shards lacks the memory for even the smallest job in this lane."""
         nothing = Room(model="", lane=lane, jobs=0, size=0, shards=len(self._deployment.shards))
-        refusals = [await scripts.admit(shard, nothing) for shard in shards]
+        refusals = [await job_scripts.admit(shard, nothing) for shard in shards]
         return any(refusal and refusal.cause == "memory" for refusal in refusals)
 
     async def _store(
         self, submission: Submission, submitter: Submitter, preferred: str, is_admitted: bool
     ) -> None:
         shard = self._deployment.shard_of(submission.id)
+        room = self._room_for([submission], submitter, {})  # one with blobs is admitted already
         while True:
             checksum_seed, body = secrets.randbits(32), submission.body
             if submission.blobs:
                 await stage_blobs(shard, submission.job.tenant, submission.blobs)
             if len(body) > _LARGE_BODY_BYTES:
                 staged, body = f"{shard.base}staged:{checksum_seed}:{submission.id}", b""
-                await scripts.stage(shard, staged)
+                await job_scripts.stage(shard, staged)
                 await shard.call("HSET", staged, "body", submission.body)
-            outcome = await scripts.submit(
+            outcome = await job_scripts.submit(
                 shard,
                 submission.id,
                 body,
@@ -90,11 +93,11 @@ class Admission:
                 turn=submission.turns.to_remember,
                 preferred=preferred,
                 blobs=submission.blobs,
-                room=self._room_for([submission], submitter),
+                room=room,
                 is_admitted=is_admitted,
             )
             if isinstance(outcome, Refusal):
-                raise _error_for(outcome, [submission])
+                raise _error_for(outcome, room)
             if outcome == "accepted" or await self._is_stored(submission, submitter):
                 return
 
@@ -116,9 +119,12 @@ class Admission:
             )
         return True
 
-    def _room_for(self, submissions: Sequence[Submission], submitter: Submitter) -> Room:
+    def _room_for(
+        self, submissions: Sequence[Submission], submitter: Submitter, new_blobs: Blobs
+    ) -> Room:
+        """A request's jobs share their blobs, and only those that Redis lacks need room."""
         job, shards = submissions[0].job, len(self._deployment.shards)
-        count, size = len(submissions), _bytes_of(submissions)
+        count, size = len(submissions), _bytes_of(submissions) + sum(map(len, new_blobs.values()))
         return Room(job.model, job.lane, count, size, shards, job.tenant or "", submitter.policy)
 
 
@@ -139,48 +145,48 @@ def _bytes_of(submissions: Sequence[Submission]) -> int:
     room for their output.
     """
     reserved = sum(each.bytes_to_reserve for each in submissions[:-1])
-    blobs = sum(map(len, submissions[0].blobs.values()))  # which a request's jobs share
-    return reserved + blobs + sum(each.bytes_at_start for each in submissions)
+    return reserved + sum(each.bytes_at_start for each in submissions)
 
 
-def _error_for(refusal: Refusal, submissions: Sequence[Submission]) -> UnspoolError:
+def _error_for(refusal: Refusal, room: Room) -> UnspoolError:
     cause, limit = refusal.cause, refusal.limit
-    job, count = submissions[0].job, len(submissions)
+    fewer = "Lower `n` or send fewer prompts"
     if cause == "too_large":
         return InvalidJob(
-            f"This request can never fit: it needs {_bytes_of(submissions):,} bytes in Redis, and "
-            f"the {job.lane} lane has room for {limit:,} when it is empty. Shorten the messages"
-            f"{', lower `n`,' if count > 1 else ''} or raise Redis's maxmemory."
+            f"This request can never fit: it needs {room.size:,} bytes in Redis, and the "
+            f"{room.lane} lane has room for {limit:,} when it is empty. "
+            f"{f'{fewer}, shorten' if room.jobs > 1 else 'Shorten'} it, or raise Redis's maxmemory."
         )
     if cause == "too_many":
         return InvalidJob(
-            f"This request can never fit: `n` is {count}, and the {job.lane} queue holds {limit:,} "
-            "jobs. Lower `n`, or raise the limit with `unspool config`."
+            f"This request can never fit: it has {room.jobs:,} choices, and the {room.lane} queue "
+            f"holds {limit:,} jobs. {fewer}, or raise the limit with `unspool config`."
         )
     if cause == "quota":
-        if count > limit:
+        if room.jobs > limit:
             return InvalidJob(
-                f"This request can never fit: `n` is {count}, and the tenant {job.tenant!r} may "
-                f"have {limit:,} jobs waiting. Lower `n`."
+                f"This request can never fit: it has {room.jobs:,} choices, and the tenant "
+                f"{room.tenant!r} may have {limit:,} jobs waiting. {fewer}."
             )
         return QueueFull(
-            f"The tenant {job.tenant!r} is at its `max_queued` of {limit:,} waiting jobs. "
+            f"The tenant {room.tenant!r} is at its `max_queued` of {limit:,} waiting jobs. "
             "Try again when some have started."
         )
     if cause == "models":
         return QueueFull(
-            f"No generator serves {job.model!r}, and the tenant {job.tenant!r} has jobs in {limit} "
-            "combinations of model, lane and state already. Check the model's name, or delete jobs."
+            f"No generator serves {room.model!r}, and the tenant {room.tenant!r} has jobs in "
+            f"{limit} combinations of model, lane and state already. Check the model's name, or "
+            "delete jobs."
         )
     if cause == "queue":
         return QueueFull(
-            f"The {job.lane} queue of {job.model!r} is at its limit of {limit:,} jobs. "
+            f"The {room.lane} queue of {room.model!r} is at its limit of {limit:,} jobs. "
             "Try again later, add generators, or raise the limit with `unspool config`."
         )
     return QueueFull(
-        f"Accepted jobs need over {limit}% of Redis's maxmemory, where the {job.lane} lane closes. "
-        f"{_what_fills(refusal)}Try again later, delete ended jobs, or shorten retention with "
-        "`unspool config`."
+        f"Accepted jobs need over {limit}% of Redis's maxmemory, where the {room.lane} lane "
+        f"closes. {_what_fills(refusal)}Try again later, delete ended jobs, or shorten retention "
+        "with `unspool config`."
     )
 
 
