@@ -11,7 +11,7 @@ from tests.support.proxy import runs
 from tests.support.servers import echo_job, wait_until
 from unspool import Client, InvalidJob, QueueFull
 from unspool.broker.client.jobs import Jobs
-from unspool.broker.store import scripts
+from unspool.broker.store import worker_scripts
 from unspool_workers.dialects.choices import submissions_for
 
 
@@ -125,9 +125,12 @@ async def test_one_call_carries_a_flush_however_many_jobs_there_are(fleet, clien
     def entries_in_each(script, first, width):
         return [(len(each) - first) / width for each in commands if runs(each, script)]
 
-    await wait_until(lambda: len(entries_in_each(scripts.PUBLISH, 4, 7)) >= 10)
+    await wait_until(lambda: len(entries_in_each(worker_scripts.PUBLISH, 4, 7)) >= 10)
 
-    flushes, emits = entries_in_each(scripts.PUBLISH, 4, 7), entries_in_each(scripts.EMIT, 6, 7)
+    flushes, emits = (
+        entries_in_each(worker_scripts.PUBLISH, 4, 7),
+        entries_in_each(worker_scripts.EMIT, 6, 7),
+    )
     assert set(flushes) == {100}
     # Redis 7.0 wakes a blocked read with the first stream alone, and the next read gets the rest.
     assert 0 < len(emits) <= 2 * len(flushes) + 2

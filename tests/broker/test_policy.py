@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from unspool.broker.store.scripts import Backlog, Offer
+from unspool.broker.store.scripts import Offer
+from unspool.broker.store.worker_scripts import Backlog
 from unspool.broker.worker.policy import Load, ShardView, offer_for, place, preemptible
 
 

@@ -6,25 +6,41 @@ from pathlib import Path
 import pytest
 
 from unspool.broker.driver.script import Script
-from unspool.broker.store import blobs, group_scripts, questions, scripts, upgrade
+from unspool.broker.store import (
+    blobs,
+    deployment_scripts,
+    group_scripts,
+    job_scripts,
+    questions,
+    upgrade,
+    worker_scripts,
+)
 
 LUA = Path(str(files("unspool.broker") / "lua"))
 
 
 def test_arguments_go_in_the_lua_files_order_and_rows_after_them():
-    assert scripts.CONFIGURE.argv({"value": 5, "name": "n"}, ["row"]) == ["n", 5, "row"]
+    assert deployment_scripts.CONFIGURE.argv({"value": 5, "name": "n"}, ["row"]) == ["n", 5, "row"]
 
 
 @pytest.mark.parametrize("names", [["name"], ["name", "valu"], ["name", "value", "more"]])
 def test_a_missing_or_unknown_name_is_refused(names):
     with pytest.raises(TypeError, match=r"takes \['name', 'value'\]"):
-        scripts.CONFIGURE.argv(dict.fromkeys(names, 1), [])
+        deployment_scripts.CONFIGURE.argv(dict.fromkeys(names, 1), [])
 
 
 def test_every_lua_file_is_part_of_a_script():
     loaded = [
         each.source
-        for module in (scripts, group_scripts, upgrade, blobs, questions)
+        for module in (
+            deployment_scripts,
+            job_scripts,
+            worker_scripts,
+            group_scripts,
+            upgrade,
+            blobs,
+            questions,
+        )
         for each in vars(module).values()
         if type(each) is Script
     ]

@@ -23,7 +23,7 @@ from tests.support.fleet import (
 from tests.support.proxy import arguments_of, runs
 from tests.support.servers import echo_job, wait_until
 from unspool.broker.client.jobs import Jobs
-from unspool.broker.store import scripts
+from unspool.broker.store import worker_scripts
 from unspool.broker.worker.outbox import TokenOutbox
 from unspool_schemas.tokens import Delta, Opening
 
@@ -183,7 +183,7 @@ async def test_sigterm_in_the_middle_of_a_flush_loses_no_ending(fleet, client, p
     withheld = []
 
     def withholds(command):
-        if runs(command, scripts.PUBLISH) and b"last" in command and not withheld:
+        if runs(command, worker_scripts.PUBLISH) and b"last" in command and not withheld:
             withheld.append(command)
             return True
         return False
@@ -202,10 +202,11 @@ async def test_sigterm_in_the_middle_of_a_flush_loses_no_ending(fleet, client, p
 async def test_sigterm_hands_back_a_claim_whose_reply_was_lost(fleet, client, proxy, server):
     generator = fleet.generator(url=proxy.url)
     await fleet.up(generator)
-    server.redis.script_load(scripts.CLAIM.source)
+    server.redis.script_load(worker_scripts.CLAIM.source)
     # Only a claim that asks for no more jobs gets its reply.
     proxy.loses_reply = lambda command: (
-        runs(command, scripts.CLAIM) and arguments_of(command, scripts.CLAIM)["free"] != b"0"
+        runs(command, worker_scripts.CLAIM)
+        and arguments_of(command, worker_scripts.CLAIM)["free"] != b"0"
     )
     job_id = await client.submit(echo_job(TEXT))
     await wait_until(lambda: field(server, job_id, "state") == b"running")

@@ -3,7 +3,7 @@
 from hashlib import sha1
 
 from tests.soak.worker import run
-from unspool.broker.store.scripts import EMIT
+from unspool.broker.store.worker_scripts import EMIT
 
 HOLD = "redis.call('HINCRBY', key, 'holds', 1)"
 

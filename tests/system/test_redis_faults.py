@@ -23,7 +23,7 @@ from tests.support.servers import RedisServer, echo_job, wait_until
 from unspool import Client, StreamLost, Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.driver import link
-from unspool.broker.store import group_scripts, scripts
+from unspool.broker.store import group_scripts, job_scripts, worker_scripts
 from unspool.broker.worker.outages import Outages
 
 LEASE = 2.0
@@ -104,7 +104,7 @@ async def test_connections_that_keep_dropping_do_not_put_a_takeover_off(fleet, c
     claims = []
 
     def loses_every_other_claim(command):
-        if runs(command, scripts.CLAIM):
+        if runs(command, worker_scripts.CLAIM):
             claims.append(command)
             return len(claims) % 2
         return False
@@ -134,7 +134,8 @@ def test_only_leases_that_ran_out_during_a_gap_are_spared():
 
 async def test_a_command_whose_reply_is_lost_has_no_double_effect(fleet, proxy, server):
     names = ("SUBMIT", "CLAIM", "PUBLISH", "EMIT", "CANCEL", "RELEASE", "DELETE")
-    writes = {name: getattr(scripts, name) for name in names}
+    known = vars(job_scripts) | vars(worker_scripts)
+    writes = {name: known[name] for name in names}
     writes |= {"TAKE": group_scripts.TAKE, "SETTLE": group_scripts.SETTLE}
     unanswered, lost = set(), set()
     for script in writes.values():
@@ -142,7 +143,11 @@ async def test_a_command_whose_reply_is_lost_has_no_double_effect(fleet, proxy, 
 
     def loses_every_first_reply(command):
         name = next((name for name, script in writes.items() if runs(command, script)), None)
-        call = arguments_of(command, scripts.CLAIM)["fence"] if name == "CLAIM" else tuple(command)
+        call = (
+            arguments_of(command, worker_scripts.CLAIM)["fence"]
+            if name == "CLAIM"
+            else tuple(command)
+        )
         if name is None or call in unanswered:
             return False
         unanswered.add(call)

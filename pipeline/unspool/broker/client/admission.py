@@ -10,12 +10,12 @@ import secrets
 from collections.abc import Sequence
 
 from unspool.broker.client.submission import Submission, Submitter
-from unspool.broker.store import scripts
+from unspool.broker.store import job_scripts
 from unspool.broker.store.affinity import find_generator
 from unspool.broker.store.blobs import Blobs, missing_blobs, stage_blobs
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.group_scripts import GroupId
-from unspool.broker.store.scripts import Refusal, Room
+from unspool.broker.store.job_scripts import Refusal, Room
 from unspool.broker.store.shard import Shard
 from unspool_schemas import InvalidJob, Job, JobConflict, QueueFull, UnspoolError
 from unspool_schemas.identity import request_digest
@@ -54,7 +54,7 @@ class Admission:
                 shard = deployment.shard_of(first.id)
                 new_blobs = await missing_blobs(shard, first.job.tenant, first.blobs)
                 room = self._room_for(submissions, submitter, new_blobs)
-                if refusal := await scripts.admit(shard, room):
+                if refusal := await job_scripts.admit(shard, room):
                     raise _error_for(refusal, room)
             for each in missing:
                 await self._store(each, submitter, preferred, is_admitted=True)
@@ -62,7 +62,7 @@ class Admission:
     async def is_closed(self, lane: str, shards: Sequence[Shard]) -> bool:
         """Whether any of these shards lacks the memory for even the smallest job in this lane."""
         nothing = Room(model="", lane=lane, jobs=0, size=0, shards=len(self._deployment.shards))
-        refusals = [await scripts.admit(shard, nothing) for shard in shards]
+        refusals = [await job_scripts.admit(shard, nothing) for shard in shards]
         return any(refusal and refusal.cause == "memory" for refusal in refusals)
 
     async def _store(
@@ -76,9 +76,9 @@ class Admission:
                 await stage_blobs(shard, submission.job.tenant, submission.blobs)
             if len(body) > _LARGE_BODY_BYTES:
                 staged, body = f"{shard.base}staged:{checksum_seed}:{submission.id}", b""
-                await scripts.stage(shard, staged)
+                await job_scripts.stage(shard, staged)
                 await shard.call("HSET", staged, "body", submission.body)
-            outcome = await scripts.submit(
+            outcome = await job_scripts.submit(
                 shard,
                 submission.id,
                 body,

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from unspool.broker.client.following import Follower, stream_lost
 from unspool.broker.client.jobs import Jobs
-from unspool.broker.store import scripts
+from unspool.broker.store import job_scripts
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import (
     PAGE,
@@ -121,9 +121,9 @@ class Events:
         if model:
             await self._on_wait(model.decode(), state.decode())
 
-    async def _open(self, job_id: str, first: int, count: int) -> scripts.OpenedStream:
+    async def _open(self, job_id: str, first: int, count: int) -> job_scripts.OpenedStream:
         shard = self._jobs.shard_of(job_id)
-        opened = await scripts.open_events(shard, job_id, first=first, count=count)
+        opened = await job_scripts.open_events(shard, job_id, first=first, count=count)
         if opened is None:
             raise await self._jobs.why_missing(job_id)
         if not opened.entries and not opened.has_expired:

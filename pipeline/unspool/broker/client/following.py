@@ -20,7 +20,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from unspool.broker.store import scripts
+from unspool.broker.store import job_scripts
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import END, Entry, Reader, StreamPosition, is_last, position_of
 from unspool_schemas import StreamLost, Unavailable
@@ -89,7 +89,7 @@ class Follower:
 
     async def _wake(self) -> None:
         with suppress(Unavailable):  # the blocked read will fail or time out by itself
-            await scripts.wake(self._shard, self._reader.wakeup_key)
+            await job_scripts.wake(self._shard, self._reader.wakeup_key)
 
     async def _follow(self) -> None:
         probe_at = monotonic() + _PROBE_INTERVAL
@@ -139,7 +139,7 @@ class Follower:
         for start in range(0, len(idle), _PROBES_PER_CALL):
             some = idle[start : start + _PROBES_PER_CALL]
             readers = [(w.job_id, w.checksum_seed, w.read_to) for w in some]
-            for index in await scripts.probe(self._shard, readers):
+            for index in await job_scripts.probe(self._shard, readers):
                 if not some[index].entries.done():
                     some[index].entries.set_exception(stream_lost(some[index].job_id))
         if idle:

@@ -11,7 +11,7 @@ from unspool.broker.client.admission import Admission
 from unspool.broker.client.groups import checked
 from unspool.broker.client.read_marks import ReadMarks
 from unspool.broker.client.submission import Submission, Submitter, choice_id
-from unspool.broker.store import scripts
+from unspool.broker.store import job_scripts
 from unspool.broker.store.blobs import Blobs, read_request, shard_with, split_blobs
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
@@ -99,8 +99,8 @@ class Jobs:
         """
         text = "" if reason is None else checked(Reason, "`reason`", reason)
 
-        async def cancel_one(its_id: str, only_choice: str) -> scripts.Cancellation | None:
-            return await scripts.cancel(
+        async def cancel_one(its_id: str, only_choice: str) -> job_scripts.Cancellation | None:
+            return await job_scripts.cancel(
                 self.shard_of(its_id),
                 its_id,
                 request=secrets.token_hex(8),  # so that a retry can tell that its first try worked
@@ -129,7 +129,7 @@ class Jobs:
         )
 
     async def delete(self, job_id: str) -> None:
-        if not await scripts.delete(self.shard_of(job_id), job_id):
+        if not await job_scripts.delete(self.shard_of(job_id), job_id):
             raise JobConflict(f"Job {job_id!r} has no result yet. Wait for that, or cancel it.")
 
     async def state(self, job_id: str) -> JobState:
@@ -162,7 +162,7 @@ class Jobs:
         A later job with the same id gets a different secret.
         """
         fresh = secrets.token_urlsafe(24)
-        token = await scripts.watch_token(self.shard_of(job_id), job_id, fresh=fresh)
+        token = await job_scripts.watch_token(self.shard_of(job_id), job_id, fresh=fresh)
         if token is None:
             # Not `why_missing`, which would tell someone guessing tokens that the job once existed.
             raise not_found(job_id)
@@ -188,7 +188,7 @@ class Jobs:
         job.id = "retry_" + blake2b(job_id.encode() + checksum_seed, digest_size=16).hexdigest()
         job.metadata = {**(job.metadata or {}), "retry_of": job_id}
         await self.submit_all([Submission.of(job, job.id)])
-        await scripts.mark_retried(
+        await job_scripts.mark_retried(
             self.shard_of(job_id), job_id, checksum_seed=int(checksum_seed), new_id=job.id
         )
         return job.id

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import get_args
 
-from unspool.broker.store import scripts
+from unspool.broker.store import job_scripts
 from unspool.broker.store.deployment import Deployment
-from unspool.broker.store.scripts import Listed
+from unspool.broker.store.job_scripts import Listed
 from unspool_schemas import JobSummary
 from unspool_schemas.job_fields import LANES
 from unspool_schemas.json_checks import shown
@@ -49,7 +49,7 @@ async def list_page(
 ) -> list[Listed]:
     pages = await asyncio.gather(
         *(
-            scripts.list_jobs(
+            job_scripts.list_jobs(
                 shard,
                 ["", "*"] if wanted.tenants is None else wanted.tenants,
                 state=wanted.state or "",

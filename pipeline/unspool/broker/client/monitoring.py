@@ -8,7 +8,7 @@ import msgspec
 
 from unspool.broker.client.admission import Admission
 from unspool.broker.client.groups import Groups
-from unspool.broker.store import scripts
+from unspool.broker.store import deployment_scripts
 from unspool.broker.store.deployment import Announcement, Deployment
 from unspool.broker.store.shard import Shard, pool_for
 from unspool_schemas import Unavailable
@@ -104,7 +104,7 @@ class Monitor:
         """
         await self._deployment.look_for_layout()
         status = await self._snapshot()
-        if await scripts.silence(await self._deployment.any_shard()):
+        if await deployment_scripts.silence(await self._deployment.any_shard()):
             await asyncio.sleep(_TIME_TO_REPORT)
             status = await self._snapshot()
         return status
@@ -192,14 +192,14 @@ class Monitor:
     async def _usable_shards(self) -> list[Shard]:
         return await self._deployment.health.usable(self._deployment.shards, _SHARD_WAIT)
 
-    async def _census(self, shard: Shard, known: set[str]) -> scripts.Census:
+    async def _census(self, shard: Shard, known: set[str]) -> deployment_scripts.Census:
         models = known | self._unannounced
-        census = await scripts.census(shard, sorted(models))
+        census = await deployment_scripts.census(shard, sorted(models))
         room = _MAX_UNANNOUNCED - len(self._unannounced)
         # Finding the models of other jobs takes a scan of all keys, so it is done only if needed.
         if census.other_jobs > 0 and room > 0:
             self._unannounced |= await _models_with_queues(shard, models, room)
-            census = await scripts.census(shard, sorted(known | self._unannounced))
+            census = await deployment_scripts.census(shard, sorted(known | self._unannounced))
         return census
 
 

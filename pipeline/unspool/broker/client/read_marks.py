@@ -8,7 +8,7 @@ import asyncio
 from collections import defaultdict
 from contextlib import suppress
 
-from unspool.broker.store import scripts
+from unspool.broker.store import job_scripts
 from unspool.broker.store.shard import Shard
 from unspool_schemas import Unavailable
 
@@ -41,4 +41,4 @@ class ReadMarks:
             marks = self._unsent.pop(shard)
             with suppress(Unavailable):
                 for start in range(0, len(marks), _MARKS_PER_CALL):
-                    await scripts.mark_read(shard, marks[start : start + _MARKS_PER_CALL])
+                    await job_scripts.mark_read(shard, marks[start : start + _MARKS_PER_CALL])

@@ -15,7 +15,7 @@ from time import monotonic
 import msgspec
 
 from unspool.broker.client.events import cursor_of
-from unspool.broker.store import scripts
+from unspool.broker.store import job_scripts
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import Entry, StreamPosition
@@ -71,13 +71,13 @@ class Watcher:
         self._pages.put_nowait(Unavailable("This client has been closed."))
         while self._registered:
             with suppress(Unavailable):  # its lease ends it then
-                await scripts.watch(self._registered.popitem()[1], self._filter, lease=0)
+                await job_scripts.watch(self._registered.popitem()[1], self._filter, lease=0)
 
     async def start(self) -> None:
         """Register. Before there is a layout too, so as not to miss the very first jobs."""
         for shard in self._deployment.shards:
             if shard.base not in self._registered:
-                await scripts.watch(shard, self._filter, lease=_LEASE, is_new=True)
+                await job_scripts.watch(shard, self._filter, lease=_LEASE, is_new=True)
                 self._registered[shard.base] = shard
 
     async def _read(self, shard: Shard) -> None:
@@ -88,7 +88,7 @@ class Watcher:
             while True:
                 if monotonic() >= renew_at:
                     renew_at = monotonic() + _LEASE / 4
-                    await scripts.watch(shard, self._filter, lease=_LEASE)
+                    await job_scripts.watch(shard, self._filter, lease=_LEASE)
                 reply = await shard.link.call(shard.base, *read, last, blocks_for=_READ_WAIT)
                 if reply:
                     page = reply[0][1]

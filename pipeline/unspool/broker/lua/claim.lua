@@ -9,7 +9,7 @@
 --    worker will pre-empt batch jobs to make room for those.
 -- 5. Says what the worker would get next, so that it knows when to call again.
 --
--- Returns {now, {job...}, backlog}: see `Claimed` in store/scripts.py. Times are in ms.
+-- Returns {now, {job...}, backlog}: see `Claimed` in store/worker_scripts.py. Times are in ms.
 local role, pool, name, version, affinity_wait, fence, lease, requeue_up_to,
   free, preemptible, takes_suspect, held, slots, has_room = unpack(ARGV)
 pool, lease, requeue_up_to = base .. pool, lease + 0, math.min(requeue_up_to + 0, now)
@@ -125,7 +125,7 @@ local function take_jobs()
   return taken, false
 end
 
--- See `Backlog` in store/scripts.py.
+-- See `Backlog` in store/worker_scripts.py.
 local function backlog(has_none_now)
   local job, interactive
   if not has_none_now then job, interactive = choose_job(worker, true) end

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from unspool.broker.store import scripts
+from unspool.broker.store import worker_scripts
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool_schemas import Job, Unavailable
@@ -74,7 +74,7 @@ async def find_generator(deployment: Deployment, turns: Turns) -> str:
     shard = _shard_of(deployment, turns.own)
     if (turns.earlier or turns.opening) and await deployment.is_usable(shard):
         with suppress(Unavailable):
-            return await scripts.find_generator(
+            return await worker_scripts.find_generator(
                 shard, turns.earlier, opening=turns.opening, ttl=_REMEMBERED_FOR
             )
     return ""
@@ -88,7 +88,9 @@ async def remember_turns(deployment: Deployment, turns: Iterable[str], generator
     for shard, hashes in by_shard.items():
         if await deployment.is_usable(shard):
             with suppress(Unavailable):
-                await scripts.remember_turns(shard, hashes, worker=generator, ttl=_REMEMBERED_FOR)
+                await worker_scripts.remember_turns(
+                    shard, hashes, worker=generator, ttl=_REMEMBERED_FOR
+                )
 
 
 def _shard_of(deployment: Deployment, turn: str) -> Shard:

@@ -16,7 +16,7 @@ import msgspec
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.server_info import ServerInfo
 from unspool.broker.driver.servers import default_url
-from unspool.broker.store import group_scripts, scripts
+from unspool.broker.store import deployment_scripts, group_scripts
 from unspool.broker.store.health import ShardHealth
 from unspool.broker.store.layout import (
     Layout,
@@ -201,7 +201,7 @@ class Deployment:
         data, version = msgspec.json.encode(worker), worker.model_version
         await asyncio.gather(
             *(
-                scripts.announce(
+                deployment_scripts.announce(
                     shard, worker.name, data, ttl=ttl, model=worker.model, version=version
                 )
                 for shard in await self.health.usable(self.shards)
@@ -211,16 +211,16 @@ class Deployment:
             await self.loss_check.note_acceptance()
 
     async def workers(self) -> list[Announcement]:
-        announcements = await scripts.workers(await self.any_shard())
+        announcements = await deployment_scripts.workers(await self.any_shard())
         return [msgspec.json.decode(data, type=Announcement) for data in announcements]
 
     async def drain(self, worker: str) -> None:
         """Once this returns, the worker gets no more jobs. It exits when its own have ended."""
-        await asyncio.gather(*(scripts.drain(shard, worker) for shard in self.shards))
+        await asyncio.gather(*(deployment_scripts.drain(shard, worker) for shard in self.shards))
 
     async def set_policy(self, tenant: str, policy: TenantPolicy) -> None:
         for shard in self.shards:
-            await scripts.set_policy(shard, tenant, policy.for_one_of(len(self.shards)))
+            await deployment_scripts.set_policy(shard, tenant, policy.for_one_of(len(self.shards)))
 
     async def replace_policies(self, policies: Mapping[str, TenantPolicy]) -> None:
         """Store these, and remove all others. A shard that is away holds up only itself."""
@@ -231,7 +231,7 @@ class Deployment:
             for tenant in old.keys() | policies.keys():
                 new = policies.get(tenant, TenantPolicy()).for_one_of(len(self.shards))
                 if new != old.get(tenant, b""):
-                    await scripts.set_policy(shard, tenant, new)
+                    await deployment_scripts.set_policy(shard, tenant, new)
 
         await asyncio.gather(*map(replace_on, self.shards))
 
@@ -243,7 +243,7 @@ class Deployment:
     async def forget_model(self, model: str) -> None:
         """Remove a model's name and its counters."""
         for shard in self.shards:
-            await scripts.forget(shard, model)
+            await deployment_scripts.forget(shard, model)
 
     async def settings(self) -> Settings:
         return msgspec.convert(await self._changed_settings(), Settings)
@@ -257,9 +257,9 @@ class Deployment:
         msgspec.convert(changes, Settings)
         for shard in self.shards:
             for name, value in changes.items():
-                await scripts.configure(shard, name, value)
+                await deployment_scripts.configure(shard, name, value)
             if "retention_unread" in changes:
-                await scripts.apply_retention(shard)
+                await deployment_scripts.apply_retention(shard)
 
 
 async def _info_of_any_server(link: Link, key: str, retry_for: float) -> ServerInfo:

@@ -6,7 +6,7 @@ import msgspec
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from unspool.broker.driver.link import Link
-from unspool.broker.store import scripts
+from unspool.broker.store import deployment_scripts
 from unspool_schemas import Unavailable
 
 FORMAT_VERSION = 2  # also in lua/lib/prelude.lua
@@ -55,7 +55,7 @@ async def store_layout(
 ) -> Layout:
     """Store `layout`, unless the stored one is not `in_place_of`. Return the one now stored."""
     expected = msgspec.json.encode(in_place_of) if in_place_of else b""
-    stored = await scripts.layout(
+    stored = await deployment_scripts.layout(
         link, f"{prefix}:layout", msgspec.json.encode(layout), expected=expected
     )
     return _decode(stored, prefix)

@@ -6,7 +6,7 @@ from time import monotonic
 
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.server_info import ServerInfo
-from unspool.broker.store import scripts
+from unspool.broker.store import deployment_scripts
 from unspool.broker.store.shard import Shard
 from unspool_schemas import Unavailable
 
@@ -75,4 +75,4 @@ class LossCheck:
         Workers call this repeatedly, because a lossy Redis can lose this record too.
         """
         if self.allows_loss:
-            await scripts.accept_loss(self._link, self._key, ttl=_ACCEPTED_FOR)
+            await deployment_scripts.accept_loss(self._link, self._key, ttl=_ACCEPTED_FOR)

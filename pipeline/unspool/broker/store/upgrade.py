@@ -20,7 +20,7 @@ from time import monotonic
 
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.script import Script
-from unspool.broker.store import scripts
+from unspool.broker.store import deployment_scripts, scripts
 from unspool.broker.store.group_scripts import StoredGroup
 from unspool.broker.store.layout import FORMAT_VERSION, Layout, read_layout, store_layout
 from unspool.broker.store.shard import Shard, pool_for
@@ -63,7 +63,7 @@ async def upgraded(link: Link, prefix: str, layout: Layout, *, wait_for: float) 
 
 async def _wait_for_old_workers(first_shard: Shard, prefix: str, seconds: float) -> None:
     give_up_at, remind_at = monotonic() + seconds, 0.0
-    while workers := await scripts.workers(first_shard):
+    while workers := await deployment_scripts.workers(first_shard):
         layout = await read_layout(first_shard.link, prefix)
         if layout is None or layout.version == FORMAT_VERSION:
             return  # another process got there first, and these are new workers

@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 
 import msgspec
 
-from unspool.broker.store import scripts
-from unspool.broker.store.scripts import Write
+from unspool.broker.store import worker_scripts
 from unspool.broker.store.shard import Shard
+from unspool.broker.store.worker_scripts import Write
 from unspool.broker.worker.queue import Claim
 from unspool_schemas import Event, Result, Started, ToolCallEnd
 from unspool_schemas.tokens import Closing, TokenRecord, encode_record
@@ -71,7 +71,7 @@ class _Outbox(ABC):
         """Queue the claim's next entry.
 
         `first` and `second` are the last two values of the `Write`. Their meaning depends on the
-        script: see `scripts.publish` and `scripts.emit`.
+        script: see `worker_scripts.publish` and `worker_scripts.emit`.
         """
         at = claim.queued_to
         at.extend(data)
@@ -92,7 +92,7 @@ class TokenOutbox(_Outbox):
         self._put(claim, encode_record(record), plan, b"last" if type(record) is Closing else b"")
 
     async def _send(self, writes: list[Write]) -> list[int]:
-        return await scripts.publish(self._shard, writes)
+        return await worker_scripts.publish(self._shard, writes)
 
 
 class EventOutbox(_Outbox):
@@ -123,7 +123,7 @@ class EventOutbox(_Outbox):
         self._put(claim, _encode_json(events), _encode_json(note), _encode_json(result))
 
     async def _send(self, writes: list[Write]) -> list[int]:
-        return await scripts.emit(self._shard, writes)
+        return await worker_scripts.emit(self._shard, writes)
 
 
 def _note_on(events: list[Event], metadata: object) -> Note | None:

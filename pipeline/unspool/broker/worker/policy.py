@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from unspool.broker.store.scripts import Backlog, Offer
+from unspool.broker.store.scripts import Offer
+from unspool.broker.store.worker_scripts import Backlog
 
 _BATCH_SHARE_TOKENS = 256  # a batch job started as its lane's share keeps its slot for this many
 # Every new job wakes all of its pool's workers, and most of them then get nothing. Such a worker

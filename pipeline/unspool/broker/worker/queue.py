@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from unspool.broker.store import scripts
-from unspool.broker.store.scripts import Claimant, ClaimedJob, Offer
+from unspool.broker.store import worker_scripts
+from unspool.broker.store.scripts import Claimant, Offer
 from unspool.broker.store.settings import tick_for
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import Reader, StreamPosition, read_all
+from unspool.broker.store.worker_scripts import ClaimedJob
 from unspool.broker.worker.outages import Outages
 from unspool.broker.worker.policy import ShardView
 from unspool_schemas import StreamLost, Unavailable
@@ -88,7 +89,7 @@ class ShardQueue:
         self._is_claim_unanswered, sent_at, tick = True, monotonic(), tick_for(self._lease)
         self.reader.was_woken = False
         try:
-            claimed = await scripts.claim(
+            claimed = await worker_scripts.claim(
                 self.shard, self._worker, offer, fence=self._fence, requeue_up_to_ms=up_to
             )
         except Unavailable:
@@ -129,7 +130,7 @@ class ShardQueue:
         try:
             return await read_all(self.shard.link, key_of(claim.job_id), claim.queued_to)
         except StreamLost:
-            claim.queued_to = await scripts.tail(self.shard, key_of(claim.job_id))
+            claim.queued_to = await worker_scripts.tail(self.shard, key_of(claim.job_id))
             raise
 
     async def renew(self, claims: Sequence[Claim], seconds: float) -> list[Claim]:
@@ -150,7 +151,7 @@ class ShardQueue:
         if not due:
             return []
         jobs = [(claim.job_id, claim.fence, claim.written) for claim in due]
-        now, lost = await scripts.renew(
+        now, lost = await worker_scripts.renew(
             self.shard, jobs, role=self._role, pool=self._worker.pool, lease=seconds
         )
         self._outages.update(now)
@@ -164,12 +165,12 @@ class ShardQueue:
         """Queue the jobs again, after `delay`. A `crash_reason` can make them suspects."""
         if claims:
             jobs = [(claim.job_id, claim.fence) for claim in claims]
-            await scripts.release(
+            await worker_scripts.release(
                 self.shard, jobs, role=self._role, crash_reason=crash_reason, delay=delay
             )
 
     async def housekeep(self) -> None:
-        while await scripts.housekeep(self.shard):
+        while await worker_scripts.housekeep(self.shard):
             pass
 
 
