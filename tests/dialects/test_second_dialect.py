@@ -26,6 +26,9 @@ class TinyWriter(StreamWriter):
     def write_end(self, usages):
         return sse_data({"tokens": usages[0].completion_tokens})
 
+    def write_error(self, error):
+        return sse_data(Oops(error.code))
+
 
 class Tiny(Dialect):
     path, id_prefix = "/tiny", "tiny-"
@@ -46,9 +49,6 @@ class Tiny(Dialect):
     def write_error(self, error):
         return Oops(error.code)
 
-    def write_stream_error(self, error):
-        return sse_data(Oops(error.code))
-
     def request_schemas(self, ref_template):
         return {"Say": {"type": "object"}}
 
@@ -56,8 +56,9 @@ class Tiny(Dialect):
 @pytest.fixture
 async def http(server, monkeypatch):
     tiny = Tiny()
+    monkeypatch.setattr(routes, "DIALECTS", (*routes.DIALECTS, tiny))
+    monkeypatch.setattr(openapi, "DIALECTS", routes.DIALECTS)
     for module in (app, openapi):
-        monkeypatch.setattr(module, "DIALECTS", (*routes.DIALECTS, tiny))
         monkeypatch.setattr(module, "OPERATIONS", (*routes.OPERATIONS, routes._operation_of(tiny)))
     async with (
         echo_pipeline(server.url, rate=400),

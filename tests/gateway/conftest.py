@@ -3,6 +3,7 @@ import pytest
 from openai import AsyncOpenAI
 
 from tests.support.gateway import running_gateway
+from tests.support.scripted import ScriptedModel, scripted_pipeline
 from tests.support.servers import echo_pipeline
 from unspool.broker.store.deployment import Announcement
 
@@ -35,3 +36,10 @@ async def http(gateway):
 async def openai(gateway):
     async with AsyncOpenAI(base_url=gateway.url + "/v1", api_key="none", timeout=60) as openai:
         yield openai
+
+
+@pytest.fixture
+async def model(server):
+    """An echo that reads `<think>` and Hermes' calls, and keeps the jobs that it was given."""
+    async with scripted_pipeline(server.url, ScriptedModel(context_length=5000), 2000) as model:
+        yield model

@@ -33,3 +33,7 @@ def text(words):
 
 def user(*parts):
     return {"role": "user", "content": list(parts)}
+
+
+def data_url_of(colour):
+    return image_part(plain(colour))["image_url"]["url"]

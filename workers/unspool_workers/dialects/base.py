@@ -18,6 +18,10 @@ from unspool_workers.dialects.choices import Outcome
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.runtime.escaping import json_line
 
+# The blank line makes this comment a message of its own. Some clients drop any message that starts
+# with a comment, and would lose the event that follows.
+KEEP_ALIVE = b": ping\n\n"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ApiRequest:
@@ -28,13 +32,38 @@ class ApiRequest:
     is_streamed: bool = False
     # If it has several raw prompts, `job` holds the first, and the choices go prompt by prompt.
     prompts: Sequence[str | list[int]] = ()
+    # If set, it is stored with the job, so that any gateway can answer for the job later.
+    note: bytes = b""
+    needs_events: bool = False  # its whole reply is made from the job's events, not its result
+    is_background: bool = False  # it is answered at once, and its job goes on without the caller
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """What a model's live generators can do. With none alive, the defaults change no request."""
+
+    sees_images: bool = True
+    reasons: bool = False
 
 
 RequestT = TypeVar("RequestT", bound=ApiRequest)
 
 
 class StreamWriter(ABC):
-    """Writes one streamed response, as server-sent events."""
+    """Writes one streamed response, as server-sent events.
+
+    The same events must give the same bytes, because a stream is resumed by replaying them.
+    """
+
+    ended_at: float | None = None  # the relay sets this for a stored job, before the end
+
+    def write_start(self) -> bytes | None:
+        """What to send before any event, if the stream is to begin at once."""
+        return None
+
+    def write_keep_alive(self) -> bytes:
+        """What to send when nothing else has been sent for a while."""
+        return KEEP_ALIVE
 
     @abstractmethod
     def write_event(self, choice: int, cursor: str, event: Event) -> bytes:
@@ -50,10 +79,17 @@ class StreamWriter(ABC):
     def write_end(self, usages: Sequence[Usage]) -> bytes:
         """What to send once every choice has finished."""
 
+    @abstractmethod
+    def write_error(self, error: ApiError) -> bytes:
+        """The bytes that end a stream if an error comes after status 200 was sent."""
+
 
 class Dialect(ABC, Generic[RequestT]):
     path: str  # the path of its POST route
     id_prefix: str  # the start of each job id that the gateway makes for its requests
+    resumes_streams: bool = False  # by `Last-Event-ID`, if the caller chose the job's id
+    # Whether clients are told to retry after a fault of the server's, although that is a new job.
+    invites_retries: bool = False
     # For /openapi.json:
     operation_id: str
     summary: str
@@ -64,6 +100,10 @@ class Dialect(ABC, Generic[RequestT]):
     @abstractmethod
     def read_request(self, body: Any) -> RequestT:
         """Translate and validate a request's JSON. Raises `InvalidJob`."""
+
+    def fit_to_model(self, request: RequestT, abilities: Abilities) -> None:
+        """Take out of the job what an agent sends to every model, if this one cannot use it."""
+        return
 
     @abstractmethod
     def write_reply(self, request: RequestT, outcomes: Sequence[Outcome]) -> object:
@@ -76,9 +116,8 @@ class Dialect(ABC, Generic[RequestT]):
     def write_error(self, error: ApiError) -> object:
         """The JSON of an error response."""
 
-    @abstractmethod
-    def write_stream_error(self, error: ApiError) -> bytes:
-        """The bytes that end a stream if an error comes after status 200 was sent."""
+    def status_of(self, error: ApiError) -> int:
+        return error.status
 
     @abstractmethod
     def request_schemas(self, ref_template: str) -> dict[str, Any]:
@@ -88,3 +127,8 @@ class Dialect(ABC, Generic[RequestT]):
 def sse_data(value: object) -> bytes:
     """The last line of a server-sent event, and the blank line that ends it."""
     return f"data: {json_line(value)}\n\n".encode()
+
+
+def sse_event(kind: str, **fields: object) -> bytes:
+    """An event that has its kind both as its name and as the `type` in its data."""
+    return f"event: {kind}\ndata: {json_line({'type': kind, **fields})}\n\n".encode()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from unspool.broker.client.events import Events
 from unspool.broker.client.submission import Submission, choice_id
 from unspool.broker.store.blobs import Blobs, split_blobs
-from unspool_schemas import InvalidJob, Job, Result
+from unspool_schemas import Event, InvalidJob, Job, Result
 from unspool_schemas.events import TokenDetail
 from unspool_schemas.limits import MAX_ID_LENGTH
 
@@ -17,15 +17,18 @@ class Outcome(NamedTuple):
     """What an unstreamed response needs to know about one choice."""
 
     result: Result
-    details: Sequence[TokenDetail] = ()
+    events: Sequence[Event] = ()  # only if they were asked for
+
+    @property
+    def details(self) -> list[TokenDetail]:
+        return [event for event in self.events if isinstance(event, TokenDetail)]
 
 
-async def outcome_of(result: Result, events: Events, has_details: bool) -> Outcome:
-    """Add the per-token details to a result. Only the job's events have them."""
-    if not has_details:
+async def outcome_of(result: Result, events: Events, needs_events: bool) -> Outcome:
+    """Only a job's events have its per-token details, and the order of its text and its calls."""
+    if not needs_events:
         return Outcome(result)
-    stream = events.read(result.job_id, None)
-    return Outcome(result, [event async for _, event in stream if isinstance(event, TokenDetail)])
+    return Outcome(result, [event async for _, event in events.read(result.job_id, None)])
 
 
 def submissions_for(

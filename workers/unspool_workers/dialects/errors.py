@@ -13,8 +13,12 @@ class ApiError(Exception):
         self.status, self.code = status, code
 
 
-def error_of(failure: Failed | None) -> ApiError:
+class JobEnded(ApiError):
+    """The job failed or was cancelled. After any other error, it may still be running."""
+
+
+def error_of(failure: Failed | None) -> JobEnded:
     """The error for a job that did not finish. A job without a failure was cancelled."""
     if failure is None:
-        return ApiError(409, "cancelled", "The job was cancelled.")
-    return ApiError(_STATUS_OF_FAILURE.get(failure.code, 500), failure.code, failure.message)
+        return JobEnded(409, "cancelled", "The job was cancelled.")
+    return JobEnded(_STATUS_OF_FAILURE.get(failure.code, 500), failure.code, failure.message)

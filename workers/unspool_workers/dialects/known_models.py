@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from time import monotonic
 
-from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.deployment import Announcement, Deployment
+from unspool_workers.dialects.base import Abilities
 from unspool_workers.dialects.errors import ApiError
 
 _CACHE_SECONDS = 1.0  # short, so that `unspool forget` soon takes effect in every gateway
@@ -16,6 +17,23 @@ class KnownModels:
         self._deployment = deployment
         self._names: list[str] = []
         self._expires_at = 0.0
+        self._workers: list[Announcement] = []
+        self._workers_expire_at = 0.0
+
+    async def generators_of(self, model: str) -> list[Announcement]:
+        """Those that are alive."""
+        is_cached = any(worker.model == model for worker in self._workers)
+        if not is_cached or monotonic() > self._workers_expire_at:
+            self._workers_expire_at = monotonic() + _CACHE_SECONDS
+            self._workers = await self._deployment.workers()
+        return [worker for worker in self._workers if worker.model == model]
+
+    async def abilities_of(self, model: str) -> Abilities:
+        live = await self.generators_of(model)
+        return Abilities(
+            sees_images=not live or any(worker.sees_images for worker in live),
+            reasons=any(worker.reasons for worker in live),
+        )
 
     async def check(
         self,

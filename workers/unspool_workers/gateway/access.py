@@ -32,12 +32,15 @@ class Access:
             self._check_origin(request)
             return ANONYMOUS
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        caller = self.keys.caller_for(given.strip().encode("latin-1"))
-        if scheme.lower() != "bearer" or caller is None:
-            raise ApiError(
-                401, "invalid_api_key", "Send the gateway's key: `Authorization: Bearer KEY`."
-            )
-        return caller
+        # Anthropic's clients send either header, or both with only one of them right.
+        for key in (given if scheme.lower() == "bearer" else "", request.headers.get("x-api-key")):
+            if key and (caller := self.keys.caller_for(key.strip().encode("latin-1"))):
+                return caller
+        raise ApiError(
+            401,
+            "invalid_api_key",
+            "Send the gateway's key: `Authorization: Bearer KEY`, or `x-api-key: KEY`.",
+        )
 
     def _check_host(self, request: Request) -> None:
         """Refuse a `Host` that is not known to name this gateway, to prevent DNS rebinding.

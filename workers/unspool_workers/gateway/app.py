@@ -17,7 +17,7 @@ from unspool_workers.gateway.access import Access, NoSuchJob, check_job_access
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.jobs import unavailable_as_event
 from unspool_workers.gateway.openapi import openapi_document
-from unspool_workers.gateway.routes import DIALECTS, OPERATIONS, Operation
+from unspool_workers.gateway.routes import OPERATIONS, Operation, dialect_at
 from unspool_workers.gateway.wire import error_response, json_response
 
 log = logging.getLogger("unspool")
@@ -70,7 +70,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, Unavailable):
         log.warning("%s", error)
     headers = error.headers if isinstance(error, HTTPException) else None
-    for dialect in DIALECTS:
-        if request.scope["path"] == dialect.path:
-            return error_response(error, headers, dialect.write_error)
-    return error_response(error, headers)
+    return error_response(error, headers, dialect_at(request.scope["path"]))

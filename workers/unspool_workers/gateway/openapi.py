@@ -10,12 +10,12 @@ from starlette.routing import compile_path
 from unspool_schemas import Job
 from unspool_schemas.wire_schema import schema_components
 from unspool_workers.dialects.openai_chat.errors import ErrorBody
-from unspool_workers.gateway.routes import DIALECTS, JSON, OPERATIONS, Operation
+from unspool_workers.gateway.routes import DIALECTS, JSON, OPERATIONS, Operation, dialect_at
 
 _REFERENCE = "#/components/schemas/{name}"
 _SECURITY: dict[str, list[dict[str, list[str]]]] = {
-    "key": [{"key": []}],
-    "key or token": [{"key": []}, {"token": []}],
+    "key": [{"key": []}, {"x-api-key": []}],
+    "key or token": [{"key": []}, {"x-api-key": []}, {"token": []}],
     "nothing": [],
 }
 
@@ -41,6 +41,7 @@ def openapi_document() -> dict[str, Any]:
             "schemas": components,
             "securitySchemes": {
                 "key": {"type": "http", "scheme": "bearer"},
+                "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
                 "token": {"type": "apiKey", "in": "query", "name": "token"},
             },
         },
@@ -54,7 +55,7 @@ def _describe(
         content = {media: {"schema": schemas[kind]} for media, kind in kinds.items()}
         return {"description": description, "content": content}
 
-    dialect = op.dialect
+    dialect, of_errors = op.dialect, dialect_at(op.pattern)
     described: dict[str, Any] = {
         "operationId": dialect.operation_id if dialect else op.handler.__name__,
         "summary": dialect.summary if dialect else op.handler.__doc__,
@@ -67,7 +68,11 @@ def _describe(
             str(status): response(HTTPStatus(status).phrase, kinds)
             for status, kinds in op.replies.items()
         }
-        | {"default": response("An error", {JSON: dialect.error_type if dialect else ErrorBody})},
+        | {
+            "default": response(
+                "An error", {JSON: of_errors.error_type if of_errors else ErrorBody}
+            )
+        },
     }
     body = schemas[op.body] if op.body else None
     if dialect:

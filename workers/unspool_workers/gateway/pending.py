@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from unspool_schemas import UnspoolError
+from unspool_workers.dialects.base import KEEP_ALIVE
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.gateway.wire import as_api_error, error_response
 
@@ -25,9 +26,6 @@ log = logging.getLogger("unspool")
 KEEP_ALIVE_INTERVAL = 5.0
 SHUTDOWN_GRACE = 5.0
 
-# The blank line makes this comment a message of its own. Some clients drop any message that starts
-# with a comment, and would lose the event that follows.
-_KEEP_ALIVE = b": ping\n\n"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store",
@@ -99,6 +97,9 @@ class PendingResponse(ABC):
     async def hung_up(self) -> None:
         """Called if the caller leaves before the end."""
 
+    def keep_alive(self) -> bytes:
+        return KEEP_ALIVE
+
     async def refuse(self, error: BaseException) -> Response:
         return error_response(error, self.headers)
 
@@ -167,7 +168,7 @@ class PendingResponse(ABC):
                         f"at /v1/jobs/{self.job_id}",
                     )
                 if not self._has_written and (self._is_streaming or monotonic() >= opens_at):
-                    await self.write(_KEEP_ALIVE)
+                    await self.write(self.keep_alive())
         finally:
             answer.cancel()
             hang_up.cancel()

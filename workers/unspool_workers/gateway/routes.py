@@ -10,14 +10,23 @@ from starlette.types import ASGIApp
 
 from unspool_schemas import Event, Job
 from unspool_schemas.groups import GroupSettings, GroupStatus
+from unspool_workers.dialects.anthropic_messages.dialect import AnthropicMessages
+from unspool_workers.dialects.anthropic_messages.replies import TokenCount
+from unspool_workers.dialects.anthropic_messages.requests import CountTokensRequest
 from unspool_workers.dialects.base import Dialect
 from unspool_workers.dialects.openai_chat.dialect import OpenAiChat
 from unspool_workers.dialects.openai_completions.dialect import OpenAiCompletions
-from unspool_workers.gateway import groups, jobs, metrics, models, tokenizer
+from unspool_workers.dialects.openai_responses.replies import ResponseObject
+from unspool_workers.gateway import groups, jobs, metrics, models, responses, tokenizer
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.relay import relay
 
-DIALECTS: tuple[Dialect[Any], ...] = (OpenAiChat(), OpenAiCompletions())
+DIALECTS: tuple[Dialect[Any], ...] = (
+    OpenAiChat(),
+    OpenAiCompletions(),
+    responses.RESPONSES,
+    AnthropicMessages(),
+)
 
 JSON, SSE = "application/json", "text/event-stream"
 Handler = Callable[[Backend, Request], Awaitable[ASGIApp]]
@@ -33,17 +42,26 @@ class Operation:
     body: Any = None
     parameters: dict[str, Place] = field(default_factory=dict)
     needs: Literal["key", "key or token", "nothing"] = "key"
-    dialect: Dialect[Any] | None = None  # if set, it describes the operation and writes its errors
+    dialect: Dialect[Any] | None = None  # if set, it describes the operation
 
 
 def _operation_of(dialect: Dialect[Any]) -> Operation:
+    headers = ["Idempotency-Key", *(["Last-Event-ID"] if dialect.resumes_streams else [])]
     return Operation(
         "POST",
         dialect.path,
-        partial(relay, dialect),
+        responses.create_response if dialect is responses.RESPONSES else partial(relay, dialect),
         {200: {JSON: dialect.reply_type, SSE: str}},
-        parameters={"Idempotency-Key": "header"},
+        parameters=dict.fromkeys(headers, "header"),
         dialect=dialect,
+    )
+
+
+def _on_a_response(method: str, end: str, handler: Handler, reply: Any, *queries: str) -> Operation:
+    kinds = {JSON: reply} | ({SSE: str} if "stream" in queries else {})
+    parameters: dict[str, Place] = dict.fromkeys(queries, "query")
+    return Operation(
+        method, "/v1/responses/{response_id}" + end, handler, {200: kinds}, None, parameters
     )
 
 
@@ -57,6 +75,25 @@ def _on_a_group(
 
 OPERATIONS = (
     *map(_operation_of, DIALECTS),
+    _on_a_response("GET", "", responses.get_response, ResponseObject, "stream", "starting_after"),
+    _on_a_response("DELETE", "", responses.delete_response, responses.DeletedResponse),
+    _on_a_response("POST", "/cancel", responses.cancel_response, ResponseObject),
+    _on_a_response(
+        "GET",
+        "/input_items",
+        responses.list_input_items,
+        responses.ItemList,
+        "limit",
+        "order",
+        "after",
+    ),
+    Operation(
+        "POST",
+        "/v1/messages/count_tokens",
+        tokenizer.count_tokens,
+        {200: {JSON: TokenCount}},
+        CountTokensRequest,
+    ),
     Operation(
         "POST",
         "/tokenize",
@@ -124,3 +161,8 @@ OPERATIONS = (
     Operation("GET", "/health", metrics.health, {200: {JSON: dict[str, str]}}, needs="nothing"),
     Operation("GET", "/metrics", metrics.metrics, {200: {"text/plain": str}}),
 )
+
+
+def dialect_at(path: str) -> Dialect[Any] | None:
+    """The dialect that writes the errors of this path."""
+    return next((each for each in DIALECTS if f"{path}/".startswith(each.path + "/")), None)

@@ -35,7 +35,7 @@ async def identify(
     submitter = caller.submitter if is_own else Submitter()
     if chosen := job.id or await _id_from_key(backend, request, job, id_prefix):
         return Identity(chosen, True, submitter)
-    job_id = await backend.jobs.new_id(id_prefix, choices, job.tenant, blobs)
+    job_id = await backend.jobs.new_id(id_prefix, job, blobs, choices)
     return Identity(job_id, False, submitter)
 
 

@@ -1,4 +1,4 @@
-"""vLLM's routes to a model's tokenizer. A gateway has none, so it asks a generator."""
+"""The routes to a model's tokenizer. A gateway has none, so it asks a generator."""
 
 from typing import Any
 
@@ -15,6 +15,9 @@ from unspool_schemas.errors import JobTooLarge
 from unspool_schemas.job_fields import Name, TokenId
 from unspool_schemas.json_checks import check_values, shown
 from unspool_schemas.limits import MAX_JOB_BYTES
+from unspool_workers.dialects.anthropic_messages.dialect import AnthropicMessages
+from unspool_workers.dialects.anthropic_messages.replies import TokenCount
+from unspool_workers.dialects.anthropic_messages.requests import CountTokensRequest, read_request
 from unspool_workers.dialects.errors import ApiError, error_of
 from unspool_workers.gateway import wire
 from unspool_workers.gateway.access import caller_of
@@ -77,6 +80,17 @@ async def detokenize(backend: Backend, request: Request) -> Response:
     return wire.json_response(Detokenized(answer.text))
 
 
+async def count_tokens(backend: Backend, request: Request) -> Response:
+    """Count the tokens of a Messages request's prompt, even if they are too many for the model."""
+    body, size = await wire.read_body(request)
+    asked = await large_json.step(size, lambda: read_request(body, CountTokensRequest))
+    model, tenant = asked.job.model, caller_of(request).tenant
+    AnthropicMessages().fit_to_model(asked, await backend.models.abilities_of(model))
+    question = await large_json.step(size, lambda: _rendering_of(asked.job, tenant))
+    answer = await ask(backend, request, model, question)
+    return wire.json_response(TokenCount(len(answer.ids)))
+
+
 async def ask(backend: Backend, request: Request, model: str, question: Question) -> Answer:
     caller = caller_of(request)
     await backend.models.check(model, is_shown=caller.may_use)
@@ -97,9 +111,7 @@ async def ask(backend: Backend, request: Request, model: str, question: Question
 
 def _question_in(fields: dict[str, Any], tenant: str | None) -> Question:
     if "messages" in fields:
-        job, blobs = split_blobs(Job.from_openai(fields))
-        job.tenant = tenant or job.tenant  # whose caches of images it uses
-        return Render(msgspec.json.encode(job), dict(blobs))
+        return _rendering_of(Job.from_openai(fields), tenant)
     check_values(fields)
     try:
         asked = msgspec.convert(fields, _TextRequest)
@@ -108,6 +120,12 @@ def _question_in(fields: dict[str, Any], tenant: str | None) -> Question:
     if len(asked.prompt.encode()) > MAX_JOB_BYTES:
         raise JobTooLarge(f"`prompt` is over the limit of {MAX_JOB_BYTES:,} bytes. Send less.")
     return Tokenize(asked.prompt, asked.add_special_tokens)
+
+
+def _rendering_of(job: Job, tenant: str | None) -> Render:
+    job, blobs = split_blobs(job)
+    job.tenant = tenant or job.tenant  # whose caches of images it uses
+    return Render(msgspec.json.encode(job), dict(blobs))
 
 
 async def _only_model(backend: Backend, request: Request) -> str:

@@ -1,7 +1,7 @@
 """Reading requests and writing responses, errors included."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,6 +23,7 @@ from unspool_schemas.errors import JobTooLarge
 from unspool_schemas.json_checks import shown
 from unspool_schemas.json_text import read_json
 from unspool_schemas.limits import MAX_JOB_BYTES, MAX_REQUEST_BYTES
+from unspool_workers.dialects.base import Dialect
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.runtime import large_json
@@ -119,12 +120,11 @@ def as_api_error(error: BaseException) -> ApiError:
 def error_response(
     error: BaseException,
     headers: Mapping[str, str] | None = None,
-    write_error: Callable[[ApiError], object] = error_body,
+    dialect: Dialect[Any] | None = None,
 ) -> Response:
-    """The HTTP response for an error.
-
-    A dialect's route passes its own `write_error`. All other routes use OpenAI's error format.
-    """
+    """The HTTP response for an error. Routes that have no dialect use OpenAI's shape."""
     refusal = as_api_error(error)
     usual = _HEADERS_OF_STATUS.get(refusal.status, {})
-    return json_response(write_error(refusal), refusal.status, {**usual, **(headers or {})})
+    body = dialect.write_error(refusal) if dialect else error_body(refusal)
+    status = dialect.status_of(refusal) if dialect else refusal.status
+    return json_response(body, status, {**usual, **(headers or {})})

@@ -38,7 +38,7 @@ class Generator(Worker):
         super().__init__(deployment, lease)
         self._served_name, self._slots = served_name, slots
         self.model_version = model.version
-        self._source, self._context_length = source, model.context_length
+        self._source, self._model = source, model
         self._answerer = Answerer(deployment, served_name, model, engine)
         claimant = Claimant(
             "generator", pool_for(served_name), self.name, lease, model.version, affinity_wait
@@ -55,7 +55,9 @@ class Generator(Worker):
             model=self._served_name,
             model_version=self.model_version,
             model_source=self._source,
-            context_length=self._context_length,
+            context_length=self._model.context_length,
+            sees_images=self._model.max_images > 0,
+            reasons=self._model.reasoning_parser not in (None, "none"),
             slots=self._slots,
             jobs=Counter(run.claim.lane for run in self._running),
         )

@@ -15,7 +15,11 @@ from unspool_schemas.chat import Tool
 from unspool_workers.models.fitting import Fitting, outline, without_repeats
 from unspool_workers.models.history import Turn, with_optional_keys
 from unspool_workers.models.image_marks import as_parts, has_marks, image_mark, with_placeholders
-from unspool_workers.models.reshapes import instructions_first, results_in_call_order
+from unspool_workers.models.reshapes import (
+    instructions_from_system,
+    late_instructions_from_user,
+    results_in_call_order,
+)
 from unspool_workers.models.variables import Variables
 from unspool_workers.runtime.errors import JobFailure, SetupError
 
@@ -55,7 +59,9 @@ class ChatTemplate:
         self, turns: list[Turn], tools: list[Tool], switches: dict[str, Any], continues: bool
     ) -> str:
         if not self._knows_developer and any(turn["role"] == "developer" for turn in turns):
-            turns = instructions_first(turns)
+            turns = instructions_from_system(turns)
+        if not self._keeps_late_instructions:
+            turns = late_instructions_from_user(turns)
         fitted_tools = self._fit_tools(tools, switches)
         render = partial(self._apply, switches=switches, tools=fitted_tools, continues=continues)
         turns = Fitting(render, continues).fit(results_in_call_order(turns))
@@ -115,6 +121,15 @@ class ChatTemplate:
         with suppress(JobFailure):
             text = self._apply(turns, {})
             return all(turn["content"] in text for turn in turns)
+        return False
+
+    @cached_property
+    def _keeps_late_instructions(self) -> bool:
+        """Whether a system message stays in its place. Some templates move it to the start."""
+        roles = ("user", "assistant", "system", "user")
+        turns = [{"role": role, "content": f"Words {n}."} for n, role in enumerate(roles)]
+        with suppress(JobFailure):
+            return re.findall(r"Words (\d)", self._apply(turns, {})) == ["0", "1", "2", "3"]
         return False
 
     def _try(self, question: str) -> str:

@@ -21,7 +21,8 @@ from unspool_workers.runtime.errors import JobFailure
 _RESHAPES: tuple[Reshape, ...] = (
     reshapes.calls_as_text,
     reshapes.stray_results_from_user,
-    reshapes.instructions_first,
+    reshapes.instructions_from_system,
+    reshapes.late_instructions_from_user,
     reshapes.instructions_from_user,
     reshapes.joined_system_turns,
     reshapes.joined_user_turns,

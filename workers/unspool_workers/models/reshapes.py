@@ -95,13 +95,20 @@ def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
     return reshaped
 
 
-def instructions_first(turns: list[Turn]) -> list[Turn]:
-    """Merge all system and developer messages into one system message, at the start."""
-    instructions = [turn["content"] for turn in turns if turn["role"] in _INSTRUCTIONS]
-    others = [turn for turn in turns if turn["role"] not in _INSTRUCTIONS]
-    return (
-        [{"role": "system", "content": _joined(instructions)}, *others] if instructions else turns
-    )
+def instructions_from_system(turns: list[Turn]) -> list[Turn]:
+    """Give developer messages the system's role, and merge the instructions at the start."""
+    first = _first_of_conversation(turns)
+    turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+    return [_merged(turns[:first]), *turns[first:]] if first else turns
+
+
+def late_instructions_from_user(turns: list[Turn]) -> list[Turn]:
+    """Make user messages of the instructions that come after the conversation has begun.
+
+    They keep their place. At the start they would change the prompt's prefix, and spoil its cache.
+    """
+    first = _first_of_conversation(turns)
+    return [*turns[:first], *instructions_from_user(turns[first:])]
 
 
 def instructions_from_user(turns: list[Turn]) -> list[Turn]:
@@ -152,7 +159,7 @@ def text_with_results(turns: list[Turn]) -> list[Turn]:
 
 
 def user_speaks_first(turns: list[Turn]) -> list[Turn]:
-    first = next((i for i, t in enumerate(turns) if t["role"] not in _INSTRUCTIONS), len(turns))
+    first = _first_of_conversation(turns)
     if first < len(turns) and turns[first]["role"] == "user":
         return turns
     return [*turns[:first], {"role": "user", "content": ""}, *turns[first:]]
@@ -205,6 +212,10 @@ def with_results(turns: list[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
             end += 1
         yield turns[start], turns[start + 1 : end]
         start = end
+
+
+def _first_of_conversation(turns: list[Turn]) -> int:
+    return next((i for i, t in enumerate(turns) if t["role"] not in _INSTRUCTIONS), len(turns))
 
 
 def _matched(calls: list[dict[str, Any]], results: list[Turn]) -> Iterator[tuple[int, Turn]]:

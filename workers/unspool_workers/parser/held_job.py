@@ -51,7 +51,7 @@ class HeldJob:
         if claim.failure:
             self._fail(claim.failure, "too_many_attempts")
         elif published is None:
-            self._fail("The job's events in Redis are damaged.", "parser_error")
+            self._fail("The job's events or request in Redis are damaged.", "parser_error")
 
     def take(self, entries: list[Entry]) -> None:
         try:

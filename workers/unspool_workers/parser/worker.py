@@ -16,7 +16,7 @@ from unspool.broker.store.worker_scripts import Claimant, Offer
 from unspool.broker.worker import policy
 from unspool.broker.worker.outbox import EventOutbox
 from unspool.broker.worker.queue import Claim, ShardQueue
-from unspool_schemas import StreamLost, Unavailable
+from unspool_schemas import JobNotFound, StreamLost, Unavailable
 from unspool_workers.parser.held_job import HeldJob
 from unspool_workers.parser.transcriber import facts_in
 from unspool_workers.runtime import large_json
@@ -125,7 +125,10 @@ class ParserWorker(Worker):
             published = await queue.read_written(claim) if claim.written else []
         except StreamLost:
             published = None
-        body, _ = await queue.read_body_and_plan(claim)
+        try:
+            body, _ = await queue.read_body_and_plan(claim)
+        except JobNotFound:  # without the job's tools, its calls would pass for content
+            body, published = b"", None
         facts = await large_json.step(len(body), lambda: facts_in(body))
         job = HeldJob(self._outboxes[queue], claim, facts, published)
         key = queue.shard.tokens_key(claim.job_id)

@@ -13,6 +13,7 @@ from unspool.broker.client.submission import Submission, Submitter
 from unspool.broker.store import job_scripts
 from unspool.broker.store.affinity import find_generator
 from unspool.broker.store.blobs import Blobs, missing_blobs, stage_blobs
+from unspool.broker.store.bodies import whole_body
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.group_scripts import GroupId
 from unspool.broker.store.job_scripts import Refusal, Room
@@ -24,7 +25,6 @@ from unspool_schemas.job import decode_job
 # Redis counts a body that it is receiving as used memory. So for a body larger than this, room is
 # checked before it is sent.
 _SMALL_BODY_BYTES = 64 << 10
-_LARGE_BODY_BYTES = 256 << 10  # see stage.lua
 _BYTES_PER_RESULT = 2000  # at least, with its job
 
 
@@ -52,7 +52,8 @@ class Admission:
             # A request that is partly stored has been admitted, and must be able to finish.
             if len(missing) == len(submissions):
                 shard = deployment.shard_of(first.id)
-                new_blobs = await missing_blobs(shard, first.job.tenant, first.blobs)
+                blobs = {key: data for each in submissions for key, data in each.blobs.items()}
+                new_blobs = await missing_blobs(shard, first.job.tenant, blobs)
                 room = self._room_for(submissions, submitter, new_blobs)
                 if refusal := await job_scripts.admit(shard, room):
                     raise _error_for(refusal, room)
@@ -71,20 +72,17 @@ class Admission:
         shard = self._deployment.shard_of(submission.id)
         room = self._room_for([submission], submitter, {})  # one with blobs is admitted already
         while True:
-            checksum_seed, body = secrets.randbits(32), submission.body
             if submission.blobs:
                 await stage_blobs(shard, submission.job.tenant, submission.blobs)
-            if len(body) > _LARGE_BODY_BYTES:
-                staged, body = f"{shard.base}staged:{checksum_seed}:{submission.id}", b""
-                await job_scripts.stage(shard, staged)
-                await shard.call("HSET", staged, "body", submission.body)
             outcome = await job_scripts.submit(
                 shard,
                 submission.id,
-                body,
+                submission.body,
+                length=submission.length,
+                note=submission.note,
                 digest=submission.digest,
                 choice=submission.choice,
-                checksum_seed=checksum_seed,
+                checksum_seed=secrets.randbits(32),
                 timeout=submission.timeout,
                 queue_timeout=submission.job.queue_timeout,
                 bytes_to_reserve=submission.bytes_to_reserve,
@@ -112,6 +110,7 @@ class Admission:
         if is_same and digest != submission.digest.encode():
             if (body := await shard.call("HGET", key, "body")) is None:
                 return False
+            body = await whole_body(shard, body)
             is_same = await asyncio.to_thread(_is_same_request, body, submission.job, submitter)
         if not is_same:
             raise JobConflict(

@@ -86,6 +86,17 @@ class Events:
                 entries = await follower.next_entries(job_id, checksum_seed, read_to)
             is_behind = len(entries) == PAGE
 
+    async def check_cursor(self, job_id: str, cursor: str) -> None:
+        """Raise `StreamLost` unless the job has an event with this cursor."""
+        position, index, checksum = _parse_cursor(cursor)
+        shard = self._jobs.shard_of(job_id)
+        opened = await job_scripts.open_events(shard, job_id, first=position, count=1)
+        for entry in opened.entries if opened else ():
+            is_same_entry = (position_of(entry), int(entry[1][1])) == (position, checksum)
+            if is_same_entry and index < len(decode_events(entry[1][3])):
+                return
+        raise stream_lost(job_id)
+
     async def result(self, job_id: str) -> Result:
         checksum_seed, result = await self._jobs.result(job_id)
         while result is None:

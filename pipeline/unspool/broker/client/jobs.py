@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from hashlib import blake2b
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,7 +13,8 @@ from unspool.broker.client.groups import checked
 from unspool.broker.client.read_marks import ReadMarks
 from unspool.broker.client.submission import Submission, Submitter, choice_id
 from unspool.broker.store import job_scripts
-from unspool.broker.store.blobs import Blobs, read_request, shard_with, split_blobs
+from unspool.broker.store.blobs import Blobs, shard_with, split_blobs
+from unspool.broker.store.bodies import read_request, stored_form, whole_body
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import StreamPosition, read_all
@@ -32,6 +34,15 @@ def not_found(job_id: str) -> JobNotFound:
     )
 
 
+class Noted(NamedTuple):
+    """A job with a note is a stored response, and is kept for `retention_responses`."""
+
+    note: bytes
+    tenant: str
+    state: JobState
+    ended_at: float | None
+
+
 class Jobs:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
@@ -43,19 +54,21 @@ class Jobs:
             raise not_found(job_id[:200])
         return self._deployment.shard_of(job_id)
 
-    async def new_id(
-        self, prefix: str, choices: int = 1, tenant: str | None = None, blobs: Blobs | None = None
-    ) -> str:
+    async def new_id(self, prefix: str, job: Job, blobs: Blobs, choices: int = 1) -> str:
         """A random id for a request. If a shard is away, its jobs fall on the others.
 
-        If a shard has some of the tenant's `blobs` already, the first job falls on that one.
+        If a shard has some of its images (`blobs`) or of its history already, the first job falls
+        on that one.
         """
         deployment, wanted = self._deployment, None
         await deployment.look_for_layout()
-        if blobs and len(deployment.shards) > 1:
-            wanted = await shard_with(
-                await deployment.health.usable(deployment.shards), tenant, blobs
-            )
+        if len(deployment.shards) > 1:
+            if len(job.messages) > 2:
+                stored = await asyncio.to_thread(lambda: stored_form(job, msgspec.json.encode(job)))
+                blobs = {**blobs, **stored.blobs}
+            if blobs:
+                usable = await deployment.health.usable(deployment.shards)
+                wanted = await shard_with(usable, job.tenant, blobs)
         for _ in range(_MAX_DRAWS):
             first_id = prefix + secrets.token_hex(16)
             if wanted not in (None, self.shard_of(first_id)):
@@ -79,7 +92,7 @@ class Jobs:
         Those validate it, and it is not validated again here.
         """
         job, blobs = split_blobs(job)
-        job_id = job.id or await self.new_id("job_", tenant=job.tenant, blobs=blobs)
+        job_id = job.id or await self.new_id("job_", job, blobs)
         await self.submit_all([Submission.of(job, job_id, blobs=blobs)])
         return job_id
 
@@ -143,9 +156,17 @@ class Jobs:
             self.read_marks.add(self.shard_of(job_id), job_id, int(checksum_seed))
         return int(checksum_seed), msgspec.json.decode(data, type=Result) if data else None
 
-    async def request(self, job_id: str) -> Job:
+    async def noted(self, job_id: str) -> Noted | None:
+        """None unless the job exists, and was submitted with a note."""
+        shard = self.shard_of(job_id)
+        note, tenant, state, ended = await shard.call(
+            "HMGET", shard.job_key(job_id), "note", "tenant", "state", "ended"
+        )
+        return note and Noted(note, tenant.decode(), state.decode(), ended and int(ended) / 1000)
+
+    async def request(self, job_id: str, has_images: bool = True) -> Job:
         (body,) = await self._fields(job_id, "body")
-        return await read_request(self.shard_of(job_id), body)
+        return await read_request(self.shard_of(job_id), body, has_images)
 
     async def stored(self, job_id: str) -> tuple[Job, list[TokenRecord]]:
         """The job, without its images' files, and its token records so far."""
@@ -154,7 +175,8 @@ class Jobs:
         records = await read_all(
             shard.link, shard.tokens_key(job_id), StreamPosition(int(checksum_seed))
         )
-        return decode_job(body), [decode_record(data) for data in records]
+        job = decode_job(await whole_body(shard, body))
+        return job, [decode_record(data) for data in records]
 
     async def watch_token(self, job_id: str) -> str:
         """The secret that lets its holder read this job's events.

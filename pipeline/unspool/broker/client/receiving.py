@@ -14,7 +14,7 @@ import msgspec
 
 from unspool.broker.client.groups import Groups, group_not_found
 from unspool.broker.store import group_scripts
-from unspool.broker.store.blobs import read_request
+from unspool.broker.store.bodies import read_request
 from unspool.broker.store.group_scripts import Action, GroupId, Missed, NothingNew, Taken
 from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
 from unspool_schemas import Job, JobNotFound, Result, Started, ToolCallEnd, Unavailable

@@ -8,6 +8,7 @@ import msgspec
 
 from unspool.broker.store.affinity import Turns, turns_of
 from unspool.broker.store.blobs import Blobs, split_blobs
+from unspool.broker.store.bodies import stored_form
 from unspool.broker.store.settings import DEFAULT_TIMEOUT, TenantPolicy
 from unspool_schemas import Job
 from unspool_schemas.limits import MAX_PROMPT_LOGPROBS
@@ -35,11 +36,13 @@ class Submitter(NamedTuple):
 class Submission:
     id: str
     job: Job  # as it is stored, with references to `blobs`
-    body: bytes
+    body: bytes  # see store/bodies.py
+    length: int  # of the job's JSON
     blobs: Blobs
     digest: str
     choice: str  # such as "0/1", or "2/3" for the last of three
     turns: Turns
+    note: bytes = b""  # what a dialect needs to answer for the job later; see `Jobs.noted`
 
     @classmethod
     def of(
@@ -53,7 +56,9 @@ class Submission:
             job, blobs = split_blobs(job)
         body = msgspec.json.encode(job)
         digest = blake2b(body, digest_size=16).hexdigest()
-        return cls(job_id, job, body, blobs, digest, f"{index}/{count}", turns_of(job))
+        stored, choice = stored_form(job, body), f"{index}/{count}"
+        blobs = {**blobs, **stored.blobs}
+        return cls(job_id, job, stored.data, len(body), blobs, digest, choice, turns_of(job))
 
     @property
     def timeout(self) -> float:
@@ -63,9 +68,9 @@ class Submission:
     def bytes_at_start(self) -> int:
         """The memory that the job needs to start.
 
-        The body counts twice, because a running job's prompt is also stored as token ids.
+        A running job's prompt is also stored as token ids, which are about as long as its JSON.
         """
-        return 2 * len(self.body) + _BYTES_PER_JOB
+        return len(self.body) + self.length + len(self.note) + _BYTES_PER_JOB
 
     @property
     def bytes_to_reserve(self) -> int:
@@ -74,7 +79,7 @@ class Submission:
         tokens = min(job.max_tokens or _USUAL_ANSWER, _LONG_ANSWER)
         size = _BYTES_PER_JOB + _BYTES_PER_TOKEN * tokens
         if job.asks_for_tokens:
-            prompt = len(job.prompt) if isinstance(job.prompt, list) else len(self.body) // 4
+            prompt = len(job.prompt) if isinstance(job.prompt, list) else self.length // 4
             size += _BYTES_PER_ID * (tokens + prompt * job.return_token_ids)
             if job.logprobs is not None:
                 size += _BYTES_PER_LOGPROB * tokens * (job.logprobs + 1)

@@ -117,7 +117,7 @@ local function take_jobs()
     end
     give_to_worker(role, job, name, version, fence)
     taken[#taken + 1] = { job.id, job.is_batch_share and 1 or 0 }
-    bytes = bytes + redis.call('HSTRLEN', job_key(job.id), 'body')
+    bytes = bytes + length_of(job)
     -- On a suspect's last try, take nothing else, so that another job's crash is not blamed on it.
     if job.is_suspect and deaths_of(job.id) >= MAX_DEATHS - 1 then break end
     takes_suspect = takes_suspect and not job.is_suspect

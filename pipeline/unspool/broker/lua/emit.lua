@@ -1,8 +1,9 @@
 -- Append entries of events for many jobs, one for each row. Returns the indexes of the refused
 -- rows. `note` is empty unless the entry has an event that groups can subscribe to, or the terminal
 -- one: see `Note` in worker/outbox.py. `result` is empty unless it has the terminal one.
-local retention_interactive, retention_batch = unpack(ARGV, 1, 2)
-local retention = { interactive = retention_interactive, batch = retention_batch }
+local retention_interactive, retention_batch, retention_responses = unpack(ARGV, 1, 3)
+local retention =
+  { interactive = retention_interactive, batch = retention_batch, responses = retention_responses }
 
 -- Add what only Redis knows to the result's JSON object. It is joined as text, because decoding and
 -- encoding it with cjson would change the numbers in its `metadata`.
@@ -48,8 +49,10 @@ local function store_result(id, summary, result)
   local job, key = job_of(id), job_key(id)
   leave_pool('generator', job) -- a job with a result is in no pool, whoever closed it
   leave_pool('parser', job)
-  local dead_cause, is_unwanted = unpack(redis.call('HMGET', key, 'dead_cause', 'is_unwanted'))
-  local retained_until = now + setting('retention_' .. job.lane, retention[job.lane]) * 1000
+  local dead_cause, is_unwanted, has_note =
+    unpack(redis.call('HMGET', key, 'dead_cause', 'is_unwanted', 'note'))
+  local kind = has_note and 'responses' or job.lane
+  local retained_until = now + setting('retention_' .. kind, retention[kind]) * 1000
   if dead_cause then redis.call('ZADD', base .. 'dead', retained_until, id) end
   redis.call('HSET', key, 'result', completed(result, job))
   set_state(job, summary.status)
@@ -59,7 +62,7 @@ local function store_result(id, summary, result)
   retain(job, stamp, retained_until, is_unwanted)
 end
 
-return for_each_job(3, 7, function(id, fence, position, sum, data, note, result)
+return for_each_job(4, 7, function(id, fence, position, sum, data, note, result)
   local allowed = may_write('parser', id, fence, tonumber(position))
   if not allowed then return allowed end
   local is_last = result ~= ''

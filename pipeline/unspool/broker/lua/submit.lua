@@ -1,20 +1,18 @@
 -- Store a job and queue it. Returns one of:
 -- - {'accepted'}, also if the same job is already stored
 -- - {'taken'}, if a job with this id has a different digest or choice
--- - {'unstaged'}, if the staged body or one of the `blobs` is missing
+-- - {'unstaged'}, if one of the `blobs` is missing
 -- - {cause, limit}, from `refusal` in room.lua
 --
--- An empty `body` means that the body is in the hash that stage.lua created. The arguments from
+-- `length` is that of the job's JSON, if `body` is only a list of its pieces. The arguments from
 -- `pool` on are for `refusal`, which is skipped if `is_admitted` is 1. `preferred` is the generator
 -- that had the conversation's previous turn, and `turn` names this turn for the next one.
-local id, body, digest, choice, seed, model, timeout, queue_timeout, reserve, priority,
+local id, body, length, note, digest, choice, seed, model, timeout, queue_timeout, reserve, priority,
   allow_model_change, turn, preferred, blobs, is_admitted,
   pool, lane, tenant, policy, jobs, bytes, shards, max_queued, max_memory_percent = unpack(ARGV)
-local staged = base .. 'staged:' .. seed .. ':' .. id
 
 local known_digest, known_choice = unpack(redis.call('HMGET', job_key(id), 'digest', 'choice'))
 if known_digest then
-  redis.call('DEL', staged)
   return { known_digest == digest and known_choice == choice and 'accepted' or 'taken' }
 end
 local refused = is_admitted == '0'
@@ -24,14 +22,6 @@ if refused then return refused end
 for digest in blobs:gmatch('%S+') do
   if redis.call('EXISTS', blob_key(tenant, digest)) == 0 then return { 'unstaged' } end
 end
-if body ~= '' then
-  redis.call('HSET', job_key(id), 'body', body)
-elseif redis.call('HEXISTS', staged, 'body') == 1 then
-  redis.call('RENAME', staged, job_key(id))
-  redis.call('PERSIST', job_key(id))
-else
-  return { 'unstaged' } -- Redis has lost the staged body
-end
 
 -- Remove whatever an earlier job with this id left behind, however that job ended.
 redis.call('DEL', tokens_key(id), events_key(id))
@@ -39,13 +29,15 @@ redis.call('ZREM', base .. 'dead', id)
 redis.call('ZREM', base .. 'expired', id)
 
 local key = job_key(id)
-local size = redis.call('HSTRLEN', key, 'body') + reserve
+local size = #body + #note + reserve
 redis.call('INCRBY', base .. 'reserved', reserve)
 add_tenant_bytes(tenant, size)
 redis.call('HSET', key,
-  'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool, 'lane', lane,
+  'body', body, 'digest', digest, 'choice', choice, 'seed', seed, 'model', model, 'pool', pool, 'lane', lane,
   'tenant', tenant, 'priority', priority, 'turn', turn, 'size', size, 'reserve', reserve,
   'order', now_us, 'submitted', now, 'attempts', 0)
+if length ~= '' then redis.call('HSET', key, 'length', length) end
+if note ~= '' then redis.call('HSET', key, 'note', note) end
 if blobs ~= '' then
   redis.call('HSET', key, 'blobs', blobs)
   keep_blobs_until(key, NEVER)

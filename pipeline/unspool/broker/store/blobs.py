@@ -1,11 +1,11 @@
-"""A job's images, which are stored apart from its body. lua/lib/blobs.lua says for how long.
+"""Blobs: a job's images, and the pieces of a long body. lua/lib/blobs.lua says how long they stay.
 
 In the stored body, an image's URL is `blob:DIGEST:MEDIA_TYPE`. So parsers never load an image, and
 one that an agent sends again on each turn is stored once. Validation refuses such a URL from users.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from hashlib import blake2b
 
 from msgspec.structs import replace
@@ -15,12 +15,12 @@ from unspool.broker.store.shard import Shard
 from unspool_schemas import Job, JobNotFound
 from unspool_schemas.chat import ImageUrl, Message, Part, images_of
 from unspool_schemas.images import data_url, read_data_url
-from unspool_schemas.job import decode_job
 
 Blobs = Mapping[str, bytes]  # by digest
 
 _BLOB_USERS = Script("blob_users", "prelude", "tenants", "blobs")
 _STAGED_FOR_MS = 600_000  # in case the job that a blob was sent for never follows
+_BYTES_AT_ONCE = 512 << 10
 # Jobs that share a blob with this many others are no conversation. They are better spread out.
 _POPULAR = 64
 
@@ -33,11 +33,15 @@ def split_blobs(job: Job) -> tuple[Job, Blobs]:
         if image["url"].startswith("blob:"):
             return image["url"]
         media_type, data = read_data_url(image["url"])
-        digest = blake2b(data, digest_size=16).hexdigest()
+        digest = digest_of(data)
         blobs[digest] = data
         return f"blob:{digest}:{media_type}"
 
     return _with_urls(job, reference_for), blobs
+
+
+def digest_of(data: bytes) -> str:
+    return blake2b(data, digest_size=16).hexdigest()
 
 
 def digest_in(image: ImageUrl) -> str:
@@ -45,18 +49,25 @@ def digest_in(image: ImageUrl) -> str:
 
 
 async def read_blobs(shard: Shard, job: Job) -> Blobs:
-    """Read a stored job's blobs, one at a time so that Redis is never held up for long."""
-    blobs = {}
-    for digest in dict.fromkeys(map(digest_in, job.images)):
-        blobs[digest] = await shard.call("GET", _key(shard, job.tenant, digest))
-        if blobs[digest] is None:
-            raise JobNotFound("Redis no longer has the job's images. Submit it again.")
-    return blobs
+    """Read a stored job's images."""
+    return await read_digests(shard, job.tenant, map(digest_in, job.images), at_once=1)
 
 
-async def read_request(shard: Shard, body: bytes) -> Job:
-    """The job as it was submitted, from its stored body."""
-    job = decode_job(body)
+async def read_digests(
+    shard: Shard, tenant: str | None, digests: Iterable[str], at_once: int
+) -> Blobs:
+    """Only `at_once` are read in one call, so that Redis is never held up for long."""
+    wanted, found = list(dict.fromkeys(digests)), []
+    for start in range(0, len(wanted), at_once):
+        keys = (_key(shard, tenant, digest) for digest in wanted[start : start + at_once])
+        found += await shard.call("MGET", *keys)
+    if None in found:
+        raise JobNotFound("Redis no longer has the whole of the job's request. Submit it again.")
+    return dict(zip(wanted, found, strict=True))
+
+
+async def with_images(shard: Shard, job: Job) -> Job:
+    """A stored job with its images' own URLs again."""
     blobs = await read_blobs(shard, job)
 
     def url_for(image: ImageUrl) -> str:
@@ -74,8 +85,16 @@ async def missing_blobs(shard: Shard, tenant: str | None, blobs: Blobs) -> Blobs
 
 async def stage_blobs(shard: Shard, tenant: str | None, blobs: Blobs) -> None:
     """Send those that the shard lacks. submit.lua then keeps them."""
-    for digest, data in (await missing_blobs(shard, tenant, blobs)).items():
-        await shard.call("SET", _key(shard, tenant, digest), data, "NX", "PX", _STAGED_FOR_MS)
+    missing = list((await missing_blobs(shard, tenant, blobs)).items())
+    # Several are sent together, since each write may wait for the disk.
+    at_once = max(_BYTES_AT_ONCE // max((len(data) for _, data in missing), default=1), 1)
+    for start in range(0, len(missing), at_once):
+        await asyncio.gather(
+            *(
+                shard.call("SET", _key(shard, tenant, digest), data, "NX", "PX", _STAGED_FOR_MS)
+                for digest, data in missing[start : start + at_once]
+            )
+        )
 
 
 async def shard_with(shards: Sequence[Shard], tenant: str | None, blobs: Blobs) -> Shard | None:

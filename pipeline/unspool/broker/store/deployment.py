@@ -49,6 +49,8 @@ class Announcement(msgspec.Struct, frozen=True, kw_only=True):
     model_version: str = ""
     model_source: str = ""  # its name on the hub, or its folder
     context_length: int = 0
+    sees_images: bool = False
+    reasons: bool = False
     is_draining: bool = False
     slots: int = 0
     jobs: dict[str, int] = {}  # by lane

@@ -29,7 +29,6 @@ MARK_READ = Script("mark_read", *RETENTION)
 MARK_RETRIED = Script("mark_retried", *RETENTION)
 OPEN = Script("open", "prelude")
 PROBE = Script("probe", "prelude")
-STAGE = Script("stage", "prelude")
 SUBMIT = Script("submit", *LIFECYCLE, "room", "blobs")
 WAKE = Script("wake", "prelude")
 WATCH = Script("watch", "prelude")
@@ -79,15 +78,13 @@ async def admit(shard: Shard, room: Room) -> Refusal | None:
     return Refusal(reply[0].decode(), *reply[1:]) if reply else None
 
 
-async def stage(shard: Shard, key: str) -> None:
-    await run(STAGE, shard, staged=key)
-
-
 async def submit(
     shard: Shard,
     job_id: str,
     body: bytes,
     *,
+    length: int,
+    note: bytes,
     digest: str,
     choice: str,
     checksum_seed: int,
@@ -107,6 +104,8 @@ async def submit(
         shard,
         id=job_id,
         body=body,
+        length="" if length == len(body) else length,
+        note=note,
         digest=digest,
         choice=choice,
         seed=checksum_seed,

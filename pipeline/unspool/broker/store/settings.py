@@ -18,6 +18,7 @@ DEFAULT_TIMEOUT = 7 * 24 * 3600  # long enough to wait through downtime and any 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     retention_interactive: _Seconds = 3600
     retention_batch: _Seconds = 24 * 3600
+    retention_responses: _Seconds = 24 * 3600  # for those that /v1/responses stores, in any lane
     # For results that nobody has read, and for what a group has not acknowledged. The default is
     # also in lua/lib/retention.lua.
     retention_unread: _Seconds = 7 * 24 * 3600

@@ -160,6 +160,7 @@ async def emit(shard: Shard, writes: Iterable[Write]) -> list[int]:
         shard,
         retention_interactive=DEFAULTS.retention_interactive,
         retention_batch=DEFAULTS.retention_batch,
+        retention_responses=DEFAULTS.retention_responses,
         rows=flat(writes),
     )
     return list(refused)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from unspool.broker.store import worker_scripts
+from unspool.broker.store.bodies import whole_body
 from unspool.broker.store.settings import tick_for
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import Reader, StreamPosition, read_all
@@ -110,14 +111,14 @@ class ShardQueue:
         """Return the job's body and plan, fetching them if they did not come with the claim.
 
         claim.lua leaves large values out, because a script blocks Redis while it copies them.
+        Raises `JobNotFound` if Redis has lost a piece of the body.
         """
-        if claim.body is not None:
-            return claim.body, claim.plan or b""
-        key = self.shard.job_key(claim.job_id)
-        if self._role == "parser":  # a parser does not need the plan
-            return await self.shard.call("HGET", key, "body") or b"", b""
-        body, plan = await self.shard.call("HMGET", key, "body", "plan")
-        return body or b"", plan or b""
+        body, plan, key = claim.body, claim.plan, self.shard.job_key(claim.job_id)
+        if body is None and self._role == "parser":  # a parser does not need the plan
+            body = await self.shard.call("HGET", key, "body")
+        elif body is None:
+            body, plan = await self.shard.call("HMGET", key, "body", "plan")
+        return await whole_body(self.shard, body or b""), plan or b""
 
     async def read_written(self, claim: Claim) -> list[bytes]:
         """Return the entries that earlier workers wrote, and move `claim.queued_to` past them.

@@ -16,6 +16,7 @@ from unspool_workers.cli.common import async_command, json_option, options
 from unspool_workers.runtime.escaping import json_line, one_line
 
 _MEANINGS = {
+    "retention_responses": "Seconds for which /v1/responses keeps a stored response",
     "retention": "Seconds for which an ended {} job is kept",
     "retention_unread": "Seconds for which unread results and unacknowledged deliveries are kept",
     "max_queued": "Jobs that may wait in a model's {} queue",

@@ -8,6 +8,8 @@ from typing import Any
 
 from unspool_schemas import Event, Finished, Started, Tokens, Usage
 from unspool_workers.dialects.base import StreamWriter, sse_data
+from unspool_workers.dialects.errors import ApiError
+from unspool_workers.dialects.openai_chat.errors import error_body
 from unspool_workers.dialects.openai_chat.replies import usage_of
 from unspool_workers.dialects.openai_chat.requests import ChatRequest
 
@@ -56,6 +58,9 @@ class ChunkWriter(StreamWriter):
             return DONE
         usage = usage_of(usages, len(self._request.prompts) or 1)
         return sse_data(self._envelope | {"choices": [], "usage": usage}) + DONE
+
+    def write_error(self, error: ApiError) -> bytes:
+        return sse_data(error_body(error)) + DONE
 
     def _write(self, index: int, cursor: str, event: Event) -> bytes:
         if (choice := self.choice_for(index, event)) is None:

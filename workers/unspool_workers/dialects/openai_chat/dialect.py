@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from unspool_workers.dialects.base import Dialect, RequestT, StreamWriter, sse_data
+from unspool_workers.dialects.base import Dialect, RequestT, StreamWriter
 from unspool_workers.dialects.choices import Outcome
 from unspool_workers.dialects.errors import ApiError
-from unspool_workers.dialects.openai_chat.chunks import DONE
 from unspool_workers.dialects.openai_chat.errors import ErrorBody, error_body
 from unspool_workers.dialects.openai_chat.replies import ChatCompletion, completion_of
 from unspool_workers.dialects.openai_chat.requests import ChatRequest, read_request, request_schemas
@@ -21,13 +20,11 @@ class OpenAiDialect(Dialect[RequestT]):
     def write_error(self, error: ApiError) -> ErrorBody:
         return error_body(error)
 
-    def write_stream_error(self, error: ApiError) -> bytes:
-        return sse_data(error_body(error)) + DONE
-
 
 class OpenAiChat(OpenAiDialect[ChatRequest]):
     path = "/v1/chat/completions"
     id_prefix = "chatcmpl-"
+    resumes_streams = True
     operation_id = "create_chat_completion"
     summary = "Answer a chat request, whole or as a stream."
     request_name = "ChatRequest"

@@ -61,7 +61,7 @@ end
 local function unless_it_waits(worker, job)
   if not job or job.preferred == worker.name or worker.affinity_wait == 0 then return job end
   if not redis.call('ZSCORE', worker.registry, job.preferred) then return job end -- it has gone
-  local size = redis.call('HSTRLEN', job_key(job.id), 'body') / BYTES_FOR_A_FULL_WAIT
+  local size = length_of(job) / BYTES_FOR_A_FULL_WAIT
   local wait = worker.affinity_wait * math.max(math.min(size, 1), SHORTEST_WAIT)
   if job.age < wait then return retry_in(worker, wait - job.age) end
   job.age, job.prefers_another = job.age - LEAD_IN_WAITS * worker.affinity_wait, true

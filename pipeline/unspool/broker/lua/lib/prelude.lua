@@ -43,10 +43,13 @@ end
 -- The fields of a job that decide where it is queued and listed, or nil if there is no such job.
 local function job_of(id)
   local f = redis.call('HMGET', job_key(id), 'order', 'pool', 'lane', 'model', 'tenant', 'priority',
-    'preferred', 'queue', 'listed_as', 'submitted', 'ended', 'is_urgent')
+    'preferred', 'queue', 'listed_as', 'submitted', 'ended', 'is_urgent', 'length')
   return f[1] and {
     id = id, order = f[1], pool = base .. f[2], lane = f[3], model = f[4], tenant = f[5],
     priority = tonumber(f[6]), preferred = f[7], queue = f[8], listed_as = f[9],
-    submitted = tonumber(f[10]), ended = f[11], is_urgent = f[12],
+    submitted = tonumber(f[10]), ended = f[11], is_urgent = f[12], length = f[13],
   } or nil
 end
+
+-- The bytes of the job's JSON, also if its body is stored in pieces.
+local function length_of(job) return job.length or redis.call('HSTRLEN', job_key(job.id), 'body') end

@@ -102,7 +102,7 @@ local function charge_estimate(job)
   local lane, tenant, key = lane_key(job), job.tenant, job_key(job.id)
   local tokens_per_byte, answer, credit =
     unpack(redis.call('HMGET', share_key(lane, tenant), 'tokens_per_byte', 'answer', 'credit'))
-  local estimate = redis.call('HSTRLEN', key, 'body') * (tokens_per_byte or 1 / BYTES_PER_TOKEN)
+  local estimate = length_of(job) * (tokens_per_byte or 1 / BYTES_PER_TOKEN)
     + (answer or USUAL_ANSWER)
   local is_contended, weight = others_wait(lane, tenant), policy_of(tenant).weight
   credit = is_contended and tonumber(credit) or 0
@@ -133,7 +133,7 @@ local function charge_rest(job, prompt_tokens, completion_tokens)
     unpack(redis.call('HMGET', share, 'tokens_per_byte', 'answer', 'served', 'credit'))
   if prompt_tokens > 0 then
     redis.call('HSET', share, 'answer', running_average(answer, completion_tokens), 'tokens_per_byte',
-      running_average(tokens_per_byte, prompt_tokens / redis.call('HSTRLEN', key, 'body')))
+      running_average(tokens_per_byte, prompt_tokens / length_of(job)))
     redis.call('PEXPIRE', share, SHARE_TTL)
   end
   if not (estimate and others_wait(lane, tenant)) then return end
