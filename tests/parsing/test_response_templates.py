@@ -47,6 +47,10 @@ FIELDS = {
 }
 
 
+def named(name, arguments="{content}"):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def names_for(calls):
     template = {"fields": {"thinking": THINKING, "tool_calls": calls, "content": {}}}
     return [f"hf:{declaration(kind, template)}" for kind in ("reasoning", "tool")]
@@ -67,9 +71,48 @@ def test_a_declared_format_is_read_in_any_cutting(like):
         {"open": "<act>", "close": "</act>", "content": "kv-lines"},
         {"open_pattern": "<act.*>", "close": "</act>", "content": "json"},
         {"open": 7},
+        {"open": "<act>", "content": "json", "content_args": {"unquoted_keys": True}},
+        {"open": "<act>", "content": "json", "transform": named("{content.a.b}", "{content.c}")},
         {"close": "</act>", "content": "json"},
     ],
 )
 def test_a_declaration_that_fits_no_family_is_refused_with_the_cure(field):
     with pytest.raises(ValueError, match=r"`response_template` cannot be used.*Name another"):
         make(*names_for(field))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name", "head"),
+    [
+        (r"<act=(?P<tool>\w+)>", "{tool}", "<act=f>"),
+        (r"<act>(?P<name>\w+)\n", "{name}", "<act>f\n"),
+    ],
+)
+def test_the_name_is_the_group_that_the_transform_says(pattern, name, head):
+    field = {
+        "open_pattern": pattern,
+        "close": "</act>",
+        "content": "json",
+        "transform": named(name),
+    }
+    result = parse(make(*names_for(field), TOOLS), head + '{"n": 7}</act>')
+    assert [(call.name, call.arguments) for call in result.tool_calls] == [("f", '{"n": 7}')]
+    assert (result.content, result.finish_reason) == ("", "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text"),
+    [
+        ({"close": "</a>"}, "Hm.</a><say>Yes.</say>"),
+        ({"open_pattern": "<a>|<b>", "close_pattern": "</a>|</b>"}, "<b>Hm.</b><say>Yes.</say>"),
+    ],
+)
+def test_reasoning_may_have_no_opener_or_several(thinking, text):
+    fields = {"thinking": thinking, "content": {"open": "<say>", "close": "</say>"}}
+    result = parse(make(f"hf:{declaration('reasoning', {'fields': fields})}"), text)
+    assert (result.reasoning, result.content) == ("Hm.", "Yes.")
+
+
+@pytest.mark.parametrize("fields", [None, [], {"content": None}, {"content": "text"}])
+def test_a_malformed_template_declares_nothing(fields):
+    assert declaration("reasoning", {"fields": fields}) is None

@@ -16,7 +16,7 @@ from unspool.parsing.families.json_calls import JsonArray, JsonObject
 from unspool.parsing.families.literal_calls import Gemma, Pythonic
 from unspool.parsing.families.named_calls import NamedJson
 from unspool.parsing.families.tagged_calls import Tagged
-from unspool.parsing.reasoning import ReasoningFormat
+from unspool.parsing.reasoning import ReasoningFormat, Start
 from unspool.parsing.row import FormatRow
 
 Field = Mapping[str, Any]
@@ -29,10 +29,12 @@ _PLACEHOLDERS = {"name": "{name}", "key": "{key}", "value": "{value}"}
 
 def declaration(kind: str, template: Mapping[str, Any]) -> str | None:
     """What follows `hf:` in this kind of format's name. None if the template has no such part."""
-    fields = template.get("fields", {})
+    fields = template.get("fields")
+    if not isinstance(fields, Mapping):
+        return None
     own = next((fields[name] for name in _FIELDS[kind] if name in fields), None)
-    content = fields.get("content", {})
-    if own is None and (kind == "tool" or not content.keys() & {"open", "open_pattern"}):
+    content = fields.get("content") or {}
+    if own is None and (kind == "tool" or not _has_opener(content)):
         return None
     return json.dumps([own, content], separators=(",", ":"))
 
@@ -49,10 +51,7 @@ def declared_row(kind: str, declared: str) -> FormatRow:
         wrapper = _wrapper_of(content)
         if kind == "tool":
             return _tool_row(own, wrapper)
-        opener, closer = _markers_of(own) if own else ("<think>", "</think>")
-        if not (opener and closer):
-            raise ValueError("its reasoning lacks an opener or a closer")
-        return ReasoningFormat(opener=opener, closer=closer, start="closed", wrapper=wrapper)
+        return _reasoning_row(own or {"open": "<think>", "close": "</think>"}, wrapper)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"The model's `response_template` cannot be used for its {kind} format ({error}). Name "
@@ -60,34 +59,53 @@ def declared_row(kind: str, declared: str) -> FormatRow:
         ) from None
 
 
+def _has_opener(field: Any) -> bool:
+    return isinstance(field, Mapping) and not field.keys().isdisjoint({"open", "open_pattern"})
+
+
+def _reasoning_row(field: Field, wrapper: tuple[str, ...]) -> ReasoningFormat:
+    """A reply begins inside the field that has no opener."""
+    opener, closer = _markers_of(field)
+    if not closer or (_has_opener(field) and not opener):
+        raise ValueError("its reasoning lacks an opener or a closer")
+    start: Start = "closed" if opener else "open"
+    return ReasoningFormat(opener=opener or "<think>", closer=closer, start=start, wrapper=wrapper)
+
+
 def _wrapper_of(content: Field) -> tuple[str, ...]:
     """Without an opener, the content's closer is the end token, which is never in the text."""
-    has_opener = content.keys() & {"open", "open_pattern"}
-    return tuple(filter(None, _markers_of(content))) if has_opener else ()
+    return tuple(filter(None, _markers_of(content))) if _has_opener(content) else ()
 
 
 def _tool_row(field: Field, wrapper: tuple[str, ...]) -> ToolFormat:
-    (opener, closer), body = _markers_of(field), field.get("content", "text")
+    name, arguments = _paths_in(field.get("transform"))
+    (opener, closer), body = _markers_of(field, name_group=name), field.get("content", "text")
+    if opener.endswith("{name}") and re.search(r"\)(\\n|\n)$", field["open_pattern"]):
+        opener += "\n"  # it ends the name, and so is more than layout
     options = field.get("content_args", {})
     if not opener.partition("{name}")[0]:
         raise ValueError("its calls have no opener")
     common: dict[str, Any] = {"wrapper": wrapper}
+    is_strict_json = body == "json" and not any(
+        map(options.get, ("unquoted_keys", "string_delims"))
+    )
     if "{name}" not in opener:
         common |= {"opener": opener, "closer": closer}
         if body == "python-call-list":
             return Pythonic(**common)
-        if body == "json":
+        keys = [path.removeprefix("content.") for path in (name, arguments)]
+        if is_strict_json and not any("." in key for key in keys):
             family = JsonArray if field.get("transform_each") else JsonObject
-            return family(keys=_keys_in(field.get("transform")), **common)
+            return family(keys=Keys(keys[0], (keys[1],)), **common)
     elif body == "json" and options.get("string_delims") and opener.endswith("call:{name}"):
         quote = options["string_delims"][0][0]
         return Gemma(
             opener=opener.removesuffix("call:{name}"), closer=closer, quote=quote, **common
         )
-    elif body == "json" and not opener.endswith("{name}"):
+    elif is_strict_json and not opener.endswith("{name}"):
         return NamedJson(call=opener, call_end=closer, has_lone_calls=True, **common)
     elif body == "xml-inline":
-        return _tagged_row(opener, closer, options["tag_pattern"], common)
+        return _tagged_row(opener.rstrip(), closer, options["tag_pattern"], common)
     raise ValueError(f"no family writes calls as its `{body}` does")
 
 
@@ -105,25 +123,34 @@ def _tagged_row(opener: str, closer: str, tag_pattern: str, common: dict[str, An
     return Tagged(call=opener, call_end=closer, line_based=is_framed, has_lone_calls=True, **common)
 
 
-def _keys_in(transform: Any) -> Keys:
-    """A transform such as {"function": {"name": "{content.tool}", ...}} shows other keys."""
+def _paths_in(transform: Any) -> tuple[str, str]:
+    """Where the name and the arguments come from: a named group, or a path like `content.tool`."""
     function = transform.get("function", transform) if isinstance(transform, dict) else None
     if not isinstance(function, dict):
-        return Keys()
-    name, arguments = (
-        function[key].strip("{}").rpartition(".")[2] for key in ("name", "arguments")
-    )
-    return Keys(name, (arguments,))
+        return "name", "arguments"
+    return function["name"].strip("{}"), function["arguments"].strip("{}")
 
 
-def _markers_of(field: Field) -> tuple[str, str]:
+def _markers_of(field: Field, name_group: str = "name") -> tuple[str, str]:
     def marker(key: str) -> str:
         if pattern := field.get(f"{key}_pattern"):
-            return _markup_of(pattern).strip()
+            options = _options_in(pattern.replace(f"(?P<{name_group}>", "(?P<name>"))
+            return _any_of([_markup_of(option).strip() for option in options])
         given = field.get(key, "")
         return _any_of([text.strip() for text in ([given] if isinstance(given, str) else given)])
 
     return marker("open"), marker("close")
+
+
+def _options_in(pattern: str) -> list[str]:
+    """Split a regular expression at each `|` that is outside its groups."""
+    options = [""]
+    for piece in _PIECE.finditer(pattern):
+        if piece[0] == "|":
+            options.append("")
+        else:
+            options[-1] += piece[0]
+    return options
 
 
 def _any_of(texts: list[str]) -> str:
@@ -143,7 +170,7 @@ def _markup_of(pattern: str) -> str:
         if piece[1]:
             markup += _PLACEHOLDERS.get(piece[1], "{index}")
         elif text.startswith("(?:"):
-            options = re.split(r"(?<!\\)\|", text[3:].removesuffix("?")[:-1])
+            options = _options_in(text[3:].removesuffix("?")[:-1])
             spelled = [_markup_of(option) for option in options]
             markup += (
                 "{" + ",".join([*spelled, ""]) + "}" if text.endswith("?") else _any_of(spelled)
