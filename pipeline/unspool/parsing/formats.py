@@ -53,7 +53,8 @@ def find_formats(
     if type(own.messages) is not type(messages) or not isinstance(calls, Messages | None):
         name = next(name for name, row in TOOL_FORMATS.items() if row is messages)
         raise ValueError(
-            f"The formats `{messages.reasoning_format}` and `{name}` go only with each other."
+            f"The reasoning format `{messages.reasoning_format}` and the tool format `{name}` go "
+            "only with each other."
         )
     return own, calls
 
