@@ -240,3 +240,9 @@ def test_fixed_text_that_spells_a_control_token_is_written_in_letters(text):
     while not allows(mask := ConstraintState(words, params, ids).mask(), words.stop_token_ids[0]):
         ids.append(int(np.unpackbits(mask, bitorder="little").argmax()))
     assert words.tokenizer.decode(ids, skip_special_tokens=True) == text
+
+
+def test_a_reply_that_skips_its_reasoning_starts_the_grammar():
+    words, params = vocabulary("<|open|>", "<|close|>", "<|sep|>"), params_for(reasoning="kimi_k3")
+    answering = next_texts(words, params, words.spell("<|open|>response<|sep|>"))
+    assert '{"' in answering and " so" not in answering

@@ -172,7 +172,7 @@ def _scalar(word: str) -> str | None:
     if is_json(word):
         return word
     with suppress(ValueError):
-        return str(int(word, 0))
+        return str(int(word, 10 if word.lstrip("+-").isdigit() else 0))  # 0 refuses `007`
     with suppress(ValueError):
         return json.dumps(float(word), allow_nan=False)
     return None

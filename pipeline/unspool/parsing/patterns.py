@@ -29,7 +29,7 @@ _PLACEHOLDERS = {
     "{id}": r"(?P<id>[\w.:-]+)",
     "{index}": r"[\w-]+",
     "{key}": r"(?P<key>[^<>\n]+?)",
-    "{string}": r"(?P<string>[a-z]+)",
+    "{string}": r"(?P<string>[A-Za-z]*)",
     "{type}": r"(?P<type>[^<>\"\n]+)",
     SUFFIX: _SUFFIX_SO_FAR,
     '"': r"[\"']?",

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from unspool.parsing.families.messages import Messages
-from unspool.parsing.patterns import markers_for
+from unspool.parsing.patterns import Shape, exactly, markers_for
 from unspool.parsing.row import FormatRow
 from unspool.parsing.tape import MAX_MARKUP
 
@@ -27,6 +27,7 @@ class ReasoningFormat(FormatRow):
     # Whether the switches make the prompt open the reasoning, in a format that is otherwise closed.
     is_opened: Callable[[Switches], bool] = lambda switches: False
     may_be_only_closed: bool = False  # a reply may begin with the closer alone, which is dropped
+    skipped_by: str = ""  # a reply that begins with this has no reasoning, even if that was open
     ended_by_call: bool = False  # the call opener ends reasoning too
     # The model may forget the closer. If it stops right after a block of calls, those calls count.
     may_end_in_calls: bool = False
@@ -42,6 +43,11 @@ class ReasoningFormat(FormatRow):
     def markup(self) -> list[str]:
         own = [self.opener, self.closer, self.answer_opener, self.answer_closer, *self.wrapper]
         return own + (self.messages.markup if self.messages else [])
+
+    @cached_property
+    def skip(self) -> Shape:
+        """No whitespace may precede it, since a grammar would then have to accept that too."""
+        return Shape(exactly(self.skipped_by))
 
     def start_state(self, switches: Switches, in_reasoning: bool | None) -> Start:
         if in_reasoning:

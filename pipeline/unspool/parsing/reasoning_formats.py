@@ -13,6 +13,7 @@ from unspool.parsing.tool_formats import (
     KIMI_K3_WRAPPER,
     MUSE,
     MUSE_GLIMMER,
+    kimi_k3_tag,
 )
 
 
@@ -82,9 +83,10 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     "muse": _in_messages(MUSE),
     "inkling": _in_messages(INKLING),
     "kimi_k3": ReasoningFormat(
-        opener="<|open|>think<|sep|>",
-        closer="<|close|>think<|sep|>",
+        opener=kimi_k3_tag("open", "think"),
+        closer=kimi_k3_tag("close", "think"),
         is_on=lambda switches: all(_given(switches)),
+        skipped_by=kimi_k3_tag("open", "response"),
         wrapper=KIMI_K3_WRAPPER,
         marks_turns=True,
         signatures=in_template(r"<\|open\|>.*<\|sep\|>"),

@@ -89,6 +89,8 @@ class Reply:
             self.is_reasoning = self.has_reasoned = True
             if reasoning.stays_in_content:
                 field.write(opener[0])
+        elif reasoning.skipped_by and (yield from tape.peek(reasoning.skip)):
+            self.is_reasoning = self.has_reasoned = False
         if not self.is_reasoning:
             if reasoning.may_be_only_closed and (yield from tape.match(next_is(closer))):
                 output.content.at_marker = True

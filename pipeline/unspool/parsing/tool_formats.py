@@ -25,10 +25,22 @@ MUSE = Muse(
     reasoning_format="muse", aliases=("musespark",), signatures=in_template("<atem:function_calls>")
 )
 INKLING = Inkling(reasoning_format="inkling", signatures=in_template(r"<\|message_model\|>"))
-KIMI_K3_WRAPPER = ("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>")
 COHERE_WRAPPER = ("<|START_{RESPONSE,TEXT}|>", "<|END_{RESPONSE,TEXT}|>")
 _MINIMAX = "]<]minimax[>["
+_ALSO_PARAMETERS = Keys(arguments=("arguments", "parameters"))
 _EITHER_KEY = Keys(arguments=("parameters", "arguments"))
+
+
+def kimi_k3_tag(side: str, element: str) -> str:
+    """Some detokenizers put a space beside each special token."""
+    return f"<|{side}|>{{, }}{element}{{, }}<|sep|>"
+
+
+KIMI_K3_WRAPPER = (
+    kimi_k3_tag("open", "response"),
+    kimi_k3_tag("close", "response"),
+    kimi_k3_tag("close", "message"),
+)
 
 
 def _dsml(block: str, space: str, signature: str) -> Tagged:
@@ -42,6 +54,14 @@ def _dsml(block: str, space: str, signature: str) -> Tagged:
         closer=f"\n</{tag}{block}>",
         has_lone_calls=True,
         signatures=in_template(signature),
+    )
+
+
+def _dsml_v4(block: str, space: str, signature: str) -> Tagged:
+    return replace(
+        _dsml(block, space, signature),
+        other_value_ends=(f"<｜DSML｜{space}parameter name=", f"</｜DSML｜{space}invoke>"),
+        envelope_keys=("arguments", "input"),
     )
 
 
@@ -81,16 +101,19 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         closer=f"\n{_MINIMAX}</tool_call>",
         signatures=in_template(r"\]<\]minimax\[>\["),
     ),
-    "deepseek_v41": _dsml("{calls,tool_calls}", " ", r"｜DSML｜.*[｜'\"}] (calls>|invoke name=)"),
+    "deepseek_v41": _dsml_v4(
+        "{calls,tool_calls}", " ", r"｜DSML｜.*[｜'\"}] (calls>|invoke name=)"
+    ),
     "deepseek_v32": _dsml("function_calls", "", "｜DSML｜.*function_calls>"),
-    "deepseek_v4": _dsml("{tool_calls,toolcalls,tool}", "", "｜DSML｜.*tool_calls>"),
+    "deepseek_v4": _dsml_v4("{tool_calls,toolcalls,tool}", "", "｜DSML｜.*tool_calls>"),
     "kimi_k3": Tagged(
-        opener="<|open|>tools<|sep|>",
+        opener=kimi_k3_tag("open", "tools"),
         call='<|open|>call tool="{name}"{ index="{index}",}<|sep|>',
         parameter='<|open|>argument key="{key}"{ type="{type}",}<|sep|>',
-        value_end="<|close|>argument<|sep|>",
+        value_end=kimi_k3_tag("close", "argument"),
+        other_value_ends=("<|open|>argument key=", "<|close|>call<|sep|>"),
         call_end="<|close|>call<|sep|>",
-        closer="<|close|>tools<|sep|>",
+        closer=kimi_k3_tag("close", "tools"),
         has_entities=True,
         wrapper=KIMI_K3_WRAPPER,
         marks_turns=True,
@@ -136,6 +159,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         call_end="\n</invoke>",
         closer="\n</dots_function_call>",
         json_call=("", ""),
+        keys=_ALSO_PARAMETERS,
         signatures=in_template("<dots_function_call>"),
     ),
     "step3": Tagged(
@@ -151,6 +175,8 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         call='<function name="{name}">',
         parameter='<param name="{key}">',
         value_end="</param>",
+        other_value_ends=("<param name=",),
+        envelope_keys=("arguments", "properties"),
         call_end="</function>",
         has_lone_calls=True,
         has_python_values=True,
@@ -231,6 +257,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         closer="</tool_call>",
         has_lone_calls=True,
         has_block_for_each_call=True,
+        other_value_ends=("<parameter=",),
         signatures=(Signature(model="mimo", template="<tool_call><function="),),
     ),
     "qwen3_coder": _qwen_xml(
@@ -281,7 +308,9 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
             ),
         ),
     ),
-    "phi4_mini_json": JsonArray(opener="functools", signatures=in_template(r"functools\[")),
+    "phi4_mini_json": JsonArray(
+        opener="functools", keys=_ALSO_PARAMETERS, signatures=in_template(r"functools\[")
+    ),
     "nemotron_nano_v2": JsonArray(
         opener="<TOOLCALL>", closer="</TOOLCALL>", signatures=in_template("<TOOLCALL>")
     ),

@@ -24,9 +24,9 @@ ANY_JSON = frozenset({"null", "boolean", "number", "object", "array", "quoted"})
 _MAX_UNDECIDED = 1024  # the most characters held back while a value's type is unknown
 _LINKS = frozenset({"anyOf", "oneOf", "allOf", "$ref"})
 _ONE_TYPE = {name: frozenset({name}) for name in ANY_JSON - {"quoted"} | {"string", "integer"}}
-_PYTHON_TYPES = {
+_OTHER_NAMES = {
     "int": "integer", "float": "number", "bool": "boolean", "dict": "object", "list": "array",
-    "str": "string", "NoneType": "null",
+    "str": "string", "nonetype": "null", "long": "integer", "uint": "integer", "double": "number",
 }  # fmt: skip
 _BRACKETS = {"{": "object", "[": "array", '"': "quoted"}
 _WORDS = {
@@ -75,7 +75,8 @@ def types_in(schemas: list[Any]) -> frozenset[str]:
             types += [type(value).__name__ for value in values]
         if schema.get("nullable") is True:
             types.append("null")
-    return frozenset(_PYTHON_TYPES.get(name, name) for name in types if isinstance(name, str))
+    names = (name.lower().rstrip("0123456789") for name in types if isinstance(name, str))
+    return frozenset(_OTHER_NAMES.get(name, name) for name in names)
 
 
 def _alternatives(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:

@@ -87,7 +87,7 @@ class TaggedArguments:
 
     def _strings(self, options: list[Schema], types: frozenset[str]) -> str:
         row = self._row
-        ends = all_spellings(row.value_end)
+        ends = all_spellings(row.value_end, *row.other_value_ends)
         starts = [] if self._says_type else misleading_starts(types)
         if row.line_based:
             ends += [lead(row.parameter), row.call_end.strip()]

@@ -83,7 +83,10 @@ class JsonArray(JsonCalls):
 
     def scan_block(self, tape: Tape, output: EventWriter, schemas: Schemas) -> Scan[bool]:
         earlier = output.index
-        yield from scan_call_array(tape, partial(self._scan_call, tape, output))
+        if self.has_names_as_keys and (yield from tape.peek(_NAME_AS_KEY)):  # with no array
+            yield from self._scan_call(tape, output)
+        else:
+            yield from scan_call_array(tape, partial(self._scan_call, tape, output))
         return output.index > earlier and (yield from self.scan_closer(tape))
 
     def _scan_call(self, tape: Tape, output: EventWriter) -> Scan[bool]:

@@ -18,6 +18,7 @@ CALLS = Tagged(
     call_end="\n</atem:invoke>",
     closer="\n</atem:function_calls>",
     has_lone_calls=True,
+    may_extend_names=True,  # Glimmer's prompt lists a tool as the recipient `NAME.*`
 )
 _START, _MESSAGE, _TO = "<|start|>", "<|message|>", "to="
 _ENDS = ("<|eom|>", "<|eot|>")

@@ -1,12 +1,14 @@
 """Calls written with XML-like tags around each key and value."""
 
+import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
 from json.encoder import encode_basestring
 
-from unspool.parsing.call_objects import scan_call_object
+from unspool.parsing.call_objects import USUAL_KEYS, Keys, scan_call_object
 from unspool.parsing.families.base import END_OF_NAME, Schemas, ToolFormat, through_name
+from unspool.parsing.json_check import is_json
 from unspool.parsing.literals import PYTHON, copy_container
 from unspool.parsing.output import EventWriter
 from unspool.parsing.patterns import (
@@ -22,11 +24,11 @@ from unspool.parsing.patterns import (
     possible_tag,
     template,
 )
-from unspool.parsing.tape import Scan, Tape
+from unspool.parsing.tape import Scan, Tape, TextBuffer
 from unspool.parsing.typed_values import ANY_JSON, STRING, TypedValue, allowed_types
 
 CDATA_OPENER, CDATA_CLOSER = "<![CDATA[", "]]>"
-_CDATA = Shape(literal(CDATA_OPENER))
+_CDATA = Shape([SPACE, *literal(CDATA_OPENER)])
 _NEWLINE = Shape(["\n"])
 _BRACKET = Shape([SPACE, r"[\[{]"])
 _CONTAINERS = frozenset({"array", "object"})
@@ -53,12 +55,18 @@ class Tagged(ToolFormat):
     # False if a `line_based` model seldom writes those newlines. A value then keeps its last
     # newline, unless it begins with one.
     frames_values: bool = True
+    # Markup that is never data, and so ends a value whose `value_end` is missing.
+    other_value_ends: tuple[str, ...] = ()
+    # The model may put the whole object of arguments in one parameter that has such a key.
+    envelope_keys: tuple[str, ...] = ()
+    may_extend_names: bool = False  # the model may write `NAME.anything` for the tool NAME
     has_block_for_each_call: bool = False
     has_python_values: bool = False  # objects and arrays may be written as Python prints them
     has_cdata: bool = False  # a value may be wrapped in CDATA, in which `value_end` is data
     has_entities: bool = False  # a key has `&amp;` and `&quot;` for `&` and `"`
     # Set if a call may be a call object instead: the markup before that, and after it.
     json_call: tuple[str, str] | None = None
+    keys: Keys = USUAL_KEYS  # of that object
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
@@ -81,8 +89,9 @@ class Tagged(ToolFormat):
             if head := (yield from tape.match(shape)):
                 if head.lastgroup == "closer":
                     return True
-                output.start_call(head["name"])
-                yield from self._scan_arguments(tape, output, schemas.get(head["name"]))
+                name = _tool_meant(head["name"], schemas) if self.may_extend_names else head["name"]
+                output.start_call(name)
+                yield from self._scan_arguments(tape, output, schemas.get(name))
             elif not (self.json_call and (yield from self._scan_json_call(tape, output))):
                 break
             if not self.closer:
@@ -92,7 +101,8 @@ class Tagged(ToolFormat):
         # quote shows, the call is still started.
         is_cut = tape.ends_inside(first)
         if self.call_lead and (head := (yield from tape.match(through_name(self.call)))):
-            output.start_call(head["name"])
+            name = _tool_meant(head["name"], schemas) if self.may_extend_names else head["name"]
+            output.start_call(name)
             if is_cut:
                 tape.take_rest()
         elif shape is not first:
@@ -107,7 +117,7 @@ class Tagged(ToolFormat):
         if before and not (yield from tape.match(possible_tag(before))):
             tape.rewind()
             return False
-        yield from scan_call_object(tape, output)
+        yield from scan_call_object(tape, output, self.keys)
         if after and output.index > earlier and not (yield from tape.match(possible_tag(after))):
             tape.drop_cut_closer(possible_tag(after))
         return output.index > earlier
@@ -132,6 +142,11 @@ class Tagged(ToolFormat):
                 key = found["key"].strip()
                 if self.has_entities:
                     key = key.replace("&quot;", '"').replace("&amp;", "&")
+                may_be_envelope = key in self.envelope_keys and before_key == "{"
+                if may_be_envelope and (
+                    yield from self._scan_envelope(tape, output, key, parameters)
+                ):
+                    return
                 output.write(f"{before_key}{encode_basestring(key)}: ")
                 is_whole = yield from self._scan_value(tape, output, found, key, parameters)
                 if is_whole is None:
@@ -144,6 +159,30 @@ class Tagged(ToolFormat):
         if is_valid:
             output.write("{}" if before_key == "{" else "}")
             output.end_call(is_checked=not self.has_python_values)
+
+    def _scan_envelope(
+        self, tape: Tape, output: EventWriter, key: str, parameters: object
+    ) -> Scan[bool]:
+        """If this value is an object of the tool's own parameters and ends the call, read both."""
+        declared = parameters.get("properties") if isinstance(parameters, dict) else None
+        if not isinstance(declared, dict) or not declared or key in declared:
+            return False
+        value = TextBuffer()
+        tape.mark()
+        marker = yield from tape.copy_until(self._unframed_ends, value)
+        is_whole = marker == self._value_end and not tape.too_far_from_mark
+        text = "".join(value.pieces).strip()
+        if not (
+            is_whole
+            and _has_only_keys(text, declared)
+            and (yield from tape.match(possible_tag(self.call_end)))
+        ):
+            tape.rewind()
+            return False
+        tape.unmark()
+        output.write(text)
+        output.end_call()
+        return True
 
     def _scan_value(
         self, tape: Tape, output: EventWriter, tag: re.Match[str], key: str, parameters: object
@@ -168,6 +207,7 @@ class Tagged(ToolFormat):
             value = TypedValue(output, types, is_framed)
             while self.has_cdata and (yield from tape.match(_CDATA)):
                 yield from tape.copy_until(markers_for(CDATA_CLOSER), value)
+                yield from tape.match(self._space_before_value_end)
             if not (marker := (yield from tape.copy_until(ends, value))):
                 value.abandon()
                 return None
@@ -216,8 +256,12 @@ class Tagged(ToolFormat):
         return self.value_end.strip()
 
     @cached_property
+    def _space_before_value_end(self) -> Shape:
+        return Shape([SPACE], before=[self._value_end])
+
+    @cached_property
     def _unframed_ends(self) -> Markers:
-        return Markers(self._value_end, *self._line_starts)
+        return Markers(self._value_end, *self._line_starts, *self.other_value_ends)
 
     @cached_property
     def _framed_ends(self) -> Markers:
@@ -229,12 +273,28 @@ class Tagged(ToolFormat):
         return ["\n" + lead(m) for m in (self.parameter, self.call_end)] if self.line_based else []
 
 
+def _tool_meant(name: str, schemas: Schemas) -> str:
+    """The tool before the first dot, unless other tools are named under it and may be meant."""
+    tool, _, rest = name.partition(".")
+    if name in schemas or tool not in schemas:
+        return name
+    has_siblings = any(str(other).startswith(tool + ".") for other in schemas)
+    return name if has_siblings and rest != tool else tool
+
+
+def _has_only_keys(text: str, keys: dict[str, object]) -> bool:
+    try:
+        return text.startswith("{") and is_json(text) and json.loads(text).keys() <= keys.keys()
+    except (ValueError, RecursionError):  # Python limits digits and depth, and JSON does not
+        return False
+
+
 def _types_of(tag: re.Match[str], key: str, parameters: object) -> frozenset[str]:
     """The types that a value may have, in a format whose tags can say so."""
     groups = tag.groupdict()
-    said = groups.get("string") or groups.get("type")
+    said = (groups.get("string") or groups.get("type") or "").lower()
     if said in ("true", "string", "str"):
         return STRING
-    if said and "string" not in said:
+    if said not in ("", "any") and "string" not in said:
         return ANY_JSON
     return allowed_types(parameters, key, ANY_JSON if "string" in groups else STRING)
