@@ -1,10 +1,11 @@
-"""Hold many chat streams on one gateway process: `python -m benchmarks.gateway`."""
+"""Hold many streams of each dialect on one gateway: `python -m benchmarks.gateway`."""
 
 import argparse
 import asyncio
 import json
 import resource
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 import httptools
@@ -18,6 +19,7 @@ from tests.support.servers import Processes, RedisServer, fresh_redis, wait_unti
 
 STREAMS_TARGET = 2000
 CONNECTIONS_TARGET = 10
+CPU_TARGET = 1.5  # a chunk of another dialect, over one of chat
 _OPENING_RATE = 0.2  # tokens a second
 
 
@@ -39,13 +41,38 @@ class Body:
         self.data += piece
 
 
-async def read_stream(port: int, text: str, tally: Tally) -> None:
+def in_chat(events: list[Any]) -> tuple[list[str], bool]:
+    choices = [choice for event in events for choice in event.get("choices", ())]
+    texts = [text for choice in choices if (text := choice["delta"].get("content"))]
+    return texts, bool(choices) and choices[-1]["finish_reason"] == "stop"
+
+
+def in_response(events: list[Any]) -> tuple[list[str], bool]:
+    texts = [event["delta"] for event in events if event["type"] == "response.output_text.delta"]
+    return texts, bool(events) and events[-1]["type"] == "response.completed"
+
+
+def in_message(events: list[Any]) -> tuple[list[str], bool]:
+    texts = [event["delta"]["text"] for event in events if event["type"] == "content_block_delta"]
+    return texts, bool(events) and events[-1]["type"] == "message_stop"
+
+
+# For each route: its request for a text, and what finds a stream's texts and whether it ended well.
+DIALECTS = {
+    "/v1/chat/completions": (ask, in_chat),
+    "/v1/responses": (lambda text: {"model": "echo", "input": text}, in_response),
+    "/v1/messages": (lambda text: ask(text, max_tokens=len(text) + 1), in_message),
+}
+
+
+async def read_stream(port: int, path: str, text: str, tally: Tally) -> None:
     """A bare client, since a full one would take the CPU that the gateway needs."""
-    request = json.dumps(ask(text, stream=True)).encode()
+    request_for, read = DIALECTS[path]
+    request = json.dumps(request_for(text) | {"stream": True}).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(
-        b"POST /v1/chat/completions HTTP/1.1\r\nHost: benchmark\r\nConnection: close\r\n"
-        b"Content-Length: %d\r\n\r\n%b" % (len(request), request)
+        b"POST %b HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        b"Content-Length: %d\r\n\r\n%b" % (path.encode(), len(request), request)
     )
     body = Body()
     parser = httptools.HttpResponseParser(body)
@@ -57,19 +84,21 @@ async def read_stream(port: int, text: str, tally: Tally) -> None:
         piece = await reader.read(1 << 16)
     tally.closed += 1
     writer.close()
-    lines = [line[6:] for line in body.data.splitlines() if line.startswith(b"data: ")]
-    choices = [c for line in lines[:-1] for c in msgspec.json.decode(line).get("choices", ())]
-    said = "".join(choice["delta"].get("content", "") for choice in choices)
-    tally.chunks += len(choices)
-    if not (said == text and choices[-1]["finish_reason"] == "stop" and lines[-1] == b"[DONE]"):
+    lines = [line[6:] for line in body.data.splitlines() if line.startswith(b"data: {")]
+    texts, has_ended = read(list(map(msgspec.json.decode, lines)))
+    tally.chunks += len(texts)
+    if "".join(texts) != text or not has_ended:
         tally.lost += 1
         tally.last_words = bytes(body.data[-300:])
 
 
-async def measure(server: RedisServer, processes: Processes, options: argparse.Namespace) -> bool:
+async def measure(
+    server: RedisServer, processes: Processes, options: argparse.Namespace, path: str
+) -> tuple[bool, float]:
     """A slow generator keeps the first streams open until the last are, on a busy machine too.
 
-    It then hands them all over to one that runs at the full rate.
+    It then hands them all over to one that runs at the full rate. Returns whether the targets were
+    met, and the CPU for each chunk.
     """
     generator = ["generator", "echo", "--engine", "echo", "--max-num-seqs", options.streams]
     slow = processes.start(*generator, "--echo-rate", _OPENING_RATE)
@@ -82,7 +111,7 @@ async def measure(server: RedisServer, processes: Processes, options: argparse.N
     memory = idle_memory = gateway.memory_info().rss
     idle_cpu = sum(gateway.cpu_times()[:2])
     texts = [(f"{n} " * options.tokens)[: options.tokens - 1] + "." for n in range(options.streams)]
-    streams = asyncio.gather(*(read_stream(port, text, tally) for text in texts))
+    streams = asyncio.gather(*(read_stream(port, path, text, tally) for text in texts))
     while not streams.done():
         await asyncio.wait([streams], timeout=1)
         if slow and tally.opened == options.streams:
@@ -111,7 +140,7 @@ async def measure(server: RedisServer, processes: Processes, options: argparse.N
     print(f"CPU per chunk: {cpu / tally.chunks * 1e6:.0f} µs, over {tally.chunks:,} chunks")
     print(f"Memory per stream: {(memory - idle_memory) / options.streams / 1024:.0f} KiB", end="")
     print(f", on top of {idle_memory / 2**20:.0f} MiB")
-    return all(verdicts.values())
+    return all(verdicts.values()), cpu / tally.chunks
 
 
 def main() -> None:
@@ -123,8 +152,17 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, options.streams + 256), hard))
     print_machine()
-    with fresh_redis() as (server, processes):
-        raise SystemExit(not uvloop.run(measure(server, processes, options)))
+    verdicts, costs = [], []
+    for path in DIALECTS:
+        print(f"\n{path}")
+        with fresh_redis() as (server, processes):
+            is_met, cost = uvloop.run(measure(server, processes, options, path))
+        costs.append(cost)
+        verdicts.append(is_met and cost <= CPU_TARGET * costs[0])
+        if len(costs) > 1:
+            verdict = "met" if cost <= CPU_TARGET * costs[0] else "MISSED"
+            print(f"Over chat's CPU: {cost / costs[0]:.2f}x (target {CPU_TARGET}x) {verdict}")
+    raise SystemExit(not all(verdicts))
 
 
 if __name__ == "__main__":

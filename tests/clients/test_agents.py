@@ -32,7 +32,7 @@ features.plugins = false
 [model_providers.unspool]
 name = "unspool"
 base_url = "{url}/v1"
-env_key = "UNSPOOL_API_KEY"
+env_key = "GATEWAY_KEY"
 wire_api = "responses"
 """
 
@@ -82,7 +82,7 @@ def run(tmp_path):
 async def run_codex(run, url):
     (run.home / "config.toml").write_text(CODEX_CONFIG.format(url=url))
     flags = ("--skip-git-repo-check", "--sandbox", "danger-full-access")
-    env = {"CODEX_HOME": str(run.home), "UNSPOOL_API_KEY": KEY}
+    env = {"CODEX_HOME": str(run.home), "GATEWAY_KEY": KEY}
     return await run("codex_cli_bin/bin/codex", "exec", *flags, TASK, **env)
 
 

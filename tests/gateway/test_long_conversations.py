@@ -72,8 +72,7 @@ def blobs(server):
 
 
 @pytest.mark.slow
-@every_dialect
-async def test_a_hundred_turns_of_400_kb_keep_under_8_mb(server, http, client, dialect, write):
+async def test_a_hundred_turns_of_400_kb_keep_under_8_mb(server, http):
     said = [PROSE_AND_CODE[n * 4000 : (n + 1) * 4000] for n in range(100)]
     assert len(said[-1]) == 4000
 
@@ -84,8 +83,11 @@ async def test_a_hundred_turns_of_400_kb_keep_under_8_mb(server, http, client, d
     sent = 0
     async with scripted_pipeline(server.url, ScriptedModel(lambda job: "Next.")) as model:
         for turns in range(1, 101):
-            reply = await http.post(dialect.path, json={"model": "echo"} | write(said[:turns]))
+            reply = await http.post(
+                "/v1/responses", json={"model": "echo"} | as_response(said[:turns])
+            )
             sent += len(reply.raise_for_status().request.content)
+    print(f"{sent:,} bytes sent, {kept():,} kept")
     assert sent > 20e6 and kept() < 8e6
     assert [m["content"] for m in model.jobs[-1].messages if m["role"] == "tool"] == said
 

@@ -185,7 +185,10 @@ async def test_what_cannot_be_done_is_refused_by_name(model, http, fields, named
 
 async def test_either_header_may_have_the_key(model, server):
     async with running_gateway(server.url, api_keys=["right"]) as gateway:
-        for keys in ({"api_key": "right"}, {"auth_token": "right", "api_key": "wrong"}):
+        for keys in (
+            {"api_key": "right"},
+            {"auth_token": "right", "default_headers": {"x-api-key": "wrong"}},
+        ):
             async with client_of(gateway, **keys) as client:
                 assert (await client.messages.create(**ask("Hi"))).content[0].text == "Hi"
         async with client_of(gateway, api_key="wrong") as client:

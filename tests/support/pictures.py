@@ -36,4 +36,4 @@ def user(*parts):
 
 
 def data_url_of(colour):
-    return image_part(plain(colour))["image_url"]["url"]
+    return plain(colour)["image_url"]["url"]

@@ -1,13 +1,12 @@
 """A whole message, and errors, in Anthropic's shapes."""
 
-import json
 import re
 from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 
-from unspool_schemas import Result, ToolCall, Usage
+from unspool_schemas import Result, Usage
 from unspool_workers.dialects.anthropic_messages.requests import MessageRequest
 from unspool_workers.dialects.errors import ApiError
 
@@ -77,19 +76,17 @@ def message_of(request: MessageRequest, result: Result) -> MessageReply:
         blocks.append(ThinkingBlock(result.reasoning, SIGNATURE))
     if result.content:
         blocks.append(TextBlock(result.content))
-    blocks += [ToolUseBlock(call.id, call.name, _input_of(call)) for call in result.tool_calls]
+    for call in result.tool_calls:  # `input` must be an object, also for a call that was cut off
+        blocks.append(ToolUseBlock(call.id, call.name, input_of(call.arguments) or {}))
     stop = stop_of(result.finish_reason, result.stop_reason)
     return MessageReply(result.job_id, result.model, blocks, usage_of(result.usage), **stop)
 
 
-def _input_of(call: ToolCall) -> dict[str, Any]:
-    """Empty for a call that was cut off, since `input` must be an object."""
-    if call.complete:
-        with suppress(ValueError, RecursionError):
-            arguments: dict[str, Any] = json.loads(call.arguments)
-            msgspec.json.encode(arguments)  # which fails for half a surrogate pair
-            return arguments
-    return {}
+def input_of(arguments: str) -> dict[str, Any] | None:
+    """None unless they are an object that Anthropic's client can read."""
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(arguments, type=dict[str, Any])
+    return None
 
 
 def stop_of(finish_reason: str | None, stopped_by: str | int | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From a job's events to the stream of a message."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from unspool_schemas import Content, Event, Reasoning, Started, ToolCallStart, Usage
@@ -11,6 +12,7 @@ from unspool_workers.dialects.anthropic_messages.replies import (
     ThinkingBlock,
     ToolUseBlock,
     error_body,
+    input_of,
     stop_of,
     usage_of,
 )
@@ -21,6 +23,7 @@ from unspool_workers.dialects.errors import ApiError
 
 # Arguments are checked again once they have grown by this share, which keeps the work linear.
 _CHECKED_EVERY = 1 / 64
+_HALF_A_PAIR = re.compile(r"(?i)\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]")
 
 
 class MessageWriter(BlockWriter):
@@ -71,7 +74,7 @@ class MessageWriter(BlockWriter):
         if isinstance(self.opener, Reasoning):
             data = self._delta({"type": "signature_delta", "signature": SIGNATURE})
         elif isinstance(self.opener, ToolCallStart) and is_whole:
-            data = self._input(self._arguments.rest())
+            data = self._input(self._arguments.end())
         return data + sse_event("content_block_stop", index=self._index)
 
     def _start(self) -> bytes:
@@ -99,9 +102,13 @@ class _Arguments:
         if len(self._text) - self._checked <= self._checked * _CHECKED_EVERY:
             return ""
         self._checked = len(self._text)
-        return self.rest() if _begins_an_object(self._text) else ""
+        return self._rest() if _begins_an_object(self._text) else ""
 
-    def rest(self) -> str:
+    def end(self) -> str:
+        """The rest of a whole call."""
+        return self._rest() if input_of(self._text) is not None else ""
+
+    def _rest(self) -> str:
         start, self._sent = self._sent, len(self._text)
         return self._text[start:]
 
@@ -115,4 +122,4 @@ def _begins_an_object(text: str) -> bool:
             return False
     except (ValueError, RecursionError):
         return False
-    return text.startswith("{")
+    return text.startswith("{") and not _HALF_A_PAIR.search(text)
