@@ -61,7 +61,7 @@ benchmarks: .venv/.dev redis
 # vLLM is left out: it pins a torch of its own, so it gets an environment of its own.
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra torch --extra openai --group dev --group fuzz --group benchmarks pyproject.toml \
+		--extra torch --extra openai --extra otel --group dev --group fuzz --group benchmarks pyproject.toml \
 		-o constraints.txt
 
 redis:
@@ -76,5 +76,5 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/.dev: .venv/.runtime
-	$(INSTALL) -e '.[torch,openai]' --group dev
+	$(INSTALL) -e '.[torch,openai,otel]' --group dev
 	@touch $@

@@ -4,6 +4,7 @@ from unspool.broker.client.subscription import Delivery
 from unspool.client import Client
 from unspool.sync_client import SyncClient
 from unspool_schemas import (
+    Attempt,
     Cancelled,
     Content,
     Enforcement,
@@ -12,6 +13,7 @@ from unspool_schemas import (
     Finished,
     GroupConflict,
     GroupNotFound,
+    Inspection,
     InvalidJob,
     InvalidOutput,
     Job,
@@ -19,6 +21,7 @@ from unspool_schemas import (
     JobNotFound,
     JobSummary,
     Logprob,
+    ModelInUse,
     QueueFull,
     Reasoning,
     Result,
@@ -39,6 +42,7 @@ from unspool_schemas import (
 )
 
 __all__ = [
+    "Attempt",
     "Cancelled",
     "Client",
     "Content",
@@ -49,6 +53,7 @@ __all__ = [
     "Finished",
     "GroupConflict",
     "GroupNotFound",
+    "Inspection",
     "InvalidJob",
     "InvalidOutput",
     "Job",
@@ -56,6 +61,7 @@ __all__ = [
     "JobNotFound",
     "JobSummary",
     "Logprob",
+    "ModelInUse",
     "QueueFull",
     "Reasoning",
     "Result",

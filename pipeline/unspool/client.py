@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from contextlib import aclosing
 from typing import Any, Self, TypeVar
 
+from unspool.broker.client import operating
 from unspool.broker.client.connection import Connection
 from unspool.broker.client.groups import checked
 from unspool.broker.client.listing import JobFilter, list_all
@@ -12,7 +13,7 @@ from unspool.broker.client.subscription import Delivery, Subscription
 from unspool.broker.client.watching import Watcher
 from unspool.broker.store.deployment import Deployment
 from unspool.mapping import DEFAULT_CONCURRENCY, Source, Window, progress_bar
-from unspool_schemas import Event, Job, JobSummary, Result, StreamLost, Unavailable
+from unspool_schemas import Event, Inspection, Job, JobSummary, Result, StreamLost, Unavailable
 from unspool_schemas.groups import (
     DEFAULT_REDELIVER_AFTER,
     GroupSettings,
@@ -132,6 +133,29 @@ class Client:
         Its `Cancelled` event carries `reason`. Returns False if they had all ended already.
         """
         return await (await self._connect()).jobs.cancel(job_id, reason)
+
+    async def cancel_all(
+        self,
+        *,
+        state: JobState | None = None,
+        model: str | None = None,
+        lane: Lane | None = None,
+        tenant: str | None = None,
+        reason: str | None = None,
+    ) -> int:
+        """Cancel every live job that matches the filters, and return how many there were."""
+        tenants = None if tenant is None else [tenant]
+        wanted = JobFilter(state=state, model=model, lane=lane, tenants=tenants)
+        connection = await self._connect()
+        return await operating.cancel_all(connection.deployment, connection.jobs, wanted, reason)
+
+    async def inspect(self, job_id: str) -> Inspection:
+        """The job's request, its wait, and each attempt's generator, times, tokens and end."""
+        return await operating.inspect((await self._connect()).jobs, job_id)
+
+    async def forget(self, model: str) -> None:
+        """Remove a retired model's name and counters. Raises `ModelInUse` while it is served."""
+        await (await self._connect()).deployment.forget_model(model)
 
     async def retry(self, job_id: str) -> str:
         """Submit an ended job's request again, and return the new id. Twice gives the same one."""

@@ -13,7 +13,7 @@ import uvloop
 from unspool.broker.client.subscription import Delivery
 from unspool.client import Client
 from unspool.mapping import DEFAULT_CONCURRENCY, Source, progress_bar
-from unspool_schemas import Event, Job, JobSummary, Result, Unavailable
+from unspool_schemas import Event, Inspection, Job, JobSummary, Result, Unavailable
 from unspool_schemas.groups import DEFAULT_REDELIVER_AFTER, Start, Subject
 from unspool_schemas.job_fields import Lane
 from unspool_schemas.results import JobState
@@ -130,6 +130,30 @@ class SyncClient:
     def cancel(self, job_id: str, reason: str | None = None) -> bool:
         """Cancel a job, or all choices of the request with this id. False if all had ended."""
         return self._run(self._client.cancel(job_id, reason))
+
+    def cancel_all(
+        self,
+        *,
+        state: JobState | None = None,
+        model: str | None = None,
+        lane: Lane | None = None,
+        tenant: str | None = None,
+        reason: str | None = None,
+    ) -> int:
+        """Cancel every live job that matches the filters, and return how many there were."""
+        return self._run(
+            self._client.cancel_all(
+                state=state, model=model, lane=lane, tenant=tenant, reason=reason
+            )
+        )
+
+    def inspect(self, job_id: str) -> Inspection:
+        """The job's request, its wait, and each attempt's generator, times, tokens and end."""
+        return self._run(self._client.inspect(job_id))
+
+    def forget(self, model: str) -> None:
+        """Remove a retired model's name and counters. Raises `ModelInUse` while it is served."""
+        self._run(self._client.forget(model))
 
     def retry(self, job_id: str) -> str:
         """Submit an ended job's request again, and return the new id. Twice gives the same one."""

@@ -7,6 +7,7 @@ from unspool_schemas.errors import (
     InvalidOutput,
     JobConflict,
     JobNotFound,
+    ModelInUse,
     QueueFull,
     StreamLost,
     Unavailable,
@@ -31,10 +32,12 @@ from unspool_schemas.events import (
     Usage,
 )
 from unspool_schemas.images import image_part
+from unspool_schemas.inspection import Attempt, Inspection
 from unspool_schemas.job import Job
 from unspool_schemas.results import JobSummary, Result, Timings, ToolCall
 
 __all__ = [
+    "Attempt",
     "Cancelled",
     "Content",
     "Enforcement",
@@ -43,6 +46,7 @@ __all__ = [
     "Finished",
     "GroupConflict",
     "GroupNotFound",
+    "Inspection",
     "InvalidJob",
     "InvalidOutput",
     "Job",
@@ -50,6 +54,7 @@ __all__ = [
     "JobNotFound",
     "JobSummary",
     "Logprob",
+    "ModelInUse",
     "QueueFull",
     "Reasoning",
     "Result",

@@ -60,3 +60,7 @@ class StreamLost(UnspoolError):
 
 class Unavailable(UnspoolError):
     """Redis cannot be reached, or cannot be used by this version."""
+
+
+class ModelInUse(UnspoolError):
+    """The model cannot be forgotten, because a generator still serves it."""

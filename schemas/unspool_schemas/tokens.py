@@ -52,3 +52,7 @@ TokenRecord = Opening | Delta | Closing
 
 encode_record = msgspec.msgpack.Encoder().encode
 decode_record = msgspec.msgpack.Decoder(TokenRecord).decode
+
+
+def token_count(record: TokenRecord) -> int:
+    return len(record.ids) if isinstance(record, Delta) else 0

@@ -149,8 +149,8 @@ async def test_n_makes_a_job_for_each_choice_with_its_own_seed(echo, openai, dep
         choices = [(c.index, c.message.content, c.finish_reason) for c in completion.choices]
         assert choices == [(index, "again", "stop") for index in range(3)]
         assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (5, 15)
-    stored = [await Jobs(deployment).stored(whole.id + suffix) for suffix in ("", ".1", ".2")]
-    assert [job.seed for job, _ in stored] == [2**63 - 2, 2**63 - 1, -(2**63)]
+    stored = [await Jobs(deployment).request(whole.id + suffix) for suffix in ("", ".1", ".2")]
+    assert [job.seed for job in stored] == [2**63 - 2, 2**63 - 1, -(2**63)]
 
 
 async def test_our_own_fields_are_taken_and_idle_ones_ignored(echo, openai, client):

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.slow
 
 
 async def published(deployment, job_id):
-    _, records = await Jobs(deployment).stored(job_id)
+    records = await Jobs(deployment).records(job_id)
     return bytes(token for record in records if isinstance(record, Delta) for token in record.ids)
 
 

@@ -69,7 +69,7 @@ async def test_jobs_keep_their_form_and_their_text_through_two_kills(
         generator = await start_generator()
         await wait_for(kind, witness)
         generator.kill()
-        _, records = await Jobs(deployment).stored(witness)
+        records = await Jobs(deployment).records(witness)
         text = "".join(getattr(record, "text", "") for record in records)
         assert ("</think>" in text) == (kind is Content) and not text.endswith("}}}}")
     async with torch_pipeline(server.url, slots=64):  # the last is not killed, so needs no process

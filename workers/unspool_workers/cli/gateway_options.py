@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from unspool_workers.cli.common import options
+from unspool_workers.gateway.liveness import DEFAULT_WORKER_WAIT
 from unspool_workers.runtime.errors import SetupError
 
 if TYPE_CHECKING:
@@ -116,6 +117,13 @@ gateway_options = options(
         callback=_read_origins,
         metavar="ORIGINS",
         help="Web pages that may call: a list with commas or in JSON, or *. By default, none.",
+    ),
+    click.option(
+        "--worker-wait",
+        type=click.FloatRange(0),
+        default=DEFAULT_WORKER_WAIT,
+        metavar="SECONDS",
+        help="Plain requests get 503 once their model has had no generator for this long. 0 waits.",
     ),
 )
 

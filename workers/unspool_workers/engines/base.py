@@ -120,6 +120,10 @@ class Engine(ABC):
         """Whether a running request must leave before another can start, even with free slots."""
         return False
 
+    def cache_usage(self) -> float | None:
+        """The share of its KV cache that running requests hold, or None if it does not know."""
+        return None
+
     def can_resume(self, params: SamplingParams) -> bool:
         """Whether a request with these settings can be stopped and later continued safely."""
         return True

@@ -63,7 +63,8 @@ class Access:
         CORS only hides the reply from the page, which could still start and cancel jobs.
         """
         origin = request.headers.get("origin")
-        if origin and {origin, "*"}.isdisjoint(self.allowed_origins):
+        is_own_page = origin and origin.partition("://")[2] == request.headers.get("host")
+        if origin and not is_own_page and {origin, "*"}.isdisjoint(self.allowed_origins):
             raise ApiError(
                 403, "origin_not_allowed", f"Add {origin!r} to the gateway's --allowed-origins."
             )

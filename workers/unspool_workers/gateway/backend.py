@@ -8,6 +8,8 @@ from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
 from unspool_schemas import Unavailable
 from unspool_workers.dialects.known_models import KnownModels
+from unspool_workers.gateway.liveness import Liveness
+from unspool_workers.gateway.observing import ResponseCounts
 from unspool_workers.gateway.pending import PendingResponses
 
 _PING_RETRY_FOR = 1.0
@@ -16,7 +18,7 @@ _QUESTIONS_AT_ONCE = 3
 
 
 class Backend:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, worker_wait: float) -> None:
         self.deployment = deployment
         # Do not warn of jobs that have no worker: that would flood the log, and the metrics already
         # show them.
@@ -25,6 +27,8 @@ class Backend:
         self.groups = self.connection.groups
         self.monitor = Monitor(deployment)
         self.models = KnownModels(deployment)
+        self.liveness = Liveness(deployment, worker_wait)
+        self.response_counts = ResponseCounts(self.monitor)
         self.pending = PendingResponses()
         # By tenant, and by whether the questions have images. A generator answers four of each kind
         # at once, so one tenant's cannot hold up all others'.

@@ -7,6 +7,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from unspool.broker.client import operating
 from unspool.broker.client.jobs import not_found
 from unspool.broker.client.listing import JobFilter, list_page, position_of
 from unspool.broker.client.submission import Submission
@@ -14,6 +15,7 @@ from unspool.broker.store.blobs import split_blobs
 from unspool_schemas import InvalidJob, Job, JobSummary, Result, Unavailable
 from unspool_schemas.groups import Reason
 from unspool_schemas.json_checks import shown
+from unspool_schemas.limits import MAX_JOB_BYTES
 from unspool_schemas.results import JobState
 from unspool_workers.dialects.base import sse_data
 from unspool_workers.dialects.errors import ApiError
@@ -107,6 +109,13 @@ async def list_jobs(backend: Backend, request: Request) -> Response:
 async def get_job(backend: Backend, request: Request) -> Response:
     """Give a job's state now, and its result if it has one."""
     return wire.json_response(await _report(backend, request.path_params["id"]))
+
+
+async def inspect_job(backend: Backend, request: Request) -> Response:
+    """Give a job's request, its wait, and each attempt's generator, times, tokens and end."""
+    inspection = await operating.inspect(backend.jobs, request.path_params["id"])
+    await check_job_access(backend.jobs, request)  # again, as its id may have been taken since
+    return await large_json.step(MAX_JOB_BYTES, lambda: wire.json_response(inspection))
 
 
 async def cancel_job(backend: Backend, request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""Health and Prometheus metrics. The figures come from Redis, so every replica has the same."""
+"""Prometheus metrics. The figures come from Redis, so every replica has the same."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,6 @@ from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
-    HistogramMetricFamily,
     Metric,
 )
 from prometheus_client.registry import Collector
@@ -19,8 +18,8 @@ from unspool_schemas.groups import GroupStatus
 from unspool_schemas.job_fields import LANES
 from unspool_workers.gateway.access import caller_of
 from unspool_workers.gateway.backend import Backend
-from unspool_workers.gateway.tenants import Caller
-from unspool_workers.gateway.wire import json_response
+from unspool_workers.gateway.histograms import Histograms, Totals
+from unspool_workers.gateway.status import status_for
 
 _TEXT_FORMAT = "text/plain; version=0.0.4"  # a later version is only for scrapers that ask for it
 _QUEUE_GAUGES = {
@@ -41,8 +40,15 @@ _COUNTERS = {
     "cached_tokens": (["lane"], "Those that came from a prefix cache."),
     "turns": (["outcome"], "Later turns that their generator kept, or that moved to another."),
     "takeovers": (["role"], "Jobs taken from a worker that died or stalled."),
+    "num_preemptions": (["lane"], "Jobs that gave their slot to an interactive one."),
+    "failures": (["code"], "Jobs that have failed."),
     "tool_calls": (["format"], "Tool calls that models began."),
     "broken_tool_calls": (["format"], "Those that were malformed, rather than cut off."),
+}
+_GENERATOR_GAUGES = {
+    "generator_slots": "How many jobs a generator can hold.",
+    "generator_running_jobs": "How many it holds.",
+    "kv_cache_usage_perc": "The share of its KV cache that they use, from 0 to 1.",
 }
 _GROUP_METRICS: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
     "waiting": (GaugeMetricFamily, "Deliveries that wait for a subscriber: the group's lag."),
@@ -52,31 +58,18 @@ _GROUP_METRICS: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], s
     "missed": (CounterMetricFamily, "Deliveries that expired unacknowledged."),
     "kept_bytes": (GaugeMetricFamily, "Requests and results that Redis keeps for the group."),
 }
-_FIRST_TOKEN_BUCKETS_MS = [10 * 2**power for power in range(18)]  # must match publish.lua
-
-
-async def health(backend: Backend, request: Request) -> Response:
-    """Say whether this gateway can reach Redis."""
-    return json_response({"status": "ok"})
 
 
 async def metrics(backend: Backend, request: Request) -> Response:
     """Give the metrics that the key may see, in Prometheus's text format."""
-    caller, status = caller_of(request), await backend.monitor.status()
-    own = [each for each in status.tenants if caller.is_operator or each.name == caller.tenant]
-    groups = [each for each in status.groups if _sees(caller, each)]
-    text = generate_latest(_Tenants(own)) + generate_latest(_Groups(groups))
-    # The deployment's totals would tell a tenant of the others' load. A key from --api-key sees
-    # them all the same, since a gateway with only such keys has no operator to scrape it.
-    if caller.is_operator or caller.reaches_unowned:
+    status = await status_for(backend, caller_of(request))
+    collectors = [_Tenants(status.tenants), _Groups(status.groups)]
+    if status.is_whole:
+        await backend.response_counts.store()
         status.queues = _merge_unserved_queues(status, await backend.deployment.known_models())
-        text = generate_latest(_Snapshot(status, await backend.monitor.totals())) + text
-    return Response(text, media_type=_TEXT_FORMAT)
-
-
-def _sees(caller: Caller, group: GroupStatus) -> bool:
-    is_unowned = group.owner is None and caller.reaches_unowned
-    return caller.is_operator or is_unowned or group.owner == caller.tenant
+        totals, responses = await backend.monitor.totals(), await backend.monitor.request_totals()
+        collectors[:0] = [_Snapshot(status, totals, responses), Histograms(totals)]
+    return Response(b"".join(map(generate_latest, collectors)), media_type=_TEXT_FORMAT)
 
 
 def _merge_unserved_queues(status: Status, known_models: list[str]) -> list[Queue]:
@@ -132,18 +125,26 @@ class _Groups(Collector):
 
 
 class _Snapshot(Collector):
-    def __init__(self, status: Status, totals: Mapping[tuple[str, str, str], int]) -> None:
-        self._status, self._totals = status, totals
+    def __init__(
+        self, status: Status, totals: Totals, responses: Mapping[tuple[str, ...], int]
+    ) -> None:
+        self._status, self._totals, self._responses = status, totals, responses
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
+        yield from self._generators()
         for name, (labels, meaning) in _COUNTERS.items():
             counter = CounterMetricFamily(f"unspool_{name}", meaning, labels=["model", *labels])
             for (counted, label, model), total in sorted(self._totals.items()):
                 if counted == name:
                     counter.add_metric([model, *label.split(":", len(labels) - 1)], total)
             yield counter
-        yield self._time_to_first_token()
+        counter = CounterMetricFamily(
+            "unspool_http_requests", "Responses of all gateways.", labels=["route", "status"]
+        )
+        for route_and_status, total in sorted(self._responses.items()):
+            counter.add_metric(route_and_status, total)
+        yield counter
 
     def _gauges(self) -> Iterator[Metric]:
         status = self._status
@@ -178,23 +179,15 @@ class _Snapshot(Collector):
             "unspool_dead_letters", "Jobs that kept killing workers.", status.dead_letters
         )
 
-    def _time_to_first_token(self) -> Metric:
-        histogram = HistogramMetricFamily(
-            "unspool_time_to_first_token_seconds",
-            "From a job's submission to its first token.",
-            labels=["model", "lane"],
+    def _generators(self) -> Iterator[Metric]:
+        slots, jobs, cache = (
+            GaugeMetricFamily(f"unspool_{name}", meaning, labels=["model", "worker"])
+            for name, meaning in _GENERATOR_GAUGES.items()
         )
-        counts: dict[tuple[str, str], dict[int, int]] = {}
-        for (name, label, model), total in sorted(self._totals.items()):
-            if name == "first_token_within_ms":
-                lane, _, within = label.partition(":")
-                counts.setdefault((model, lane), {})[int(within)] = total
-        for (model, lane), by_bucket in counts.items():
-            buckets = [
-                (str(edge / 1000), sum(n for within, n in by_bucket.items() if within <= edge))
-                for edge in _FIRST_TOKEN_BUCKETS_MS
-            ]
-            buckets.append(("+Inf", sum(by_bucket.values())))
-            seconds = self._totals["first_token_ms", lane, model] / 1000
-            histogram.add_metric([model, lane], buckets, seconds)
-        return histogram
+        for worker in self._status.workers:
+            if worker.role == "generator":
+                slots.add_metric([worker.model, worker.name], worker.slots)
+                jobs.add_metric([worker.model, worker.name], sum(worker.jobs.values()))
+                if worker.kv_cache_usage is not None:
+                    cache.add_metric([worker.model, worker.name], worker.kv_cache_usage)
+        yield from (slots, jobs, cache)

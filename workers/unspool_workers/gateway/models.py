@@ -16,6 +16,7 @@ class Model(msgspec.Struct, tag_field="object", tag="model"):
     id: str
     root: str
     max_model_len: int | None  # the shortest context among its live generators
+    live: bool  # whether a generator serves it now
     created: int = 0
     owned_by: str = "unspool"
 
@@ -45,4 +46,4 @@ def _described(name: str, workers: list[Announcement]) -> Model:
     own = [worker for worker in workers if worker.model == name]
     root = next((worker.model_source for worker in own if worker.model_source), name)
     lengths = [worker.context_length for worker in own if worker.context_length]
-    return Model(name, root, min(lengths, default=None))
+    return Model(name, root, min(lengths, default=None), live=bool(own))

@@ -97,6 +97,9 @@ class PendingResponse(ABC):
     async def hung_up(self) -> None:
         """Called if the caller leaves before the end."""
 
+    async def check_quiet(self) -> None:  # noqa: B027 (optional)
+        """Called when nothing has been written for a while. It may raise `ApiError`."""
+
     def keep_alive(self) -> bytes:
         return KEEP_ALIVE
 
@@ -167,6 +170,8 @@ class PendingResponse(ABC):
                         "This gateway is shutting down. The job goes on, and any gateway has it "
                         f"at /v1/jobs/{self.job_id}",
                     )
+                if not self._has_written:
+                    await self.check_quiet()
                 if not self._has_written and (self._is_streaming or monotonic() >= opens_at):
                     await self.write(self.keep_alive())
         finally:

@@ -75,6 +75,14 @@ async def submit(
         size * request.choices,
         lambda: submissions_for(job, first_id, request.choices, request.prompts, blobs),
     )
+    is_plain = not (is_repeatable or request.is_background)
+    is_served = await backend.models.generators_of(job.model)  # one may have only just started
+    if (
+        is_plain
+        and not is_served
+        and (refusal := backend.liveness.refusal(job.model, has_begun=False))
+    ):
+        raise refusal
     if request.note:
         submissions = [replace(each, note=request.note) for each in submissions]
     accepted = Accepted(request, [each.id for each in submissions], is_repeatable)
@@ -127,6 +135,16 @@ class Relay(PendingResponse):
         except ApiError:  # one choice failed, so nobody will read the others
             await self._abandon()
             raise
+
+    async def check_quiet(self) -> None:
+        if self._is_repeatable or self._request.is_background:
+            return
+        liveness, model = self._backend.liveness, self._request.job.model
+        if liveness.refusal(model, has_begun=False):
+            has_begun = await self._backend.jobs.has_begun(self.job_id)
+            if refusal := liveness.refusal(model, has_begun):
+                await self._abandon()
+                raise refusal
 
     def keep_alive(self) -> bytes:
         return self._writer.write_keep_alive()

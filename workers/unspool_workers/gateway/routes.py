@@ -8,7 +8,7 @@ from typing import Any, Literal
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
-from unspool_schemas import Event, Job
+from unspool_schemas import Event, Inspection, Job
 from unspool_schemas.groups import GroupSettings, GroupStatus
 from unspool_workers.dialects.anthropic_messages.dialect import AnthropicMessages
 from unspool_workers.dialects.anthropic_messages.replies import TokenCount
@@ -17,7 +17,7 @@ from unspool_workers.dialects.base import Dialect
 from unspool_workers.dialects.openai_chat.dialect import OpenAiChat
 from unspool_workers.dialects.openai_completions.dialect import OpenAiCompletions
 from unspool_workers.dialects.openai_responses.replies import ResponseObject
-from unspool_workers.gateway import groups, jobs, metrics, models, responses, tokenizer
+from unspool_workers.gateway import groups, jobs, metrics, models, responses, status, tokenizer
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.relay import relay
 
@@ -128,6 +128,7 @@ OPERATIONS = (
     Operation(
         "GET", "/v1/jobs/{id}", jobs.get_job, {200: {JSON: jobs.JobReport}}, needs="key or token"
     ),
+    Operation("GET", "/v1/jobs/{id}/inspect", jobs.inspect_job, {200: {JSON: Inspection}}),
     Operation("DELETE", "/v1/jobs/{id}", jobs.delete_job, {204: {}}),
     Operation(
         "POST",
@@ -158,7 +159,16 @@ OPERATIONS = (
     _on_a_group("GET", "/parked", groups.list_parked, groups.ParkedList),
     _on_a_group("POST", "/replay", groups.replay, groups.Replayed, groups.Replay),
     _on_a_group("POST", "/rewind", groups.rewind, GroupStatus),
-    Operation("GET", "/health", metrics.health, {200: {JSON: dict[str, str]}}, needs="nothing"),
+    Operation("GET", "/health", status.health, {200: {JSON: dict[str, str]}}, needs="nothing"),
+    Operation(
+        "GET",
+        "/ready",
+        status.ready,
+        {200: {JSON: dict[str, str]}},
+        parameters={"model": "query"},
+        needs="nothing",
+    ),
+    Operation("GET", "/v1/status", status.get_status, {200: {JSON: status.VisibleStatus}}),
     Operation("GET", "/metrics", metrics.metrics, {200: {"text/plain": str}}),
 )
 

@@ -6,6 +6,7 @@ import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -15,8 +16,13 @@ from unspool_workers.gateway.access import Access
 from unspool_workers.gateway.app import build_app
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.http_protocol import HttpProtocol
+from unspool_workers.gateway.liveness import DEFAULT_WORKER_WAIT
+from unspool_workers.gateway.observing import Observed
 from unspool_workers.gateway.pending import SHUTDOWN_GRACE
 from unspool_workers.runtime.errors import SetupError
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 log = logging.getLogger("unspool")
 
@@ -42,13 +48,21 @@ def _cannot_listen(address: str, error: Exception) -> SetupError:
 
 
 class Gateway:
-    def __init__(self, deployment: Deployment, listener: socket.socket, access: Access) -> None:
-        self._backend = Backend(deployment)
+    def __init__(
+        self,
+        deployment: Deployment,
+        listener: socket.socket,
+        access: Access,
+        *,
+        worker_wait: float = DEFAULT_WORKER_WAIT,
+        tracer: "Tracer | None" = None,
+    ) -> None:
+        self._backend = Backend(deployment, worker_wait)
         self._listener, self._keys = listener, access.keys
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
-            build_app(self._backend, access),
+            Observed(build_app(self._backend, access), self._backend.response_counts, tracer),
             http=HttpProtocol,
             ws="none",
             lifespan="off",
@@ -75,14 +89,21 @@ class Gateway:
         log.info("The gateway is at %s/v1", self.url)
         layout_check = asyncio.create_task(self._backend.deployment.keep_checking_layout())
         layout_check.add_done_callback(lambda _: self.stop())
-        storing = asyncio.create_task(self._keep_storing_policies())
+        backend = self._backend
+        chores = (
+            self._keep_storing_policies,
+            backend.liveness.keep_watching,
+            backend.response_counts.keep_storing,
+        )
+        tasks = [layout_check, *(asyncio.create_task(chore()) for chore in chores)]
         try:
             await self._server.serve([self._listener])
             if layout_check.done():
                 layout_check.result()  # which raises
         finally:
-            layout_check.cancel()
-            storing.cancel()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
             await self._backend.connection.aclose()
 
     async def _keep_storing_policies(self) -> None:

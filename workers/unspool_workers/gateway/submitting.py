@@ -33,6 +33,7 @@ async def identify(
         raise ApiError(404, "model_not_found", f"This key may not use the model {job.model!r}.")
     job.tenant = job.tenant or caller.tenant
     submitter = caller.submitter if is_own else Submitter()
+    submitter = submitter._replace(trace=request.scope.get("traceparent", ""))
     if chosen := job.id or await _id_from_key(backend, request, job, id_prefix):
         return Identity(chosen, True, submitter)
     job_id = await backend.jobs.new_id(id_prefix, job, blobs, choices)

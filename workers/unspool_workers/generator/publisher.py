@@ -16,7 +16,6 @@ from unspool_schemas import Unavailable
 from unspool_schemas.tokens import Closing
 from unspool_workers.generator.decoder import OutputDecoder
 from unspool_workers.runtime.errors import JobFailure
-from unspool_workers.runtime.logs import job_log
 
 # Redis, parsers and consumers all pay for each stream entry, and for each call as for a few
 # entries. A lane spends the first of these rates for as long as its tokens then wait too briefly
@@ -102,7 +101,6 @@ class Publisher:
 
     def fail(self, claim: Claim, failure: JobFailure) -> None:
         """End the job with an error. What its decoder still holds is not published."""
-        job_log(claim.job_id).info("Failed: %s.", failure.code)
         self.forget(claim)
         message = str(failure)[:2000].encode(errors="replace").decode()
         self._outbox.put_record(claim, Closing("failed", failure.code, message))

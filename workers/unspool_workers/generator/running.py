@@ -17,6 +17,7 @@ from unspool.broker.store.blobs import read_blobs
 from unspool.broker.worker.queue import Claim, ShardQueue
 from unspool_schemas import InvalidJob, Job, JobNotFound, StreamLost, Unavailable
 from unspool_schemas.errors import UnknownField
+from unspool_schemas.inspection import AttemptEnd
 from unspool_schemas.job import decode_job
 from unspool_schemas.tokens import Delta, decode_record
 from unspool_workers.engines.base import Engine, EngineDied, Output, Request
@@ -202,7 +203,7 @@ class RunningJobs:
         elif run.decoder is None:
             run.early_outputs.append(output)
         elif output.is_stalled:
-            self.hand_back(run)
+            self.hand_back(run, "handed_back")
         else:
             self._decode(run, run.decoder, output)
 
@@ -245,8 +246,9 @@ class RunningJobs:
 
     # Ways to end a run
 
-    def hand_back(self, run: Run) -> None:
+    def hand_back(self, run: Run, cause: AttemptEnd) -> None:
         """Publish what the run has so far, and then queue its job again."""
+        run.claim.leaving_cause = cause
         self._publishers[run.queue].hand_back(run.claim, run.decoder)
         self._stop(run, RunState.RETURNED)
 
@@ -259,7 +261,7 @@ class RunningJobs:
         """For when the generator exits, after its loops have ended."""
         for run in list(self):
             with suppress(Exception):  # a dead engine may raise even from `abort`
-                self.hand_back(run)
+                self.hand_back(run, "stopped")
         await asyncio.gather(*(each.flush(crash_reason) for each in self._publishers.values()))
 
     def _fail(self, run: Run, failure: JobFailure) -> None:

@@ -106,8 +106,9 @@ class Scheduler:
                 placement = policy.place(claims, offer, self._load(), self._victims())
                 for run in placement.preempt:
                     job_log(run.claim.job_id).debug("Pre-empted by an interactive job.")
-                    self._running.hand_back(run)
+                    self._running.hand_back(run, "preempted")
                 for claim in placement.start:
+                    self._worker.note_takeover(claim.job_id, claim.lost_worker)
                     self._running.start(claim, queue, tasks)
                 if self._affinity and (turns := [c.turn for c in placement.start if c.turn]):
                     tasks.create_task(remember_turns(self._affinity, turns, self._worker.name))

@@ -38,7 +38,7 @@ class Generator(Worker):
         super().__init__(deployment, lease)
         self._served_name, self._slots = served_name, slots
         self.model_version = model.version
-        self._source, self._model = source, model
+        self._source, self._model, self._engine = source, model, engine
         self._answerer = Answerer(deployment, served_name, model, engine)
         claimant = Claimant(
             "generator", pool_for(served_name), self.name, lease, model.version, affinity_wait
@@ -59,6 +59,7 @@ class Generator(Worker):
             sees_images=self._model.max_images > 0,
             reasons=self._model.reasoning_parser not in (None, "none"),
             slots=self._slots,
+            kv_cache_usage=self._engine.cache_usage(),
             jobs=Counter(run.claim.lane for run in self._running),
         )
 

@@ -6,6 +6,7 @@ that come after those. If they give others, a `Reconciler` decides what is still
 """
 
 from collections import deque
+from time import time
 
 from unspool.broker.store.streams import Entry, StreamPosition
 from unspool.broker.worker.outbox import EventOutbox
@@ -13,7 +14,8 @@ from unspool.broker.worker.queue import Claim
 from unspool.parsing.formats import UnknownFormat
 from unspool_schemas import Event, Failed, StreamLost
 from unspool_schemas.events import FailureCode, decode_events
-from unspool_schemas.tokens import Closing, decode_record
+from unspool_schemas.tokens import Closing, decode_record, token_count
+from unspool_workers.parser.endings import Ending
 from unspool_workers.parser.reconciler import Reconciler
 from unspool_workers.parser.transcriber import JobFacts, Transcriber
 from unspool_workers.runtime.logs import job_log
@@ -37,7 +39,10 @@ class HeldJob:
         self.tokens_read = StreamPosition(claim.checksum_seed)
         self.is_over = False
         self.needs_another_parser = False
-        self._outbox, self._metadata = outbox, facts.metadata
+        self.ending: Ending | None = None
+        self._outbox, self._facts = outbox, facts
+        self._token_counts: list[int] = []
+        self._taken_at = time()
         self._to_reproduce: deque[list[Event]] = deque()
         try:
             for data in published or ():
@@ -68,6 +73,7 @@ class HeldJob:
 
     def _take(self, entry: Entry) -> None:
         record = decode_record(self.tokens_read.follow(entry))
+        self._token_counts.append(token_count(record))
         events = self._transcriber.events_of(record)
         if self._to_reproduce:
             self._replay(events, self._to_reproduce.popleft())
@@ -77,7 +83,7 @@ class HeldJob:
         if isinstance(record, Closing):
             self._end(events)
         else:
-            self._outbox.put_events(self.claim, events, self._metadata)
+            self._outbox.put_events(self.claim, events, self._facts.metadata)
             self._events += events
 
     def _replay(self, events: list[Event], published: list[Event]) -> None:
@@ -95,7 +101,6 @@ class HeldJob:
 
         This must not raise. If it did, the job would crash every parser that took it over.
         """
-        job_log(self.claim.job_id).info("Failed: %s.", code)
         failed = Failed(message.encode(errors="replace").decode(), code)
         try:
             self._end([failed])
@@ -106,4 +111,5 @@ class HeldJob:
     def _end(self, last_events: list[Event]) -> None:
         result = self._transcriber.result_of(self._events + last_events)
         self._outbox.put_last_events(self.claim, last_events, result, self._transcriber.tool_format)
+        self.ending = Ending(result, self._facts, self._token_counts, self._taken_at)
         self.is_over = True

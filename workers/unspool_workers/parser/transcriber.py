@@ -35,6 +35,14 @@ class JobFacts(msgspec.Struct):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
+    # For traces:
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    prompt: Any = None  # only whether there is one is kept
+
+    def __post_init__(self) -> None:
+        self.prompt = self.prompt is not None
 
 
 def facts_in(body: bytes) -> JobFacts:

@@ -9,6 +9,7 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from unspool.broker.store.deployment import Announcement, Deployment
 from unspool.broker.store.shard import PARSERS
@@ -17,10 +18,14 @@ from unspool.broker.worker import policy
 from unspool.broker.worker.outbox import EventOutbox
 from unspool.broker.worker.queue import Claim, ShardQueue
 from unspool_schemas import JobNotFound, StreamLost, Unavailable
+from unspool_workers.parser.endings import Ending, log_ending, trace_ending
 from unspool_workers.parser.held_job import HeldJob
 from unspool_workers.parser.transcriber import facts_in
 from unspool_workers.runtime import large_json
 from unspool_workers.runtime.worker import DEFAULT_LEASE, Worker
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 DEFAULT_MAX_JOBS = 4096
 _CLAIM_SIZE = 64
@@ -34,15 +39,18 @@ class ParserWorker(Worker):
         *,
         lease: float = DEFAULT_LEASE,
         max_jobs: int = DEFAULT_MAX_JOBS,
+        tracer: "Tracer | None" = None,
     ) -> None:
         super().__init__(deployment, lease)
-        self._max_jobs = max_jobs
+        self._max_jobs, self._tracer = max_jobs, tracer
         claimant = Claimant("parser", PARSERS, self.name, lease)
         # For each shard, its jobs by the keys of their token streams.
         self._jobs: dict[ShardQueue, dict[str, HeldJob]] = {
             ShardQueue(shard, claimant): {} for shard in deployment.shards
         }
         self._outboxes = {queue: EventOutbox(queue.shard) for queue in self._jobs}
+        # For each shard, the jobs whose results wait in its outbox.
+        self._endings: dict[ShardQueue, list[Ending]] = {queue: [] for queue in self._jobs}
         self._adopting = 0  # claimed jobs that are not in `_jobs` yet
         self._suspect: tuple[ShardQueue, Claim] | None = None
 
@@ -121,6 +129,7 @@ class ParserWorker(Worker):
         return claim if claim.is_suspect and is_held else None
 
     async def _adopt(self, queue: ShardQueue, claim: Claim) -> None:
+        self.note_takeover(claim.job_id, claim.lost_worker)
         try:
             published = await queue.read_written(claim) if claim.written else []
         except StreamLost:
@@ -132,7 +141,8 @@ class ParserWorker(Worker):
         facts = await large_json.step(len(body), lambda: facts_in(body))
         job = HeldJob(self._outboxes[queue], claim, facts, published)
         key = queue.shard.tokens_key(claim.job_id)
-        if job.is_over:
+        if job.ending:
+            self._endings[queue].append(job.ending)
             # This worker may still hold the job under an older claim, whose fence is now invalid.
             self._jobs[queue].pop(key, None)
         else:
@@ -147,9 +157,17 @@ class ParserWorker(Worker):
             job.take(entries)
             if job.is_over:
                 del jobs[key]
+            if job.ending:
+                self._endings[queue].append(job.ending)
             if job.needs_another_parser:
                 await queue.release([job.claim], delay=_UNKNOWN_FORMAT_DELAY)
+        endings, self._endings[queue] = self._endings[queue], []
         self._drop(queue, await self._outboxes[queue].flush())
+        for ending in endings:
+            if story := self._outboxes[queue].stories.pop(ending.result.job_id, None):
+                log_ending(ending.result, story)
+                if self._tracer:
+                    trace_ending(self._tracer, ending, story, self.name)
 
     def _drop(self, queue: ShardQueue, lost: list[Claim]) -> None:
         for claim in lost:

@@ -45,4 +45,5 @@ class _JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "message": super().format(record),
         }
-        return json_line(fields | ({"job_id": record.job_id} if hasattr(record, "job_id") else {}))
+        fields |= {"job_id": record.job_id} if hasattr(record, "job_id") else {}
+        return json_line(fields | getattr(record, "figures", {}))

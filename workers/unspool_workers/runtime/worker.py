@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import signal
 import socket
@@ -9,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from importlib.metadata import version
 from time import monotonic
 
 import msgspec
@@ -16,6 +18,7 @@ import msgspec
 from unspool.broker.store.deployment import Announcement, Deployment
 from unspool.broker.store.settings import tick_for
 from unspool_schemas import Unavailable
+from unspool_workers.runtime.logs import job_log
 from unspool_workers.runtime.watchdog import watched
 
 log = logging.getLogger("unspool")
@@ -23,6 +26,7 @@ log = logging.getLogger("unspool")
 DEFAULT_LEASE = 10.0
 DEFAULT_AFFINITY_WAIT = 5.0
 REDIS_RETRY_FOR = 60.0  # after this long without Redis, a worker drops the jobs that it holds
+_RELEASE = version("unspool")
 _STOP_TIMEOUT = 5.0
 _ANNOUNCE_INTERVAL = 1.0
 
@@ -37,6 +41,7 @@ class Worker(ABC):
         self.is_stopping = False
         self.is_announced = asyncio.Event()
         self._deployment = deployment
+        self._started_at = monotonic()
         self._deadline: asyncio.Timeout | None = None
 
     @abstractmethod
@@ -76,8 +81,13 @@ class Worker(ABC):
             self.is_draining = True
             log.info("Draining: %s takes no more jobs, and exits after its %d.", self.name, held)
 
+    def note_takeover(self, job_id: str, lost_worker: str) -> None:
+        if lost_worker:
+            job_log(job_id).warning("%s took it over from %s.", self.name, lost_worker)
+
     def stop(self) -> None:
         if self._deadline and not self.is_stopping:
+            log.info("Stopping: %s hands its jobs to the others.", self.name)
             self._deadline.reschedule(asyncio.get_running_loop().time() + _STOP_TIMEOUT)
         self.is_stopping = True
 
@@ -87,7 +97,13 @@ class Worker(ABC):
             before, since, tokens, at = tokens, at, self.tokens(), monotonic()
             rate = {lane: n / (at - since) for lane, n in (tokens - before).items()}
             announcement = msgspec.structs.replace(
-                self.announcement(), tokens_per_second=rate, is_draining=self.is_draining
+                self.announcement(),
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                age_seconds=round(at - self._started_at, 1),
+                release=_RELEASE,
+                tokens_per_second=rate,
+                is_draining=self.is_draining,
             )
             with suppress(Unavailable):
                 await self._deployment.announce(announcement, self.lease + _ANNOUNCE_INTERVAL)

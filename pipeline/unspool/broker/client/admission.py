@@ -80,6 +80,7 @@ class Admission:
                 submission.body,
                 length=submission.length,
                 note=submission.note,
+                trace=submitter.trace,
                 digest=submission.digest,
                 choice=submission.choice,
                 checksum_seed=secrets.randbits(32),

@@ -14,13 +14,12 @@ from unspool.broker.client.read_marks import ReadMarks
 from unspool.broker.client.submission import Submission, Submitter, choice_id
 from unspool.broker.store import job_scripts
 from unspool.broker.store.blobs import Blobs, shard_with, split_blobs
-from unspool.broker.store.bodies import read_request, stored_form, whole_body
+from unspool.broker.store.bodies import read_request, stored_form
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import StreamPosition, read_all
 from unspool_schemas import Job, JobConflict, JobNotFound, Result
 from unspool_schemas.groups import Reason
-from unspool_schemas.job import decode_job
 from unspool_schemas.results import JobState
 from unspool_schemas.tokens import TokenRecord, decode_record
 from unspool_schemas.validation import is_job_id
@@ -103,7 +102,12 @@ class Jobs:
         await self._admission.submit(choices, submitter or Submitter())
 
     async def cancel(
-        self, job_id: str, reason: str | None = None, *, is_unwanted: bool = False
+        self,
+        job_id: str,
+        reason: str | None = None,
+        *,
+        is_unwanted: bool = False,
+        with_other_choices: bool = True,
     ) -> bool:
         """Cancel a job. Return whether this call ended any job.
 
@@ -126,7 +130,7 @@ class Jobs:
         if first is None:
             raise await self.why_missing(job_id)
         index, _, count = first.choice.partition("/")
-        others = range(1, int(count)) if index == "0" else ()
+        others = range(1, int(count)) if index == "0" and with_other_choices else ()
         replies = await asyncio.gather(
             *(cancel_one(choice_id(job_id, other), f"{other}/{count}") for other in others)
         )
@@ -149,6 +153,10 @@ class Jobs:
         (state,) = await self._fields(job_id, "state")
         return msgspec.convert(state.decode(), JobState)  # type: ignore[no-any-return]
 
+    async def has_begun(self, job_id: str) -> bool:
+        _, started = await self._fields(job_id, "state", "started")
+        return bool(started)
+
     async def result(self, job_id: str) -> tuple[int, Result | None]:
         """The job's checksum seed, and its result if there is one yet. That then counts as read."""
         checksum_seed, data = await self._fields(job_id, "seed", "result")
@@ -168,15 +176,11 @@ class Jobs:
         (body,) = await self._fields(job_id, "body")
         return await read_request(self.shard_of(job_id), body, has_images)
 
-    async def stored(self, job_id: str) -> tuple[Job, list[TokenRecord]]:
-        """The job, without its images' files, and its token records so far."""
-        shard = self.shard_of(job_id)
-        checksum_seed, body = await self._fields(job_id, "seed", "body")
-        records = await read_all(
-            shard.link, shard.tokens_key(job_id), StreamPosition(int(checksum_seed))
-        )
-        job = decode_job(await whole_body(shard, body))
-        return job, [decode_record(data) for data in records]
+    async def records(self, job_id: str) -> list[TokenRecord]:
+        """The job's token records so far."""
+        shard, (checksum_seed,) = self.shard_of(job_id), await self._fields(job_id, "seed")
+        start = StreamPosition(int(checksum_seed))
+        return list(map(decode_record, await read_all(shard.link, shard.tokens_key(job_id), start)))
 
     async def watch_token(self, job_id: str) -> str:
         """The secret that lets its holder read this job's events.

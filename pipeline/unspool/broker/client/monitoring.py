@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Mapping
 from urllib.parse import unquote
 
 import msgspec
@@ -163,6 +164,14 @@ class Monitor:
         for (name, label, model), total in (await self._summed("counters")).items():
             totals[name, label, model if model in known else UNSERVED] += total
         return totals
+
+    async def count_requests(self, counts: Mapping[tuple[str, int], int]) -> None:
+        """Add to the totals of HTTP responses, by route and status."""
+        fields = {f"{route}|{status}": count for (route, status), count in counts.items()}
+        await deployment_scripts.count_requests(await self._deployment.any_shard(), fields)
+
+    async def request_totals(self) -> Counter[tuple[str, ...]]:
+        return await self._summed("http_counters")
 
     async def _tenant_totals(self) -> dict[str, TenantStatus]:
         tenants: dict[str, TenantStatus] = {}

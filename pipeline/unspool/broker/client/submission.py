@@ -25,11 +25,12 @@ def choice_id(first_id: str, index: int) -> str:
 
 
 class Submitter(NamedTuple):
-    """What a gateway knows of the tenant whose jobs it submits."""
+    """What a gateway knows of the caller whose jobs it submits."""
 
     policy: TenantPolicy | None = None  # None leaves the tenant's stored policy as it is
     # Whether a job that has no tenant counts as this tenant's, if it is submitted again.
     reaches_unowned: bool = False
+    trace: str = ""  # a W3C `traceparent`, under which the job's spans go
 
 
 @dataclass(frozen=True, slots=True)

@@ -160,7 +160,7 @@ local function lease_and_describe(taken)
       local is_small = size <= MAX_PASSED_BYTES
       local fields = redis.call('HMGET', job, is_small and 'body' or '', 'seed', 'lane', 'turn',
         is_small and role == 'generator' and 'plan' or '',
-        role == 'parser' and 'parser_verdict' or '')
+        role == 'parser' and 'parser_verdict' or '', role .. '_lost')
       local deaths = deaths_of(id)
       jobs[#jobs + 1] = {
         id, is_batch_share, deaths >= SUSPECT_DEATHS and 1 or 0, deaths >= MAX_DEATHS - 1 and 1 or 0,

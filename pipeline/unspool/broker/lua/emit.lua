@@ -1,5 +1,7 @@
 -- Append entries of events for many jobs, one for each row. Returns the indexes of the refused
--- rows. `note` is empty unless the entry has an event that groups can subscribe to, or the terminal
+-- rows, and {id, story} for each job that has ended.
+--
+-- `note` is empty unless the entry has an event that groups can subscribe to, or the terminal
 -- one: see `Note` in worker/outbox.py. `result` is empty unless it has the terminal one.
 local retention_interactive, retention_batch, retention_responses = unpack(ARGV, 1, 3)
 local retention =
@@ -30,6 +32,15 @@ local function count_job(job, summary)
   if summary.calls > 0 then
     count(id, summary.calls, 'tool_calls', summary.tool_format)
     count(id, summary.broken_calls, 'broken_tool_calls', summary.tool_format)
+  end
+  if summary.code then count(id, 1, 'failures', summary.code) end
+  if summary.status == 'finished' then
+    local first_token, ended = unpack(redis.call('HMGET', job_key(id), 'first_token', 'ended'))
+    observe(job, 'total', 'ms', REQUEST_MS, ended - job.submitted)
+    observe(job, 'prompt', 'length', TOKENS, summary.prompt_tokens)
+    if first_token and summary.tokens > 1 then
+      observe(job, 'next_token', 'us', NEXT_TOKEN_US, (ended - first_token) * 1000 / (summary.tokens - 1))
+    end
   end
   charge_rest(job, summary.prompt_tokens, summary.tokens)
   if job.tenant == '' then return end
@@ -62,7 +73,8 @@ local function store_result(id, summary, result)
   retain(job, stamp, retained_until, is_unwanted)
 end
 
-return for_each_job(4, 7, function(id, fence, position, sum, data, note, result)
+local stories = {}
+local refused = for_each_job(4, 7, function(id, fence, position, sum, data, note, result)
   local allowed = may_write('parser', id, fence, tonumber(position))
   if not allowed then return allowed end
   local is_last = result ~= ''
@@ -75,5 +87,9 @@ return for_each_job(4, 7, function(id, fence, position, sum, data, note, result)
   append(events_key(id), position, is_last, sum, data)
   if note and has_groups then feed_events(job_of(id), note) end
   if #watchers > 0 then feed_watchers(id, position, sum, data, is_last) end
-  if is_last then store_result(id, note.summary, result) end
+  if is_last then
+    store_result(id, note.summary, result)
+    stories[#stories + 1] = { id, story_of(id) }
+  end
 end)
+return { refused, stories }

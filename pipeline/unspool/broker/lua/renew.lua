@@ -22,7 +22,7 @@ local lost = for_each_job(4, 3, function(id, fence, written)
   elseif is_idle(id, written + 0) then
     -- Free the parser's slot. Otherwise the jobs of a model whose generators are gone could fill
     -- every parser, and stop all other models. `resume_parsing` queues the job again.
-    redis.call('HDEL', job_key(id), 'parser_fence')
+    redis.call('HDEL', job_key(id), 'parser_fence', 'parser_lost')
     redis.call('HSET', job_key(id), 'parser_idle', 1)
     redis.call('ZADD', leases, now + IDLE_RECHECK, id)
     return false

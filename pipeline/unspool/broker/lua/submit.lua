@@ -7,7 +7,7 @@
 -- `length` is that of the job's JSON, if `body` is only a list of its pieces. The arguments from
 -- `pool` on are for `refusal`, which is skipped if `is_admitted` is 1. `preferred` is the generator
 -- that had the conversation's previous turn, and `turn` names this turn for the next one.
-local id, body, length, note, digest, choice, seed, model, timeout, queue_timeout, reserve, priority,
+local id, body, length, note, trace, digest, choice, seed, model, timeout, queue_timeout, reserve, priority,
   allow_model_change, turn, preferred, blobs, is_admitted,
   pool, lane, tenant, policy, jobs, bytes, shards, max_queued, max_memory_percent = unpack(ARGV)
 
@@ -38,6 +38,7 @@ redis.call('HSET', key,
   'order', now_us, 'submitted', now, 'attempts', 0)
 if length ~= '' then redis.call('HSET', key, 'length', length) end
 if note ~= '' then redis.call('HSET', key, 'note', note) end
+if trace ~= '' then redis.call('HSET', key, 'trace', trace) end
 if blobs ~= '' then
   redis.call('HSET', key, 'blobs', blobs)
   keep_blobs_until(key, NEVER)

@@ -31,7 +31,7 @@ from unspool.broker.store.loss_check import LossCheck
 from unspool.broker.store.settings import Settings, TenantPolicy
 from unspool.broker.store.shard import SLOW_SHARD_WAIT, Shard
 from unspool.broker.store.upgrade import upgraded
-from unspool_schemas import Unavailable
+from unspool_schemas import ModelInUse, Unavailable
 
 log = logging.getLogger("unspool")
 
@@ -45,6 +45,10 @@ class Announcement(msgspec.Struct, frozen=True, kw_only=True):
 
     name: str
     role: Literal["generator", "parser"]
+    host: str = ""
+    pid: int = 0
+    age_seconds: float = 0
+    release: str = ""  # unspool's version
     model: str = ""
     model_version: str = ""
     model_source: str = ""  # its name on the hub, or its folder
@@ -53,6 +57,7 @@ class Announcement(msgspec.Struct, frozen=True, kw_only=True):
     reasons: bool = False
     is_draining: bool = False
     slots: int = 0
+    kv_cache_usage: float | None = None  # from 0 to 1, if the engine has a cache of its own
     jobs: dict[str, int] = {}  # by lane
     tokens_per_second: dict[str, float] = {}  # by lane
 
@@ -243,7 +248,9 @@ class Deployment:
         return sorted(name.decode() for name in await shard.call("SMEMBERS", shard.base + "models"))
 
     async def forget_model(self, model: str) -> None:
-        """Remove a model's name and its counters."""
+        """Remove a model's name and its counters. Raises `ModelInUse`."""
+        if any(worker.model == model for worker in await self.workers()):
+            raise ModelInUse(f"A generator still serves {model!r}. Stop it first.")
         for shard in self.shards:
             await deployment_scripts.forget(shard, model)
 

@@ -1,17 +1,18 @@
 """The scripts of the deployment as a whole: its layout, settings, workers and figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.script import Script
-from unspool.broker.store.scripts import GROUPS, LIFECYCLE, TENANTS, ms, run
+from unspool.broker.store.scripts import GROUPS, LIFECYCLE, TENANTS, flat, ms, run
 from unspool.broker.store.shard import Shard, pool_for
 
 ACCEPT_LOSS = Script("accept_loss")
 ANNOUNCE = Script("announce", *LIFECYCLE)
 APPLY_RETENTION = Script("apply_retention", *GROUPS)
 CENSUS = Script("census", *TENANTS)
+COUNT_REQUESTS = Script("count_requests", "prelude")
 CONFIGURE = Script("configure", "prelude")
 DRAIN = Script("drain", "prelude")
 FORGET = Script("forget", "prelude")
@@ -105,3 +106,7 @@ async def census(shard: Shard, models: Sequence[str]) -> Census:
     }
     by_tenant = {name.decode(): (queued, running) for name, queued, running in tenants}
     return Census(lanes, others, waiting, longest_wait / 1000, records, dead, by_tenant, unread)
+
+
+async def count_requests(shard: Shard, counts: Mapping[str, int]) -> None:
+    await run(COUNT_REQUESTS, shard, rows=flat(counts.items()), retry_for=0)

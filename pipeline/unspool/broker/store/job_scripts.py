@@ -18,12 +18,14 @@ from unspool.broker.store.scripts import (
 )
 from unspool.broker.store.settings import DEFAULTS, TenantPolicy
 from unspool.broker.store.shard import Shard, pool_for
+from unspool.broker.store.stories import Story
 from unspool.broker.store.streams import Entry, StreamPosition
 from unspool_schemas import JobSummary
 
 ADMIT = Script("admit", *LIFECYCLE, "room")
 CANCEL = Script("cancel", *LIFECYCLE_AND_RETENTION)
 DELETE = Script("delete", *RETENTION)
+INSPECT = Script("inspect", "prelude", "story")
 LIST = Script("list", *INDEX)
 MARK_READ = Script("mark_read", *RETENTION)
 MARK_RETRIED = Script("mark_retried", *RETENTION)
@@ -85,6 +87,7 @@ async def submit(
     *,
     length: int,
     note: bytes,
+    trace: str,
     digest: str,
     choice: str,
     checksum_seed: int,
@@ -106,6 +109,7 @@ async def submit(
         body=body,
         length="" if length == len(body) else length,
         note=note,
+        trace=trace,
         digest=digest,
         choice=choice,
         seed=checksum_seed,
@@ -156,6 +160,11 @@ async def mark_read(shard: Shard, jobs: Iterable[tuple[str, int]]) -> None:
 
 async def mark_retried(shard: Shard, job_id: str, *, checksum_seed: int, new_id: str) -> None:
     await run(MARK_RETRIED, shard, id=job_id, seed=checksum_seed, new_id=new_id)
+
+
+async def inspect(shard: Shard, job_id: str) -> Story | None:
+    fields = await run(INSPECT, shard, id=job_id)
+    return Story.of(fields) if fields[0] else None
 
 
 class Listed(NamedTuple):

@@ -10,15 +10,16 @@ from unspool.broker.driver.script import Script
 from unspool.broker.store.scripts import LIFECYCLE, LIFECYCLE_AND_RETENTION, flat, ms, run
 from unspool.broker.store.settings import DEFAULTS
 from unspool.broker.store.shard import Shard
+from unspool.broker.store.stories import Story
 from unspool.broker.store.streams import StreamPosition
 
 Role = Literal["generator", "parser"]
 
 CLAIM = Script("claim", *LIFECYCLE, "choice")
-EMIT = Script("emit", *LIFECYCLE_AND_RETENTION, "groups", "feed")
+EMIT = Script("emit", *LIFECYCLE_AND_RETENTION, "groups", "feed", "histograms", "story")
 FIND_GENERATOR = Script("find_generator", "prelude")
 HOUSEKEEP = Script("housekeep", *LIFECYCLE_AND_RETENTION, "groups")
-PUBLISH = Script("publish", *LIFECYCLE)
+PUBLISH = Script("publish", *LIFECYCLE, "histograms")
 RELEASE = Script("release", *LIFECYCLE)
 REMEMBER_TURNS = Script("remember_turns", "prelude")
 RENEW = Script("renew", *LIFECYCLE)
@@ -37,6 +38,7 @@ class ClaimedJob(NamedTuple):
     turn: bytes | None
     plan: bytes | None  # for a generator
     failure: bytes | None  # for a parser
+    lost_worker: bytes | None
 
 
 class Backlog(NamedTuple):
@@ -128,9 +130,14 @@ async def renew(
 
 
 async def release(
-    shard: Shard, jobs: Iterable[tuple[str, str]], *, role: Role, crash_reason: str, delay: float
+    shard: Shard,
+    jobs: Iterable[tuple[str, str, str]],
+    *,
+    role: Role,
+    crash_reason: str,
+    delay: float,
 ) -> None:
-    """Hand jobs back. Each of `jobs` is a job's id and its fence."""
+    """Hand jobs back. Each of `jobs` is a job's id, its fence, and the cause."""
     await run(
         RELEASE, shard, role=role, crash_reason=crash_reason, delay=ms(delay), rows=flat(jobs)
     )
@@ -150,12 +157,12 @@ async def publish(shard: Shard, writes: Iterable[Write]) -> list[int]:
     return list(await run(PUBLISH, shard, rows=flat(writes)))
 
 
-async def emit(shard: Shard, writes: Iterable[Write]) -> list[int]:
-    """Append entries of events. Return the indexes of the refused writes.
+async def emit(shard: Shard, writes: Iterable[Write]) -> tuple[list[int], dict[str, Story]]:
+    """Append entries of events. Return the refused writes' indexes, and ended jobs' stories.
 
     A write's extra values are a note and the job's result. emit.lua says when each is empty.
     """
-    refused = await run(
+    refused, stories = await run(
         EMIT,
         shard,
         retention_interactive=DEFAULTS.retention_interactive,
@@ -163,7 +170,7 @@ async def emit(shard: Shard, writes: Iterable[Write]) -> list[int]:
         retention_responses=DEFAULTS.retention_responses,
         rows=flat(writes),
     )
-    return list(refused)
+    return refused, {job_id.decode(): Story.of(fields) for job_id, fields in stories}
 
 
 async def tail(shard: Shard, stream_key: str) -> StreamPosition:

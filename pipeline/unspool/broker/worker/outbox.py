@@ -12,6 +12,7 @@ import msgspec
 
 from unspool.broker.store import worker_scripts
 from unspool.broker.store.shard import Shard
+from unspool.broker.store.stories import Story
 from unspool.broker.store.worker_scripts import Write
 from unspool.broker.worker.queue import Claim
 from unspool_schemas import Event, Result, Started, ToolCallEnd
@@ -100,6 +101,10 @@ class EventOutbox(_Outbox):
 
     _first_progress = 1
 
+    def __init__(self, shard: Shard) -> None:
+        super().__init__(shard)
+        self.stories: dict[str, Story] = {}  # of the jobs that the last flush ended, by id
+
     def put_events(self, claim: Claim, events: list[Event], metadata: object) -> None:
         note = _note_on(events, metadata)
         self._put(claim, _encode_json(events), _encode_json(note) if note else b"", b"")
@@ -120,10 +125,13 @@ class EventOutbox(_Outbox):
             # A call that was cut off says nothing about the format, so it is not counted as broken.
             "broken_calls": broken if result.finish_reason in ("stop", "tool_calls") else 0,
         }
+        if result.error:
+            note.summary["code"] = result.error.code
         self._put(claim, _encode_json(events), _encode_json(note), _encode_json(result))
 
     async def _send(self, writes: list[Write]) -> list[int]:
-        return await worker_scripts.emit(self._shard, writes)
+        refused, self.stories = await worker_scripts.emit(self._shard, writes)
+        return refused
 
 
 def _note_on(events: list[Event], metadata: object) -> Note | None:

@@ -20,6 +20,7 @@ from unspool.broker.store.worker_scripts import Claimant, ClaimedJob, Offer
 from unspool.broker.worker.outages import Outages
 from unspool.broker.worker.policy import ShardView
 from unspool_schemas import StreamLost, Unavailable
+from unspool_schemas.inspection import AttemptEnd
 from unspool_schemas.job_fields import Lane
 
 _FRESH_SHARE = 7 / 8  # a lease with at least this fraction of its time left counts as fresh
@@ -44,6 +45,8 @@ class Claim:
     written: int  # how many entries Redis is known to have in the stream that this worker writes
     queued_to: StreamPosition  # the last entry that this worker has put in its outbox
     lease_ends_at: float  # on the `monotonic` clock; the real end may be a little later
+    lost_worker: str = ""  # if the job was taken over: from whom, and what became of that one
+    leaving_cause: AttemptEnd = "handed_back"  # why this worker gives the job up, if it does
     is_confirmed: bool = False  # Redis has accepted a write under this fence since the last `renew`
 
     @property
@@ -164,7 +167,7 @@ class ShardQueue:
     ) -> None:
         """Queue the jobs again, after `delay`. A `crash_reason` can make them suspects."""
         if claims:
-            jobs = [(claim.job_id, claim.fence) for claim in claims]
+            jobs = [(claim.job_id, claim.fence, claim.leaving_cause) for claim in claims]
             await worker_scripts.release(
                 self.shard, jobs, role=self._role, crash_reason=crash_reason, delay=delay
             )
@@ -190,4 +193,5 @@ def _claim_on(job: ClaimedJob, fence: str, lease_ends_at: float) -> Claim:
         written=job.written,
         queued_to=StreamPosition(int(job.checksum_seed)),
         lease_ends_at=lease_ends_at,
+        lost_worker=(job.lost_worker or b"").decode(),
     )

@@ -111,8 +111,6 @@ async def forget(model: str, redis_url: str, prefix: str) -> None:
         if model not in (known := await deployment.known_models()):
             names = ", ".join(map(repr, known)) or "none"
             raise click.ClickException(f"{model!r} is not a known model. Known models: {names}.")
-        if any(worker.model == model for worker in await deployment.workers()):
-            raise click.ClickException(f"A generator still serves {model!r}. Stop it first.")
         waiting = sum(
             q.queued for q in (await Monitor(deployment).status()).queues if q.model == model
         )

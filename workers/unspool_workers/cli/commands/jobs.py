@@ -9,10 +9,11 @@ import msgspec
 
 from unspool import Client, Job, JobSummary, UnspoolError
 from unspool.broker.client.connection import connected
-from unspool.broker.client.listing import STATES
+from unspool.broker.client.listing import STATES, JobFilter
+from unspool.broker.client.operating import live_filters
 from unspool_schemas.job_fields import LANES
 from unspool_schemas.limits import MAX_REASON_LENGTH
-from unspool_workers.cli.common import async_command, json_option
+from unspool_workers.cli.common import async_command, json_option, options
 from unspool_workers.cli.display import Display
 from unspool_workers.cli.json_files import read_object
 from unspool_workers.runtime.escaping import json_line, one_line
@@ -69,23 +70,64 @@ async def result(job: str, as_json: bool, redis_url: str, prefix: str) -> int:
     return int(outcome.status != "finished")
 
 
+_filter_options = options(
+    click.option("--state", type=click.Choice(STATES)),
+    click.option("--model"),
+    click.option("--lane", type=click.Choice(LANES)),
+    click.option("--tenant"),
+)
+
+
 @click.command()
-@click.argument("job")
+@click.argument("job", required=False)
 @click.option("--reason", help="Its `cancelled` event carries this.")
+@click.option(
+    "--all", "every", is_flag=True, allow_from_autoenv=False, help="All that match the filters."
+)
+@click.option("--yes", is_flag=True, help="With --all: do not ask first.")
+@_filter_options
 @async_command
-async def cancel(job: str, reason: str | None, redis_url: str, prefix: str) -> None:
-    """End a job, wherever it is. What it has produced is kept."""
+async def cancel(
+    job: str | None,
+    reason: str | None,
+    every: bool,
+    yes: bool,
+    redis_url: str,
+    prefix: str,
+    **filters: Any,
+) -> None:
+    """End a job, or many, wherever they are. What they have produced is kept."""
     if reason and len(reason) > MAX_REASON_LENGTH:
         raise click.UsageError(f"--reason can have {MAX_REASON_LENGTH:,} characters at most.")
+    if bool(job) == every or (job and any(filters.values())):
+        raise click.UsageError("Give either JOB, or --all with any filters.")
     async with Client(redis_url, prefix=prefix) as client:
-        click.echo("Cancelled." if await client.cancel(job, reason) else "It had already ended.")
+        if job:
+            click.echo(
+                "Cancelled." if await client.cancel(job, reason) else "It had already ended."
+            )
+            return
+        try:
+            if not yes and (count := await _count_live(client, filters)):
+                click.confirm(f"Cancel {count:,} queued or running jobs?", abort=True, err=True)
+            if yes or count:
+                count = await client.cancel_all(**filters, reason=reason)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+    click.echo(f"Cancelled {count:,} jobs.")
+
+
+async def _count_live(client: Client, filters: dict[str, Any]) -> int:
+    count = 0
+    for each in live_filters(JobFilter(state=filters["state"])):
+        asked: dict[str, Any] = filters | {"state": each.state}
+        async for _ in client.jobs(**asked):
+            count += 1
+    return count
 
 
 @click.command()
-@click.option("--state", type=click.Choice(STATES))
-@click.option("--model")
-@click.option("--lane", type=click.Choice(LANES))
-@click.option("--tenant")
+@_filter_options
 @click.option("--limit", type=click.IntRange(0), default=50, help="0 lists them all.")
 @json_option
 @async_command

@@ -84,10 +84,12 @@ def _render(now: Status) -> "RenderableType":
             worker.role + " (draining)" * worker.is_draining,
             *(worker.model or "-", worker.model_version or "-"),
             f"{sum(worker.jobs.values()):,}/{worker.slots:,}",
+            "-" if worker.kv_cache_usage is None else f"{worker.kv_cache_usage:.0%}",
             f"{sum(worker.tokens_per_second.values()):,.0f}" if worker.model else "-",
         ]
         for worker in now.workers
     ]
+    processes = [[w.name, w.host, w.release, str(w.pid), age(w.age_seconds)] for w in now.workers]
     lag = now.parser_lag
     oldest = f" (the oldest for {age(lag.oldest_seconds)})" if lag.waiting_jobs else ""
     lines = [
@@ -101,7 +103,7 @@ def _render(now: Status) -> "RenderableType":
     lines += [_cache_line(cache) for cache in now.caches if cache.prompt_tokens]
     if now.shards_away:
         lines.append(f"Shards that do not answer, and are left out above: {now.shards_away}.")
-    unserved = {q.model for q in now.queues if q.queued} - {w.model for w in now.workers}
+    unserved = {q.model for q in now.queues} - {w.model for w in now.workers}
     lines += [f"No generator serves {model!r}, so its jobs wait." for model in sorted(unserved)]
     if now.other_queued:
         lines.append(f"{now.other_queued:,} more jobs wait for other models that nothing serves.")
@@ -115,8 +117,9 @@ def _render(now: Status) -> "RenderableType":
     return Group(
         table(["Model", "Lane"], ["Queued", "Oldest", "Running", "Tokens/s"], queues),
         "",
-        table(["Worker", "Role", "Model", "Version"], ["Jobs", "Tokens/s"], workers),
+        table(["Worker", "Role", "Model", "Version"], ["Jobs", "Cache", "Tokens/s"], workers),
         "",
+        *([table(["Worker", "Host", "Release"], ["Pid", "Age"], processes), ""] * bool(processes)),
         *([_tenants_table(now.tenants), ""] if now.tenants else []),
         *([groups_table(now.groups), ""] if now.groups else []),
         *lines,

@@ -55,7 +55,8 @@ async def parse(
     records: list[TokenRecord] = []
     if job:
         async with connected(redis_url, prefix) as connection:
-            stored, records = await connection.jobs.stored(job)
+            stored = await connection.jobs.request(job, has_images=False)
+            records = await connection.jobs.records(job)
         facts = msgspec.convert(stored, JobFacts, from_attributes=True)
     if tools:
         request = {"model": "-", "messages": [{"role": "assistant"}], "tools": read_tools(tools)}

@@ -15,6 +15,7 @@ from unspool_workers.cli.commands.workers import (
     lease_option,
     lossy_redis_option,
     max_jobs_option,
+    traces_option,
 )
 from unspool_workers.cli.common import async_command
 from unspool_workers.cli.gateway_options import access_for, gateway_options
@@ -22,6 +23,7 @@ from unspool_workers.cli.generator_options import generator_options, read_genera
 from unspool_workers.generator.build import loaded_generator
 from unspool_workers.local_redis import durable_redis
 from unspool_workers.parser.worker import ParserWorker
+from unspool_workers.runtime.tracing import tracer_for
 from unspool_workers.runtime.watchdog import watched
 from unspool_workers.runtime.worker import running
 
@@ -32,17 +34,24 @@ if TYPE_CHECKING:
 
 @click.command()
 @gateway_options
+@traces_option
 @lossy_redis_option
 @async_command
 async def gateway(redis_url: str, prefix: str, **given: Any) -> None:
     """Serve OpenAI's chat API and the job routes. Any number can run side by side."""
     from unspool_workers.gateway.server import Gateway, bound_socket
 
-    with bound_socket(given["host"], given["port"]) as listener:
+    with (
+        tracer_for(given["otlp_traces_endpoint"]) as tracer,
+        bound_socket(given["host"], given["port"]) as listener,
+    ):
         access = _access_for(listener, given)
         deployment = await connect(redis_url, prefix, given["allow_lossy_redis"])
         async with aclosing(deployment):
-            await _serve_until_signalled(Gateway(deployment, listener, access))
+            server = Gateway(
+                deployment, listener, access, worker_wait=given["worker_wait"], tracer=tracer
+            )
+            await _serve_until_signalled(server)
 
 
 @click.command()
@@ -52,6 +61,7 @@ async def gateway(redis_url: str, prefix: str, **given: Any) -> None:
 @generator_options
 @lease_option
 @max_jobs_option
+@traces_option
 @lossy_redis_option
 @async_command
 async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) -> None:
@@ -60,6 +70,7 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
 
     load_plugins()
     async with AsyncExitStack() as stack:
+        tracer = stack.enter_context(tracer_for(given["otlp_traces_endpoint"]))
         listener = stack.enter_context(bound_socket(given["host"], given["port"]))
         access = _access_for(listener, given)
         if not redis_url:
@@ -70,9 +81,13 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
         generator = await stack.enter_async_context(
             loaded_generator(deployment, read_generator_options(model, given))
         )
-        parser = ParserWorker(deployment, lease=generator.lease, max_jobs=given["max_jobs"])
+        parser = ParserWorker(
+            deployment, lease=generator.lease, max_jobs=given["max_jobs"], tracer=tracer
+        )
         async with watched(generator.lease), running(generator, parser):
-            server = Gateway(deployment, listener, access)
+            server = Gateway(
+                deployment, listener, access, worker_wait=given["worker_wait"], tracer=tracer
+            )
             # `unspool drain` ends the generator, and the rest is of no use without it.
             drained = asyncio.create_task(generator.has_exited.wait())
             drained.add_done_callback(lambda _: server.stop())

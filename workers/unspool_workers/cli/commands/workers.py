@@ -14,6 +14,7 @@ from unspool_workers.cli.common import async_command, options
 from unspool_workers.cli.generator_options import generator_options, read_generator_options
 from unspool_workers.generator.build import loaded_generator
 from unspool_workers.parser.worker import DEFAULT_MAX_JOBS, ParserWorker
+from unspool_workers.runtime.tracing import tracer_for
 from unspool_workers.runtime.worker import (
     DEFAULT_AFFINITY_WAIT,
     DEFAULT_LEASE,
@@ -28,6 +29,12 @@ def _read_version(context: object, option: object, text: str | None) -> str | No
     if text is not None and not (0 < len(text) <= MAX_NAME_LENGTH and text.isprintable()):
         raise click.BadParameter(f"A version has 1 to {MAX_NAME_LENGTH} printable characters.")
     return text
+
+
+def _read_endpoint(context: object, option: object, url: str | None) -> str | None:
+    if url and not url.startswith(("http://", "https://")):
+        raise click.BadParameter("Give an OTLP/HTTP URL, such as http://localhost:4318/v1/traces.")
+    return url and (url.rstrip("/") + "/v1/traces" if url.rstrip("/").count("/") == 2 else url)
 
 
 fleet_options = options(
@@ -54,6 +61,12 @@ lease_option = click.option(
     default=DEFAULT_LEASE,
     metavar="SECONDS",
     help="How long a silent worker keeps its jobs.",
+)
+traces_option = click.option(
+    "--otlp-traces-endpoint",
+    metavar="URL",
+    callback=_read_endpoint,
+    help="Send traces there by OTLP over HTTP, such as http://localhost:4318/v1/traces.",
 )
 lossy_redis_option = click.option(
     "--allow-lossy-redis",
@@ -105,14 +118,21 @@ async def generator(model: str, redis_url: str, prefix: str, **given: Any) -> No
 @click.command()
 @lease_option
 @max_jobs_option
+@traces_option
 @lossy_redis_option
 @async_command
 async def parser(
-    lease: float, max_jobs: int, allow_lossy_redis: bool, redis_url: str, prefix: str
+    lease: float,
+    max_jobs: int,
+    otlp_traces_endpoint: str | None,
+    allow_lossy_redis: bool,
+    redis_url: str,
+    prefix: str,
 ) -> None:
     """Turn all models' tokens into events and results. At least one must run."""
     load_plugins()
-    async with aclosing(await connect(redis_url, prefix, allow_lossy_redis)) as deployment:
-        worker = ParserWorker(deployment, lease=lease, max_jobs=max_jobs)
-        log.info("Parser %s is ready.", worker.name)
-        await run_until_signalled(worker)
+    with tracer_for(otlp_traces_endpoint) as tracer:
+        async with aclosing(await connect(redis_url, prefix, allow_lossy_redis)) as deployment:
+            worker = ParserWorker(deployment, lease=lease, max_jobs=max_jobs, tracer=tracer)
+            log.info("Parser %s is ready.", worker.name)
+            await run_until_signalled(worker)

@@ -132,6 +132,9 @@ class TorchEngine(Engine):
             sum(size for size in sizes if size <= self.cache_tokens) > self._store.admission_limit
         )
 
+    def cache_usage(self) -> float:
+        return min(sum(len(job.ids) for job in self._by_id.values()) / self.cache_tokens, 1)
+
     async def aclose(self) -> None:
         for hook in self._hooks:
             hook.remove()

@@ -46,15 +46,15 @@ class AdmissionWindow:
 
         While the cache has room, a queue is only waiting for prefills, and clears by itself.
         """
-        return self.has_queue() and self._cache_in_use() > _FULL_CACHE
+        return self.has_queue() and self.cache_in_use() > _FULL_CACHE
 
     def window(self) -> int:
         if self.has_queue():
             return 0
         tokens: float = self._prefill_tokens
         if self._cache_tokens:
-            tokens = min(tokens, self._cache_tokens * (1 - self._cache_in_use()))
+            tokens = min(tokens, self._cache_tokens * (1 - self.cache_in_use()))
         return max(int(tokens / self._average_prefill), _SMALLEST_WINDOW)
 
-    def _cache_in_use(self) -> float:
+    def cache_in_use(self) -> float:
         return fmean([stats.kv_cache_usage for stats in self._latest.values()] or [0])

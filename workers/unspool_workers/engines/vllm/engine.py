@@ -117,6 +117,9 @@ class VllmEngine(StreamedEngine):
     def is_full(self) -> bool:
         return bool(self._tasks) and self._admission.is_full()
 
+    def cache_usage(self) -> float:
+        return self._admission.cache_in_use() if self._tasks else 0
+
     async def aclose(self) -> None:
         try:
             await super().aclose()

@@ -123,7 +123,7 @@ local function give_to_worker(role, job, worker, version, fence)
     remove_from_queue(job)
     set_state(job, 'running')
     redis.call('HINCRBY', key, 'attempts', 1)
-    redis.call('HSET', key, 'generator_version', version, 'generator_from', written)
+    redis.call('HSET', key, 'generator_version', version, 'generator_from', written, 'taken', now)
     if job.tenant ~= '' then redis.call('SADD', tenant_key(job.tenant, 'running'), id) end
     if is_new then
       charge_estimate(job)
@@ -178,14 +178,29 @@ local function close(id, status, code, message)
   return true
 end
 
+-- Record a generator's attempt that is over although its job is not. See store/stories.py.
+local function note_attempt(id, written, cause, detail)
+  local MAX_KEPT = 100
+  local key = job_key(id)
+  local stored, owner, taken, from =
+    unpack(redis.call('HMGET', key, 'earlier_attempts', 'generator_owner', 'taken', 'generator_from'))
+  if not taken then return end
+  local attempts = stored and cjson.decode(stored) or {}
+  attempts[#attempts + 1] = { owner, taken + 0, now, from + 0, written, cause, detail or '' }
+  if #attempts > MAX_KEPT then table.remove(attempts, 2) end -- the first shows the wait
+  redis.call('HSET', key, 'earlier_attempts', cjson.encode(attempts))
+  redis.call('HDEL', key, 'taken')
+  if cause == 'preempted' then count(id, 1, 'num_preemptions', redis.call('HGET', key, 'lane')) end
+end
+
 -- Take a job from its worker, and queue it again. `crash_reason` says how the worker died, if it
--- did. The job has made progress if its stream is longer than the `mark` of its claim.
+-- did, and otherwise `cause` says why it gave the job up. The job has made progress if its stream is longer than the `mark` of its claim.
 --
 -- One death says little about a job, since all of the worker's jobs share it. After a second death
 -- without progress, the job is a suspect. A worker runs one suspect at a time, so a job that merely
 -- ran beside the real cause is cleared by its next token. At MAX_DEATHS, the job fails and becomes
 -- a dead letter.
-local function requeue(role, id, crash_reason)
+local function requeue(role, id, crash_reason, cause)
   local job, key = job_of(id), job_key(id)
   local mark, deaths, owner =
     unpack(redis.call('HMGET', key, role .. '_mark', role .. '_deaths', role .. '_owner'))
@@ -193,6 +208,9 @@ local function requeue(role, id, crash_reason)
   local written = redis.call('XLEN', stream_of(role, id))
   local had_nothing_to_do = role == 'parser' and written == redis.call('XLEN', tokens_key(id))
   leave_pool(role, job)
+  if role == 'generator' then
+    note_attempt(id, written, crash_reason and 'lost' or cause or 'handed_back', crash_reason)
+  end
   if crash_reason then count(id, 1, 'takeovers', role) end
   if written > tonumber(mark) or had_nothing_to_do then
     deaths = 0
@@ -208,7 +226,8 @@ local function requeue(role, id, crash_reason)
     redis.call('HSET', key, 'parser_verdict', cause) -- the next parser fails it without parsing it
     deaths = 0
   end
-  redis.call('HSET', key, role .. '_deaths', deaths, role .. '_left_at', now)
+  redis.call('HSET', key, role .. '_deaths', deaths, role .. '_left_at', now,
+    role .. '_lost', crash_reason and owner .. ', which ' .. crash_reason or '')
   enqueue(role, job, deaths >= SUSPECT_DEATHS and 'suspect' or 'interrupted')
 end
 

@@ -1,0 +1,105 @@
+"""A deployment that lacks a worker says so."""
+
+import asyncio
+
+import httpx2
+import pytest
+
+from tests.support.gateway import ask, running_gateway, wait_for_state
+from tests.support.servers import echo_generator, echo_pipeline, wait_until
+from unspool_workers.gateway import liveness, pending
+from unspool_workers.parser.worker import ParserWorker
+from unspool_workers.runtime.worker import running
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+async def http(server, monkeypatch):
+    monkeypatch.setattr(pending, "KEEP_ALIVE_INTERVAL", 0.05)
+    monkeypatch.setattr(liveness, "_INTERVAL", 0.05)
+    monkeypatch.setattr(liveness, "_WARN_AFTER", 0.1)
+    async with (
+        running_gateway(server.url, worker_wait=0.7) as gateway,
+        httpx2.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False) as http,
+    ):
+        yield http
+
+
+async def test_ready_names_what_is_missing(http, deployment):
+    async def readiness(**asked):
+        reply = await http.get("/ready", params=asked)
+        return reply.status_code, reply.json().get("error", {}).get("message")
+
+    assert await readiness() == (503, "No generator is alive. No parser is alive.")
+    async with running(echo_generator(deployment)):
+        assert await readiness() == (503, "No parser is alive.")
+        async with running(ParserWorker(deployment)):
+            assert await readiness() == await readiness(model="echo") == (200, None)
+            assert await readiness(model="other") == (503, "No generator of this model is alive.")
+            assert (await http.get("/v1/models/echo")).json()["live"] is True
+    assert (await http.get("/v1/models/echo")).json()["live"] is False
+
+
+async def test_only_plain_requests_stop_waiting_for_a_generator(
+    scaled_to_zero, http, deployment, client, caplog
+):
+    async with running(ParserWorker(deployment)):
+        durable = asyncio.create_task(http.post(CHAT, json=ask("Hi", id="durable")))
+        waited, at_once = [await http.post(CHAT, json=ask("Hi", stream=True)) for _ in range(2)]
+        for reply in (waited, at_once):
+            assert (reply.status_code, reply.json()["error"]["code"]) == (503, "no_generator")
+        await wait_for_state(client, waited.headers["x-request-id"], "cancelled")
+        assert "x-request-id" not in at_once.headers
+        assert "No generator has served 'echo'" in caplog.text
+        assert (await http.post("/v1/jobs", json=ask("Hi"))).status_code == 202
+        async with running(echo_generator(deployment)):
+            assert (await durable).status_code == 200
+            assert (await http.post(CHAT, json=ask("Hi"))).status_code == 200
+
+
+async def test_a_begun_request_waits_for_its_generator_to_come_back(http, deployment, client):
+    async def has_a_token():
+        return [job async for job in client.jobs() if job.started_at]
+
+    async with running(ParserWorker(deployment)):
+        async with running(echo_generator(deployment, rate=20)):
+            await asyncio.sleep(0.1)
+            reply = asyncio.create_task(http.post(CHAT, json=ask("a" * 200)))
+            await wait_until(has_a_token)
+        await asyncio.sleep(1.2)
+        async with running(echo_generator(deployment)):
+            assert (await reply).json()["choices"][0]["message"]["content"] == "a" * 200
+
+
+async def test_a_request_hears_that_no_parser_is_alive(http, deployment):
+    async with running(echo_generator(deployment)):
+        reply = await http.post(CHAT, json=ask("Hi"))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "no_parser")
+
+
+async def test_status_shows_a_tenant_only_its_own(server, tmp_path):
+    (file := tmp_path / "tenants.toml").write_text(
+        '[a]\nkeys = "a"\n[b]\nkeys = "b"\n[ops]\nkeys = "ops"\noperator = true'
+    )
+    async with (
+        echo_pipeline(server.url),
+        running_gateway(server.url, tenants=file) as gateway,
+        httpx2.AsyncClient(base_url=gateway.url, trust_env=False) as http,
+    ):
+        for key in "ab":
+            job = await http.post(CHAT, json=ask("Hi"), headers={"x-api-key": key})
+        own, whole = [
+            (await http.get("/v1/status", headers={"x-api-key": k})).json() for k in ("a", "ops")
+        ]
+        anothers = await http.get(
+            f"/v1/jobs/{job.json()['id']}/inspect", headers={"x-api-key": "a"}
+        )
+    assert ([each["name"] for each in own["tenants"]], own["workers"], own["queues"]) == (
+        ["a"],
+        [],
+        [],
+    )
+    assert (own["is_whole"], whole["is_whole"], len(whole["tenants"])) == (False, True, 2)
+    assert all(worker["pid"] and worker["release"] for worker in whole["workers"])
+    assert anothers.status_code == 404
