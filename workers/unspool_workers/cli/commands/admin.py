@@ -1,5 +1,7 @@
 """Commands for operators: dead letters, settings and retired models."""
 
+import asyncio
+import socket
 from contextlib import aclosing
 
 import click
@@ -8,13 +10,14 @@ import msgspec
 from unspool.broker.client.connection import connected
 from unspool.broker.client.jobs import Jobs
 from unspool.broker.client.monitoring import Monitor
-from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.deployment import Announcement, Deployment
 from unspool.broker.store.layout import MAX_SHARDS
 from unspool.broker.store.settings import DEFAULTS
 from unspool_schemas import InvalidJob, Job, JobNotFound
 from unspool_workers.cli.common import async_command, json_option, options
 from unspool_workers.runtime.escaping import json_line, one_line
 
+_DRAIN_POLL_INTERVAL = 0.25
 _MEANINGS = {
     "retention_responses": "Seconds for which /v1/responses keeps a stored response",
     "retention": "Seconds for which an ended {} job is kept",
@@ -126,31 +129,77 @@ async def forget(model: str, redis_url: str, prefix: str) -> None:
     "--model-version", help="Drain every live generator of this version, in place of one."
 )
 @click.option("--model", help="With --model-version, if several models have that version.")
+@click.option("--here", is_flag=True, help="Drain the workers of this host or container, if any.")
+@click.option("--wait", is_flag=True, help="Return only once they have left.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="With --wait: exit with 1 after this long. The drain goes on.",
+)
 @async_command
 async def drain(
-    worker: str | None, model_version: str | None, model: str | None, redis_url: str, prefix: str
+    worker: str | None,
+    model_version: str | None,
+    model: str | None,
+    here: bool,
+    wait: bool,
+    timeout: float | None,
+    redis_url: str,
+    prefix: str,
 ) -> None:
     """Retire WORKER: it takes no more jobs, finishes those that it has, and exits with 0.
 
     `unspool status` shows the workers' names and versions.
     """
-    if (worker is None) == (model_version is None):
-        raise click.UsageError("Give either WORKER or --model-version.")
+    if [worker is not None, model_version is not None, here].count(True) != 1:
+        raise click.UsageError("Give one of WORKER, --model-version and --here.")
+    if timeout is not None and not wait:
+        raise click.UsageError("--timeout needs --wait.")
     async with aclosing(await Deployment.connect(redis_url, prefix, shards=None)) as deployment:
         live = [w for w in await deployment.workers() if model in (None, w.model)]
-        chosen = [
-            w for w in live if w.name == worker or (w.model and w.model_version == model_version)
-        ]
-        if not chosen:
-            names = {w.name if worker else w.model_version for w in live} - {""}
-            what = f"worker {worker!r}" if worker else f"generator of the version {model_version!r}"
-            known = ", ".join(sorted(names)[:20]) or "none"
-            raise click.ClickException(one_line(f"There is no live {what}. Live ones: {known}."))
-        if len(models := sorted({each.model for each in chosen})) > 1:
-            raise click.ClickException(
-                one_line(f"The models {', '.join(models)} all have that version. Add --model.")
-            )
+        chosen = _on_this_host(live) if here else _named(live, worker, model_version)
         for each in chosen:
             await deployment.drain(each.name)
             jobs = sum(each.jobs.values())
             click.echo(one_line(f"Draining {each.name}, which has {jobs:,} jobs to finish."))
+        if not chosen:
+            # A stop hook also runs while the model is still loading, and has not failed then.
+            click.echo("No worker on this host is alive, so there is none to drain.")
+        elif wait:
+            await _until_gone(deployment, {each.name for each in chosen}, timeout)
+
+
+def _on_this_host(live: list[Announcement]) -> list[Announcement]:
+    return [each for each in live if each.host == socket.gethostname()]
+
+
+def _named(live: list[Announcement], worker: str | None, version: str | None) -> list[Announcement]:
+    chosen = [w for w in live if w.name == worker or (w.model and w.model_version == version)]
+    if not chosen:
+        names = {w.name if worker else w.model_version for w in live} - {""}
+        what = f"worker {worker!r}" if worker else f"generator of the version {version!r}"
+        known = ", ".join(sorted(names)[:20]) or "none"
+        raise click.ClickException(one_line(f"There is no live {what}. Live ones: {known}."))
+    if len(models := sorted({each.model for each in chosen})) > 1:
+        raise click.ClickException(
+            one_line(f"The models {', '.join(models)} all have that version. Add --model.")
+        )
+    return chosen
+
+
+async def _until_gone(deployment: Deployment, names: set[str], timeout: float | None) -> None:
+    def among(live: list[Announcement]) -> bool:
+        return any(each.name in names for each in live)
+
+    monitor = Monitor(deployment)
+    try:
+        async with asyncio.timeout(timeout):
+            # After a pause of Redis, live workers look gone. `status` waits for them to report.
+            while among(await deployment.workers()) or among((await monitor.status()).workers):
+                await asyncio.sleep(_DRAIN_POLL_INTERVAL)
+    except TimeoutError:
+        raise click.ClickException(
+            f"The drain has not finished after {timeout:g} s, and goes on. "
+            "SIGTERM makes a worker hand its jobs back at once."
+        ) from None
