@@ -19,6 +19,7 @@ RUN python3 -m venv --system-site-packages /opt/unspool \
 # Dependencies come first, so that a change to the source does not install them again.
 # vLLM pins versions of its own, so it is spared the constraints. If the base image has it, it is
 # left out, or pip would undo the versions that the image has chosen against those pins.
+# Gateways and parsers need `otel` for traces. Generators send none, so vLLM's image is spared it.
 ARG EXTRA=
 ARG PIP_EXTRA_INDEX_URL=
 COPY pyproject.toml constraints.txt /src/
@@ -27,7 +28,8 @@ RUN cd /src \
 project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extra = project['optional-dependencies']['$EXTRA'] if '$EXTRA' else []; \
 extra = [] if '$EXTRA' == 'vllm' and importlib.util.find_spec('vllm') else extra; \
-print(*project['dependencies'], *extra, sep='\n')" > requirements.txt \
+otel = [] if '$EXTRA' == 'vllm' else project['optional-dependencies']['otel']; \
+print(*project['dependencies'], *extra, *otel, sep='\n')" > requirements.txt \
     && pip install -r requirements.txt $([ "$EXTRA" = vllm ] || echo -c constraints.txt)
 
 COPY . /src/

@@ -163,7 +163,61 @@ services:
     extends: {file: compose.common.yaml, service: generator-gpu1}
     profiles: [gpu1]
 
+  # Scrapes each gateway by its address, since one without a key refuses any other name.
+  # Neither it nor Grafana asks for a password, so both are published to this machine alone.
+  prometheus:
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    profiles: [monitoring]
+    user: nobody
+    restart: unless-stopped
+    environment:
+      KEY: ${PROMETHEUS_GATEWAY_KEY:-${UNSPOOL_GATEWAY_API_KEY:-none}}
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        case "${GATEWAY_ADDRESS:-127.0.0.1:8000}" in
+        127.* | "[::1]:"*) port=8000 ;;
+        *) port=8001 ;;
+        esac
+        printf %s "$$KEY" > /tmp/key
+        cat > /tmp/prometheus.yaml <<END
+        global: {scrape_interval: 15s, evaluation_interval: 15s}
+        rule_files: [/etc/unspool/alerts.yaml]
+        scrape_configs:
+          - job_name: unspool
+            authorization: {credentials_file: /tmp/key}
+            dns_sd_configs: [{names: [gateway], type: A, port: $$port, refresh_interval: 10s}]
+        END
+        exec prometheus --config.file=/tmp/prometheus.yaml --storage.tsdb.path=/prometheus
+    ports:
+      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
+    volumes:
+      - ./deploy/chart/monitoring:/etc/unspool:ro
+      - prometheus:/prometheus
+
+  # It has no accounts and keeps nothing. Whoever reaches it can only look.
+  grafana:
+    image: ${GRAFANA_IMAGE:-grafana/grafana:12.1.0}
+    profiles: [monitoring]
+    restart: unless-stopped
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/unspool/dashboard.json
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    volumes:
+      - ./deploy/chart/monitoring:/etc/unspool:ro
+      - ./deploy/grafana/datasource.yaml:/etc/grafana/provisioning/datasources/unspool.yaml:ro
+      - ./deploy/grafana/dashboards.yaml:/etc/grafana/provisioning/dashboards/unspool.yaml:ro
+
 volumes:
+  prometheus:
   redis:
   redis-password:
   models:

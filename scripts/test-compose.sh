@@ -28,8 +28,8 @@ else
     fi
 fi
 
-# The one image also stands in for those of Redis, HAProxy and a registry.
-packages=python3,python3-venv,redis-server,haproxy,docker-registry,ca-certificates
+# The one image also stands in for those of Redis, HAProxy, Prometheus and a registry.
+packages=python3,python3-venv,redis-server,haproxy,prometheus,docker-registry,ca-certificates
 if [ "$(cat "$root.done" 2>/dev/null)" != "$packages" ]; then
     if ! $sudo sh -c 'command -v debootstrap' >/dev/null; then
         $sudo apt-get update -qq
@@ -40,13 +40,16 @@ if [ "$(cat "$root.done" 2>/dev/null)" != "$packages" ]; then
     $sudo nice debootstrap --variant=minbase --include="$packages" bookworm "$root"
     # As in Redis's own image.
     $sudo chroot "$root" install -d -o redis -g redis /data
+    # As in Prometheus's.
+    $sudo chroot "$root" install -d -o nobody /prometheus
     echo "$packages" > "$root.done"
 fi
 
 requirements=$("$python" -c "
 import tomllib
 file = tomllib.load(open('pyproject.toml', 'rb'))
-extra = file['project']['optional-dependencies'].get('$extra', [])
+extras = file['project']['optional-dependencies']
+extra = extras['otel'] + extras.get('$extra', [])
 print(*file['build-system']['requires'], *file['project']['dependencies'], *extra, sep='\n')")
 # The base's Python is 3.11.2, for which redis-py also needs async-timeout.
 nice "$python" -m pip download --quiet --disable-pip-version-check --dest "$wheels/wheels" \

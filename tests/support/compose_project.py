@@ -23,7 +23,7 @@ _FILES = (
     "LICENSE",
 )
 _COMPOSE_FILES = ("compose.yaml", "compose.workers.yaml", "compose.common.yaml")
-_FOLDERS = ("schemas", "pipeline", "workers", "plugins", "examples")
+_FOLDERS = ("schemas", "pipeline", "workers", "plugins", "examples", "deploy")
 BUILT = ("parser", "gateway", "generator", "redis-rewriter", "tool-executor")
 
 
@@ -71,7 +71,8 @@ class Project:
             shutil.copytree(ROOT / name, folder / name)
         self.set(
             **dict.fromkeys(
-                ("BASE_IMAGE", "REDIS_IMAGE", "PROXY_IMAGE"), os.environ["TEST_BASE_IMAGE"]
+                ("BASE_IMAGE", "REDIS_IMAGE", "PROXY_IMAGE", "PROMETHEUS_IMAGE"),
+                os.environ["TEST_BASE_IMAGE"],
             ),
             IMAGE_PREFIX=f"{self.name}-",
             GATEWAY_ADDRESS=f"127.0.0.1:{free_port()}",

@@ -108,11 +108,22 @@ async def test_by_default_only_loopback_is_published_and_each_gpu_has_a_generato
         name: [(port["host_ip"], port["published"]) for port in service["ports"]]
         for name, service in services.items()
         if "ports" in service
-    } == {"proxy": [("127.0.0.1", "8000")], "redis": [("127.0.0.1", "6479")]}
+    } == {
+        "proxy": [("127.0.0.1", "8000")],
+        "redis": [("127.0.0.1", "6479")],
+        "prometheus": [("127.0.0.1", "9090")],
+        "grafana": [("127.0.0.1", "3000")],
+    }
     policies = {name: service.get("restart") for name, service in services.items()}
     assert policies == dict.fromkeys(services, "unless-stopped") | {"redis-password": None}
     unchecked = {name for name in services if "healthcheck" not in services[name]}
-    assert unchecked == {"redis-password", "redis-rewriter", "tool-executor"}
+    assert unchecked == {
+        "redis-password",
+        "redis-rewriter",
+        "tool-executor",
+        "prometheus",
+        "grafana",
+    }
     for name in (name for name in services if "build" in services[name]):
         assert services[name]["image"] == f"unspool-{name}:latest"
     for number in "01":
@@ -186,6 +197,29 @@ async def test_every_promise_holds_while_containers_come_go_and_fail(tmp_path, e
         assert all(totals["takeovers", role, "echo"] for role in ("generator", "parser"))
         assert await chat(project, "echo", "after") == "after"
         print(f"{400 * len(reports)} jobs, {sum(r.continued for r in reports)} of them continued.")
+
+
+@pytest.mark.parametrize("key", [None, KEY])
+async def test_prometheus_scrapes_every_gateway_and_has_the_alerts(tmp_path, echo, key):
+    port = free_port()
+    project = Project(tmp_path, **echo, PARSERS=1, PROMETHEUS_PORT=port)
+    project.set(COMPOSE_PROFILES="monitoring", UNSPOOL_GATEWAY_API_KEY=key)
+
+    async def get(path):
+        await asyncio.sleep(0.5)
+        with await asyncio.to_thread(urlopen, f"http://127.0.0.1:{port}/api/v1/{path}") as reply:
+            return json.load(reply)["data"]
+
+    async def has_both():
+        with suppress(OSError):
+            return len((await get("query?query=unspool_shards_away"))["result"]) == 2
+
+    async with project.running("--scale=gateway=2", "gateway", "prometheus"):
+        await wait_until(has_both, timeout=120)
+        assert (await get("rules"))["groups"][0]["rules"]
+        # The image can also send traces.
+        exporter = "import opentelemetry.exporter.otlp.proto.http.trace_exporter"
+        await project.compose("exec", "-T", "gateway", "python", "-c", exporter)
 
 
 async def test_gateways_share_one_address_and_need_a_key_unless_it_is_loopback(tmp_path, echo):

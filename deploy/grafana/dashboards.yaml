@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: unspool, type: file, options: {path: /etc/unspool}}
