@@ -12,7 +12,7 @@ BENCHMARKS := pipeline parsing torch_engine torch_pipeline masking durability ga
 	affinity fairness listing subscriptions release logprobs
 
 .PHONY: demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose test-upgrade \
-	test-clients benchmarks constraints redis
+	test-clients test-helm benchmarks constraints redis
 
 demo: .venv/.runtime redis
 	@echo "SmolLM2 is no reasoning model: its reasoning here is prompted, by two example turns."
@@ -25,11 +25,11 @@ demo-failover: .venv/.runtime redis
 # A file that is marked as a whole is not even imported, which spares every process loading torch.
 # There are more processes than cores, because many tests wait. Bytecode is cached, because many
 # tests start a process.
-NOT_QUICK = $(shell grep -rlE --include='test_*.py' '^pytestmark.*mark\.(model|slow|vllm|compose|clients)' tests)
+NOT_QUICK = $(shell grep -rlE --include='test_*.py' '^pytestmark.*mark\.(model|slow|vllm|compose|clients|helm)' tests)
 quick: export PYTHONDONTWRITEBYTECODE :=
 quick: lint redis
 	@$(BIN)/pytest -q --numprocesses 4 --dist worksteal $(addprefix --ignore=,$(NOT_QUICK)) \
-		-m 'not (model or slow or vllm or compose or upgrade or clients)'
+		-m 'not (model or slow or vllm or compose or upgrade or clients or helm)'
 
 test: lint redis
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
@@ -50,7 +50,7 @@ fuzz: .venv/.dev redis
 		$(BIN)/python -m tests.fuzz.readers $$reader -max_total_time=$(FUZZ_SECONDS) || exit 1; done
 	$(BIN)/python -m tests.fuzz.gateway
 
-test-vllm test-servers test-compose test-upgrade test-clients: .venv/.dev redis
+test-vllm test-servers test-compose test-upgrade test-clients test-helm: .venv/.dev redis
 	bash scripts/$@.sh
 
 benchmarks: .venv/.dev redis
