@@ -43,6 +43,9 @@ lint: .venv/.dev
 soak: .venv/.dev redis
 	$(BIN)/python -m tests.soak
 
+marathon: .venv/.dev redis
+	$(BIN)/python -m tests.soak.marathon "$$(bash scripts/get-release.sh)/venv/bin"
+
 FUZZ_SECONDS ?= 60
 fuzz: .venv/.dev redis
 	$(INSTALL) --group fuzz

@@ -5,4 +5,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 folder=$(bash scripts/get-release.sh)
-TEST_OLD_RELEASE=$folder/venv/bin .venv/bin/pytest -q -m upgrade tests/system/test_upgrade.py "$@"
+TEST_OLD_RELEASE=$folder/venv/bin .venv/bin/pytest -q -m upgrade tests/system/test_upgrade.py \
+    tests/soak/test_soak.py "$@"

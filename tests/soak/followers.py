@@ -23,7 +23,8 @@ class Followers:
     has none until `finish`, by when many of its jobs have been deleted.
     """
 
-    def __init__(self, url, deployment, run, sightings, seed):
+    def __init__(self, url, deployment, run, model, sightings, seed):
+        self._model = model
         self._url, self._groups, self._sightings = url, Groups(deployment), sightings
         self._ids = {
             on: GroupId("", f"soak-{run}-{on}") for on in ("result", "tool_call_end", "started")
@@ -37,7 +38,11 @@ class Followers:
         shards = self._groups.deployment.shards
         for on, group in self._ids.items():
             asked = GroupSettings(
-                group=group.name, on=on, start="new", max_deliveries=MAX_DELIVERIES
+                group=group.name,
+                on=on,
+                model=self._model,
+                start="new",
+                max_deliveries=MAX_DELIVERIES,
             )
             await self._groups.join(group, asked, shards)
         async with Client(self._url) as self._client, asyncio.TaskGroup() as tasks:
@@ -72,7 +77,7 @@ class Followers:
         return not any(each.waiting or each.pending for each in statuses)
 
     async def _watch(self):
-        async with aclosing(self._client.watch()) as events:
+        async with aclosing(self._client.watch(model=self._model)) as events:
             async for job_id, cursor, event in events:
                 if seen := self._sightings.get(job_id):
                     seen.watched.append((cursor, event))

@@ -4,20 +4,26 @@ import asyncio
 import random
 import secrets
 from collections import Counter
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import httpx2
 import msgspec
 
+from tests.soak import dialects
 from tests.soak.checker import Sightings, broken_promises
 from tests.soak.followers import Followers
 from tests.soak.jobs import TENANTS, make_case, tenant_name
 from tests.support.gateway import running_gateway
-from unspool import Client, JobConflict, UnspoolError
+from tests.support.servers import wait_until
+from unspool import Client, JobConflict, Unavailable, UnspoolError
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.settings import TenantPolicy
+from unspool_workers.gateway.routes import DIALECTS
+
+_JOBS_FOR_EACH_REQUEST = 25
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,13 @@ class Load:
         cases = (make_case(seed, n, run=run, model=model, size=size) for n in range(jobs))
         self._sightings = {case.job.id: Sightings(case) for case in cases}
         self._url, self._seed, self._run, self._job_timeout = url, seed, run, job_timeout
+        self._model = model
+        self._conversations = [
+            dialects.Conversation(
+                DIALECTS[n % len(DIALECTS)].path, f"soak-{run}-http-{n}", f"{n} abc é日🌊" * 6
+            )
+            for n in range(jobs // _JOBS_FOR_EACH_REQUEST)
+        ]
         self._slots = asyncio.Semaphore(at_once)
 
     @property
@@ -56,10 +69,12 @@ class Load:
             await deployment.set_policy(self._tenants[0], TenantPolicy(weight=2))
             await deployment.set_policy(self._tenants[1], TenantPolicy(max_running=24))
             for client in (self._client, self._other_client):
-                await client.delete("none")  # connect now: a first connection is tried only once
-            followers = Followers(self._url, deployment, self._run, self._sightings, self._seed)
+                await wait_until(partial(_connects, client))
+            followers = Followers(
+                self._url, deployment, self._run, self._model, self._sightings, self._seed
+            )
             async with followers.running():
-                await self._for_each_job(self._follow)
+                await asyncio.gather(self._for_each_job(self._follow), self._converse())
                 await self._for_each_job(self._look_back)
                 await followers.finish(self._job_timeout)
             status = await Monitor(deployment).status()
@@ -69,7 +84,7 @@ class Load:
 
     @asynccontextmanager
     async def _as_a_stranger(self):
-        """An HTTP client with the key of a tenant that has none of the jobs."""
+        """An HTTP client whose tenant has only the dialects' requests."""
         async with (
             running_gateway(self._url, api_keys=["stranger"]) as gateway,
             httpx2.AsyncClient(
@@ -86,6 +101,14 @@ class Load:
         for method, end in (("GET", ""), ("GET", "/events"), ("POST", "/cancel"), ("DELETE", "")):
             status = (await self._stranger.request(method, path + end)).status_code
             seen.strangers_got += [status] * (status != 503)  # which says that Redis is away
+
+    async def _converse(self):
+        async def take_turns(conversations):
+            for each in conversations:
+                await dialects.converse(self._stranger, each, self._model)
+
+        waiting = iter(self._conversations)
+        await asyncio.gather(*(take_turns(waiting) for _ in range(8)))
 
     async def _for_each_job(self, action):
         async def attempt(seen):
@@ -156,6 +179,11 @@ class Load:
             for job_id, seen in self._sightings.items()
             for number, how in broken_promises(seen)
         ]
+        violations += [
+            f"Promise {number}, {each.job_id}: {how}."
+            for each in self._conversations
+            for number, how in dialects.broken_promises(each)
+        ]
         results = [seen.result for seen in self._sightings.values() if seen.result]
         # A tenant's totals are exact, and none of its jobs is still counted against its quotas.
         for tenant in (each for each in status.tenants if each.name in self._tenants):
@@ -174,3 +202,10 @@ class Load:
         kept = sum(cache.turns_kept for cache in status.caches)
         continued = sum(result.attempts > 1 for result in results)
         return Report(violations, endings, continued, versions, kept, subscribers_killed)
+
+
+async def _connects(client):
+    """A client's first connection is tried only once, and a fault may be under way."""
+    with suppress(Unavailable):
+        await client.delete("none")
+        return True

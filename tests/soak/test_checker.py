@@ -5,8 +5,10 @@ from dataclasses import replace as replace_in
 import pytest
 from msgspec.structs import replace
 
+from tests.soak import dialects
 from tests.soak.checker import Sightings, broken_promises
 from tests.soak.jobs import Case
+from tests.soak.marathon import leaks_in, leftovers_in
 from tests.support.servers import echo_job
 from unspool import Content, Failed, Finished, Reasoning, Started, Timings, ToolCallEnd, Usage
 from unspool_schemas.results import build_result
@@ -67,3 +69,34 @@ def sightings(events, tokens=12, versions=(), **changes):
 )
 def test_the_checker_names_the_broken_promise(seen, promises):
     assert [number for number, _ in broken_promises(seen)] == promises
+
+
+def chunk(text):
+    return None, {"choices": [{"delta": {"content": text}}]}
+
+
+WHOLE = [chunk("a"), chunk("b"), (None, "[DONE]")]
+
+
+@pytest.mark.parametrize(
+    ("resumed", "late", "promises"),
+    [
+        (WHOLE, WHOLE, []),
+        ([chunk("a"), *WHOLE], WHOLE, [2, 3]),
+        (WHOLE[:2], WHOLE[:2], [2]),
+        (WHOLE[1:], WHOLE[1:], [3]),
+    ],
+)
+def test_a_dialects_stream_is_checked_too(resumed, late, promises):
+    conversation = dialects.Conversation("/v1/chat/completions", "a", "ab", resumed, late)
+    assert [number for number, _ in dialects.broken_promises(conversation)] == promises
+
+
+def test_memory_that_grows_is_a_leak_and_memory_that_levels_off_is_none():
+    samples = [{"steady": min(n, 10) + 50, "leaky": n + 50} for n in range(40)]
+    assert [each.split()[5] for each in leaks_in(samples)] == ["leaky"]
+
+
+async def test_a_job_that_stays_in_redis_is_found(server, client):
+    await client.submit(echo_job("Hi"))
+    assert "1 `job` keys" in " ".join(leftovers_in(server))

@@ -1,14 +1,18 @@
 """A short soak, and proof that its checker can fail."""
 
 import asyncio
+import os
 import signal
+from hashlib import sha1
 
 import pytest
 
+from tests.soak import old_release
 from tests.soak.load import Load
-from tests.soak.rig import UNFENCED, UNKEPT, UNPINNED, WORKER, local_rig, under_faults
+from tests.soak.rig import UNFENCED, UNKEPT, UNPINNED, WORKER, local_rig, rig_on, under_faults
 from tests.support.fleet import logged, takeovers
-from tests.support.servers import UNSPOOL, wait_until
+from tests.support.servers import UNSPOOL, RedisServer, wait_until
+from unspool.broker.store import upgrade
 
 pytestmark = pytest.mark.slow
 
@@ -73,3 +77,25 @@ async def test_the_checker_goes_red_if_a_delete_takes_a_job_from_its_groups(tmp_
         report = await Load(rig.url, seed=2, jobs=12).run()
 
     assert {violation.partition(",")[0] for violation in report.violations} == {"Promise 11"}
+
+
+@pytest.mark.upgrade
+@pytest.mark.parametrize("is_sound", [True, False])
+async def test_the_checker_goes_red_if_an_upgrade_forgets_begun_jobs(
+    tmp_path, monkeypatch, is_sound
+):
+    if not is_sound:
+        script, step = upgrade._JOBS, "enqueue('generator', job, kind("
+        assert step in script.source
+        monkeypatch.setattr(
+            script, "source", script.source.replace(step, f"local _ = attempts == '0' and {step}")
+        )
+        monkeypatch.setattr(script, "sha", sha1(script.source.encode()).hexdigest())
+    (old_logs := tmp_path / "old").mkdir()
+    with RedisServer(tmp_path) as server:
+        inheritance = await old_release.run_and_kill(
+            os.environ["TEST_OLD_RELEASE"], server.url, old_logs, jobs=80, shards=2, retention=999
+        )
+        async with rig_on(server, tmp_path, shards=2) as rig:
+            violations = await old_release.violations_in(rig.url, inheritance, timeout=15)
+    assert all(inheritance.states) and bool(violations) != is_sound, violations

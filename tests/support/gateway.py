@@ -16,7 +16,9 @@ from unspool_workers.gateway.tenants import Keys
 async def running_gateway(redis_url, api_keys=(), tenants=None, worker_wait=60, **access):
     keys = Keys(api_keys, tenants)
     with bound_socket("127.0.0.1", 0) as listener:
-        async with aclosing(await Deployment.connect(redis_url, None)) as deployment:
+        async with aclosing(
+            await Deployment.connect(redis_url, None, first_retry_for=30)
+        ) as deployment:
             gateway = Gateway(deployment, listener, Access(keys, **access), worker_wait=worker_wait)
             task = asyncio.create_task(gateway.run())
             await asyncio.sleep(0)  # by which time it listens
