@@ -136,6 +136,16 @@ async def test_an_item_can_be_referred_to_by_its_id_alone(model, responses):
         await responses.create(model="echo", input=[{"id": "msg_resp_0_0"}])
 
 
+async def test_references_cannot_make_a_short_request_costly(scaled_to_zero, responses, http):
+    long = await responses.create(model="echo", input="a" * 1_000_000, background=True)
+    repeated = [{"id": f"msg_{long.id}_in0"}] * 100
+    many_inputs = [{"id": f"msg_resp_{number}_in0"} for number in range(17)]
+    for items, status in ((repeated, 413), (many_inputs, 400)):
+        reply = await http.post("/v1/responses", json={"model": "echo", "input": items})
+        assert reply.status_code == status
+        assert re.match("`input` refers to (the input of )?over", reply.json()["error"]["message"])
+
+
 async def test_structured_output_is_asked_of_the_model_and_parsed(model, responses):
     class Tide(BaseModel):
         metres: float

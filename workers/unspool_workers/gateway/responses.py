@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,12 +14,14 @@ from starlette.responses import Response
 
 from unspool.broker.client.jobs import Noted
 from unspool_schemas import InvalidJob, JobNotFound, StreamLost
+from unspool_schemas.errors import JobTooLarge
 from unspool_schemas.json_checks import shown
+from unspool_schemas.limits import MAX_REQUEST_BYTES
 from unspool_schemas.validation import is_job_id
 from unspool_workers.dialects.choices import Outcome, outcome_of
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.dialects.openai_responses.dialect import OpenAiResponses
-from unspool_workers.dialects.openai_responses.items import Json, items_of, origin_of
+from unspool_workers.dialects.openai_responses.items import Json, Origin, items_of, origin_of
 from unspool_workers.dialects.openai_responses.replies import ResponseObject, Status, begun_response
 from unspool_workers.dialects.openai_responses.requests import (
     Earlier,
@@ -38,8 +42,9 @@ from unspool_workers.runtime import large_json
 RESPONSES = OpenAiResponses()
 DEFAULT_PAGE, MAX_PAGE = 20, 100
 MAX_REFERRED_TO = 1000  # responses that one request's item references name
+MAX_INPUTS_REFERRED_TO = 16  # fewer, since a whole history is read for each
 _RESULT_WAIT = 5.0  # a job's result follows its end at once, unless no parser is alive
-_BYTES_PER_EVENT = 100
+_BYTES_PER_EVENT = _BYTES_PER_MESSAGE = 100
 _STATUS_BEFORE_RESULT: dict[str, Status] = {"queued": "queued", "cancelled": "cancelled"}
 
 
@@ -59,7 +64,7 @@ async def create_response(backend: Backend, request: Request) -> Response | Pend
     body, size = await wire.read_body(request)
     asked = await large_json.step(size, lambda: checked_request(body))
     earlier = await _earlier(backend, request, asked)
-    size += len(earlier.history) * 1000 + len(earlier.items) * 1000  # a guess
+    size += earlier.size
     read = await large_json.step(size, lambda: read_request(body, asked, earlier))
     accepted = await submit(RESPONSES, backend, request, read, size)
     if isinstance(accepted, Response):
@@ -131,7 +136,9 @@ class _Stored(NamedTuple):
 
     async def input(self) -> list[Json]:
         messages = (await self.backend.jobs.request(self.id)).messages
-        return items_of(messages[self.note.has_instructions :], self.id, self.note.aliases)
+        messages = messages[self.note.has_instructions :]
+        size = len(messages) * _BYTES_PER_MESSAGE
+        return await large_json.step(size, lambda: items_of(messages, self.id, self.note.aliases))
 
     async def output(self) -> list[Json] | None:
         """None until the response has ended."""
@@ -195,17 +202,31 @@ async def _earlier(backend: Backend, request: Request, asked: ResponsesRequest) 
         if (output := await previous.output()) is None:
             raise InvalidJob("`previous_response_id` has not ended. Wait for it, or cancel it.")
         history = await previous.input() + output
-    origins = {origin_of(item.id) for item in asked.items if item.is_reference}
-    if len(origins) > MAX_REFERRED_TO:
-        raise InvalidJob(f"`input` refers to over {MAX_REFERRED_TO:,} responses. Send their items.")
-    wanted = {item.id for item in asked.items if item.is_reference}
+    uses = Counter(item.id for item in asked.items if item.is_reference)
     items: dict[str, Json] = {}
-    for origin in filter(None, origins):
+    size = len(msgspec.json.encode(history))
+    for origin in _origins_of(uses):
         if stored := await _find(backend, request, origin.response_id):
             with suppress(JobNotFound):
                 found = await (stored.input() if origin.is_input else stored.output()) or ()
-                items |= {item["id"]: item for item in found if item["id"] in wanted}
-    return Earlier(history, items)
+                wanted = {item["id"]: item for item in found if item["id"] in uses}
+                items |= wanted
+                size += sum(len(msgspec.json.encode(wanted[key])) * uses[key] for key in wanted)
+        if size > MAX_REQUEST_BYTES:  # a short request can name one long item many times
+            raise JobTooLarge(f"`input` refers to over {MAX_REQUEST_BYTES:,} bytes. Refer to less.")
+    return Earlier(history, items, size)
+
+
+def _origins_of(item_ids: Iterable[str | None]) -> set[Origin]:
+    origins = set(filter(None, map(origin_of, item_ids)))
+    if len(origins) > MAX_REFERRED_TO:
+        raise InvalidJob(f"`input` refers to over {MAX_REFERRED_TO:,} responses. Send their items.")
+    if sum(origin.is_input for origin in origins) > MAX_INPUTS_REFERRED_TO:
+        raise InvalidJob(
+            f"`input` refers to the input of over {MAX_INPUTS_REFERRED_TO} responses. Send those "
+            "items, or take their ids from the last response's `input_items`."
+        )
+    return origins
 
 
 def _number_in(request: Request, name: str, default: int, allowed: range) -> int:

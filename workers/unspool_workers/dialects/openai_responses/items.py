@@ -14,6 +14,7 @@ import msgspec
 from unspool_schemas import InvalidJob
 from unspool_schemas.chat import Message, Part, text_of
 from unspool_schemas.json_checks import shown
+from unspool_schemas.limits import MAX_ID_LENGTH
 from unspool_workers.dialects.agents import content_of, image_part
 from unspool_workers.dialects.openai_responses.tools import (
     Alias,
@@ -30,7 +31,7 @@ _ID_PREFIXES = {
     "function_call": "fc",
     "custom_tool_call": "ctc",
 }
-_ITEM_ID = re.compile(r"[a-z]+_(.+)_(in)?\d{1,9}")
+_ITEM_ID = re.compile(rf"[a-z]{{1,9}}_(.{{1,{MAX_ID_LENGTH}}})_(in)?\d{{1,9}}")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 # What the hosted tools of another server left in a history. The model never had those tools.
 _HOSTED_CALLS = re.compile(r"(web_search|file_search|code_interpreter|image_generation)_call")

@@ -88,6 +88,7 @@ class Earlier:
 
     history: list[Json] = field(default_factory=list)  # the items of `previous_response_id`
     items: Mapping[str, Json] = field(default_factory=dict)  # by their ids
+    size: int = 0  # the bytes of JSON that these add to the request
 
 
 def checked_request(body: Any) -> ResponsesRequest:
