@@ -105,6 +105,15 @@ async def test_namespaced_and_custom_tools_are_functions_only_to_the_model(model
     assert listed == ["message", tides.type, patch.type, *(each["type"] for each in outputs)]
 
 
+async def test_a_custom_tool_cannot_store_more_than_a_job_may(scaled_to_zero, http, server):
+    tool = PATCH | {"parameters": {"unread": "a" * 2_000_000}}
+    asked = {"model": "echo", "input": "Hi", "tools": [tool], "background": True}
+    assert ((await http.post("/v1/responses", json=asked)).status_code, job_ids(server)) == (
+        413,
+        [],
+    )
+
+
 async def test_a_chain_has_no_earlier_instructions_and_outlives_its_first_link(model, responses):
     first = await responses.create(model="echo", input="<think>Hm.</think>One", instructions="Old")
     second = await responses.create(model="echo", input="Two", previous_response_id=first.id)
@@ -257,6 +266,7 @@ async def test_another_tenants_response_does_not_exist(model, server):
         ({"tool_choice": {"type": "web_search"}}, "`web_search`"),
         ({"input": [{"type": "compaction"}]}, "`compaction`"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "`input_file`"),
+        ({"tools": [SEA | {"name": "n" * 257}]}, "`$.tools[0].name`"),
         ({"input": []}, "`input`"),
         ({"input": 7}, "`$.input`"),
         ({"temprature": 1}, "`temprature`"),

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from unspool_schemas import InvalidJob, Job
+from unspool_schemas.errors import JobTooLarge
 from unspool_schemas.json_checks import shown
 from unspool_workers.dialects.agents import job_fields_in, read_as
 from unspool_workers.dialects.base import ApiRequest
@@ -19,6 +20,7 @@ from unspool_workers.dialects.openai_responses.tools import (
     functions_of,
 )
 
+_MAX_NOTE_BYTES = 1 << 20  # it is outside the job's limit, and is read whole on every fetch
 _TRANSLATED = ("messages", "prompt", "tools", "tool_choice", "logprobs", "prompt_logprobs")
 # These cannot change the answer.
 _IGNORED = {
@@ -128,12 +130,18 @@ def read_request(body: Any, asked: ResponsesRequest, earlier: Earlier) -> Respon
         background=asked.background,
         aliases=aliases,
     )
+    note = msgspec.json.encode(noted) if asked.store else b""
+    if len(note) > _MAX_NOTE_BYTES:
+        raise JobTooLarge(
+            f"The custom `tools` of a stored response may have {_MAX_NOTE_BYTES:,} bytes. Shorten "
+            "them, or set `store` to false."
+        )
     return ResponseRequest(
         job=Job.from_openai(fields | job_fields_in(body, _TRANSLATED)),
         is_streamed=asked.stream,
         is_background=asked.background,
         noted=noted,
-        note=msgspec.json.encode(noted) if asked.store else b"",
+        note=note,
     )
 
 

@@ -8,19 +8,21 @@ one and nothing here could run it.
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from unspool_schemas import InvalidJob, Job
 from unspool_schemas.json_checks import shown
+from unspool_schemas.limits import MAX_NAME_LENGTH
 
 _RAW_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class OfferedTool(msgspec.Struct):
     type: str
-    name: str = ""
+    # Checked here already, since a namespace's name is copied for each of its tools.
+    name: Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
