@@ -82,6 +82,11 @@ async def test_without_thinking_the_first_block_is_the_answer(model, messages):
     assert model.jobs[0].chat_template_kwargs == {"enable_thinking": False}
 
 
+async def test_a_null_job_field_does_not_undo_a_translated_one(model, messages):
+    asked = ask("Noon. STOP more", stop_sequences=["STOP"], extra_body={"stop": None})
+    assert (await messages.create(**asked)).stop_sequence == "STOP"
+
+
 @pytest.mark.parametrize("arguments", ['{"a": Gull Point}', '{"a": [1, 2', "7", '{"a": "\\ud83d"'])
 async def test_a_broken_or_cut_call_does_not_break_the_client(model, messages, arguments):
     text = '<tool_call>{"name": "tides", "arguments": ' + arguments

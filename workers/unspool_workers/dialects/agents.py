@@ -26,8 +26,8 @@ def read_as(kind: type[_T], body: Any) -> _T:
 
 def job_fields_in(body: Mapping[str, Any], translated: Collection[str]) -> dict[str, Any]:
     """The job's own fields that a request has, such as `lane`, less those of the dialect's."""
-    names = (name for name in Job.__struct_fields__ if name in body and name not in translated)
-    return {name: body[name] for name in names}
+    names = (name for name in Job.__struct_fields__ if name not in translated)
+    return {name: body[name] for name in names if body.get(name) is not None}
 
 
 def image_part(url: str) -> dict[str, Any]:
