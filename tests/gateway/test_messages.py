@@ -139,6 +139,11 @@ async def test_a_history_as_claude_code_sends_it(model, messages):
     assert job.chat_template_kwargs == {"enable_thinking": True, "reasoning_effort": "high"}
 
 
+async def test_instructions_joined_to_the_billing_line_are_kept(model, messages):
+    await messages.create(**ask("Hi", system="x-anthropic-billing-header: cch=1;\n\nBe brief."))
+    assert model.jobs[0].messages[0] == {"role": "system", "content": "Be brief."}
+
+
 async def test_adaptive_thinking_asks_nothing_of_a_model_that_cannot_reason(
     echo, messages, gateway
 ):

@@ -1,9 +1,11 @@
 """Reading a Messages request. Unknown keys are ignored, since Claude Code keeps adding some."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from unspool_schemas import InvalidJob, Job
 from unspool_schemas.json_checks import shown
@@ -11,7 +13,7 @@ from unspool_workers.dialects.agents import content_of, image_part, job_fields_i
 from unspool_workers.dialects.base import ApiRequest
 
 # Claude Code begins its system prompt with this. It varies, and so would spoil the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _TRANSLATED = ("messages", "prompt", "tools", "tool_choice", "metadata")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -144,7 +146,7 @@ def _function_of(tool: ClientTool) -> dict[str, Any]:
 
 
 def _messages_of(asked: CountTokensRequest) -> list[dict[str, Any]]:
-    system = [b for b in _blocks_in(asked.system) if not b.text.startswith(_BILLING_HEADER)]
+    system = _without_billing(_blocks_in(asked.system))
     turns = [RequestTurn("system", system)] if system else []
     messages: list[dict[str, Any]] = []
     for turn in (*turns, *asked.messages):
@@ -158,6 +160,12 @@ def _messages_of(asked: CountTokensRequest) -> list[dict[str, Any]]:
         if parts or not results:
             messages.append({"role": turn.role, "content": content_of(parts)})
     return messages
+
+
+def _without_billing(system: list[RequestBlock]) -> list[RequestBlock]:
+    """Only that line goes, since a proxy may have joined the blocks into one."""
+    blocks = (replace(block, text=_BILLING_LINE.sub("", block.text)) for block in system)
+    return [block for block in blocks if block.text or block.type != "text"]
 
 
 def _blocks_in(content: str | list[RequestBlock]) -> list[RequestBlock]:
