@@ -144,6 +144,13 @@ async def test_instructions_joined_to_the_billing_line_are_kept(model, messages)
     assert model.jobs[0].messages[0] == {"role": "system", "content": "Be brief."}
 
 
+async def test_a_linked_image_in_a_result_becomes_a_note(model, messages):
+    image = {"type": "image", "source": {"type": "url", "url": "https://example.invalid/a.png"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+    await messages.create(**ask([result, {"type": "text", "text": "Look."}]))
+    assert "cannot open" in model.jobs[0].messages[0]["content"]
+
+
 async def test_adaptive_thinking_asks_nothing_of_a_model_that_cannot_reason(
     echo, messages, gateway
 ):

@@ -183,6 +183,13 @@ async def test_a_model_that_cannot_see_is_told_of_a_tools_image(model, responses
         await responses.create(model="echo", input=[{"role": "user", "content": [image]}])
 
 
+async def test_a_linked_image_in_an_output_becomes_a_note(model, responses):
+    image = {"type": "input_image", "image_url": "https://example.invalid/a.png"}
+    output = {"type": "function_call_output", "call_id": "1", "output": [image]}
+    await responses.create(model="echo", input=[{"role": "user", "content": "Look."}, output])
+    assert "cannot open" in model.jobs[0].messages[-1]["content"]
+
+
 async def test_a_background_response_waits_and_survives_a_hang_up(
     scaled_to_zero, server, responses, client
 ):

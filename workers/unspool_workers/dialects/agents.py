@@ -34,6 +34,13 @@ def image_part(url: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def result_image_part(url: str) -> dict[str, Any]:
+    """A link is never fetched, and an agent would send a refused result again for ever."""
+    if url[:5].lower() == "data:":
+        return image_part(url)
+    return {"type": "text", "text": "[A link to an image was here. This model cannot open it.]"}
+
+
 def content_of(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
     """A message's content: one string if it has no more than a text."""
     if len(parts) > 1 or (parts and "text" not in parts[0]):

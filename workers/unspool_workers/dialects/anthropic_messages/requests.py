@@ -9,7 +9,13 @@ from msgspec.structs import replace
 
 from unspool_schemas import InvalidJob, Job
 from unspool_schemas.json_checks import shown
-from unspool_workers.dialects.agents import content_of, image_part, job_fields_in, read_as
+from unspool_workers.dialects.agents import (
+    content_of,
+    image_part,
+    job_fields_in,
+    read_as,
+    result_image_part,
+)
 from unspool_workers.dialects.base import ApiRequest
 
 # Claude Code begins its system prompt with this. It varies, and so would spoil the prefix cache.
@@ -201,7 +207,8 @@ def _part_of(block: RequestBlock, is_in_a_result: bool = False) -> dict[str, Any
         return {"type": "text", "text": block.text}
     if block.type == "image":
         source: ImageSource = _converted(block.source, ImageSource, "image")
-        return image_part(source.url or f"data:{source.media_type};base64,{source.data}")
+        url = source.url or f"data:{source.media_type};base64,{source.data}"
+        return result_image_part(url) if is_in_a_result else image_part(url)
     if is_in_a_result:  # an agent would send a refused result again for ever
         note = block.tool_name or f"[A {block.type} was here. This model cannot read it.]"
         return {"type": "text", "text": note}

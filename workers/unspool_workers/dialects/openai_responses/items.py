@@ -15,7 +15,7 @@ from unspool_schemas import InvalidJob
 from unspool_schemas.chat import Message, Part, text_of
 from unspool_schemas.json_checks import shown
 from unspool_schemas.limits import MAX_ID_LENGTH
-from unspool_workers.dialects.agents import content_of, image_part
+from unspool_workers.dialects.agents import content_of, image_part, result_image_part
 from unspool_workers.dialects.openai_responses.tools import (
     Alias,
     Aliases,
@@ -128,7 +128,7 @@ def _parts_of(content: str | list[InputPart] | None, is_an_output: bool = False)
         if part.type.endswith("text") or part.type == "refusal":
             parts.append({"type": "text", "text": part.text or part.refusal})
         elif part.type == "input_image" and part.image_url:
-            parts.append(image_part(part.image_url))
+            parts.append((result_image_part if is_an_output else image_part)(part.image_url))
         elif is_an_output:  # an agent would send a refused output again for ever
             parts.append({"type": "text", "text": "[A file was here. This model cannot read it.]"})
         else:
