@@ -149,3 +149,16 @@ def test_a_prompt_grows_only_at_its_end_despite_late_instructions(dialect, write
     for earlier, later in pairwise(prompts):
         assert later.ids[: len(earlier.ids)] == earlier.ids
     assert prompts[-1].text.index("Two.") < prompts[-1].text.index("Step 1.")
+
+
+@pytest.mark.model
+def test_a_late_developer_message_leaves_the_first_instructions_as_they_were():
+    from tests.support.small_model import model_with
+
+    roles = ("system", "system", "user", "assistant", "developer", "user")
+    messages = [{"role": role, "content": "Words."} for role in roles]
+    model = model_with(TEMPLATES["takes any role"])
+    earlier, later = (
+        model.render(Job.from_openai({"model": "m", "messages": messages[:n]})) for n in (3, 6)
+    )
+    assert later.ids[: len(earlier.ids)] == earlier.ids

@@ -16,9 +16,9 @@ from unspool_workers.models.fitting import Fitting, outline, without_repeats
 from unspool_workers.models.history import Turn, with_optional_keys
 from unspool_workers.models.image_marks import as_parts, has_marks, image_mark, with_placeholders
 from unspool_workers.models.reshapes import (
-    instructions_from_system,
     late_instructions_from_user,
     results_in_call_order,
+    without_developer_role,
 )
 from unspool_workers.models.variables import Variables
 from unspool_workers.runtime.errors import JobFailure, SetupError
@@ -58,8 +58,8 @@ class ChatTemplate:
     def render(
         self, turns: list[Turn], tools: list[Tool], switches: dict[str, Any], continues: bool
     ) -> str:
-        if not self._knows_developer and any(turn["role"] == "developer" for turn in turns):
-            turns = instructions_from_system(turns)
+        if not self._knows_developer:
+            turns = without_developer_role(turns)
         if not self._keeps_late_instructions:
             turns = late_instructions_from_user(turns)
         fitted_tools = self._fit_tools(tools, switches)

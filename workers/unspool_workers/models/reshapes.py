@@ -98,8 +98,18 @@ def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
 def instructions_from_system(turns: list[Turn]) -> list[Turn]:
     """Give developer messages the system's role, and merge the instructions at the start."""
     first = _first_of_conversation(turns)
-    turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+    turns = _as_system(turns)
     return [_merged(turns[:first]), *turns[first:]] if first else turns
+
+
+def without_developer_role(turns: list[Turn]) -> list[Turn]:
+    """As above, but a late developer message merges nothing, which would change the prefix."""
+    is_at_start = any(t["role"] == "developer" for t in turns[: _first_of_conversation(turns)])
+    return instructions_from_system(turns) if is_at_start else _as_system(turns)
+
+
+def _as_system(turns: list[Turn]) -> list[Turn]:
+    return [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
 
 
 def late_instructions_from_user(turns: list[Turn]) -> list[Turn]:
