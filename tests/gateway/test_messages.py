@@ -82,6 +82,11 @@ async def test_without_thinking_the_first_block_is_the_answer(model, messages):
     assert model.jobs[0].chat_template_kwargs == {"enable_thinking": False}
 
 
+async def test_a_null_job_field_does_not_undo_a_translated_one(model, messages):
+    asked = ask("Noon. STOP more", stop_sequences=["STOP"], extra_body={"stop": None})
+    assert (await messages.create(**asked)).stop_sequence == "STOP"
+
+
 @pytest.mark.parametrize("arguments", ['{"a": Gull Point}', '{"a": [1, 2', "7", '{"a": "\\ud83d"'])
 async def test_a_broken_or_cut_call_does_not_break_the_client(model, messages, arguments):
     text = '<tool_call>{"name": "tides", "arguments": ' + arguments
@@ -132,6 +137,18 @@ async def test_a_history_as_claude_code_sends_it(model, messages):
     assert "cannot see" in job.messages[3]["content"][0]["text"]
     assert (job.tool_choice, job.parallel_tool_calls, job.metadata) == ("required", False, None)
     assert job.chat_template_kwargs == {"enable_thinking": True, "reasoning_effort": "high"}
+
+
+async def test_instructions_joined_to_the_billing_line_are_kept(model, messages):
+    await messages.create(**ask("Hi", system="x-anthropic-billing-header: cch=1;\n\nBe brief."))
+    assert model.jobs[0].messages[0] == {"role": "system", "content": "Be brief."}
+
+
+async def test_a_linked_image_in_a_result_becomes_a_note(model, messages):
+    image = {"type": "image", "source": {"type": "url", "url": "https://example.invalid/a.png"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+    await messages.create(**ask([result, {"type": "text", "text": "Look."}]))
+    assert "cannot open" in model.jobs[0].messages[0]["content"]
 
 
 async def test_adaptive_thinking_asks_nothing_of_a_model_that_cannot_reason(

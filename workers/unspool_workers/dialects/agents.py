@@ -26,12 +26,19 @@ def read_as(kind: type[_T], body: Any) -> _T:
 
 def job_fields_in(body: Mapping[str, Any], translated: Collection[str]) -> dict[str, Any]:
     """The job's own fields that a request has, such as `lane`, less those of the dialect's."""
-    names = (name for name in Job.__struct_fields__ if name in body and name not in translated)
-    return {name: body[name] for name in names}
+    names = (name for name in Job.__struct_fields__ if name not in translated)
+    return {name: body[name] for name in names if body.get(name) is not None}
 
 
 def image_part(url: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+def result_image_part(url: str) -> dict[str, Any]:
+    """A link is never fetched, and an agent would send a refused result again for ever."""
+    if url[:5].lower() == "data:":
+        return image_part(url)
+    return {"type": "text", "text": "[A link to an image was here. This model cannot open it.]"}
 
 
 def content_of(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:

@@ -1,17 +1,25 @@
 """Reading a Messages request. Unknown keys are ignored, since Claude Code keeps adding some."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from unspool_schemas import InvalidJob, Job
 from unspool_schemas.json_checks import shown
-from unspool_workers.dialects.agents import content_of, image_part, job_fields_in, read_as
+from unspool_workers.dialects.agents import (
+    content_of,
+    image_part,
+    job_fields_in,
+    read_as,
+    result_image_part,
+)
 from unspool_workers.dialects.base import ApiRequest
 
 # Claude Code begins its system prompt with this. It varies, and so would spoil the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _TRANSLATED = ("messages", "prompt", "tools", "tool_choice", "metadata")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -144,7 +152,7 @@ def _function_of(tool: ClientTool) -> dict[str, Any]:
 
 
 def _messages_of(asked: CountTokensRequest) -> list[dict[str, Any]]:
-    system = [b for b in _blocks_in(asked.system) if not b.text.startswith(_BILLING_HEADER)]
+    system = _without_billing(_blocks_in(asked.system))
     turns = [RequestTurn("system", system)] if system else []
     messages: list[dict[str, Any]] = []
     for turn in (*turns, *asked.messages):
@@ -158,6 +166,12 @@ def _messages_of(asked: CountTokensRequest) -> list[dict[str, Any]]:
         if parts or not results:
             messages.append({"role": turn.role, "content": content_of(parts)})
     return messages
+
+
+def _without_billing(system: list[RequestBlock]) -> list[RequestBlock]:
+    """Only that line goes, since a proxy may have joined the blocks into one."""
+    blocks = (replace(block, text=_BILLING_LINE.sub("", block.text)) for block in system)
+    return [block for block in blocks if block.text or block.type != "text"]
 
 
 def _blocks_in(content: str | list[RequestBlock]) -> list[RequestBlock]:
@@ -193,7 +207,8 @@ def _part_of(block: RequestBlock, is_in_a_result: bool = False) -> dict[str, Any
         return {"type": "text", "text": block.text}
     if block.type == "image":
         source: ImageSource = _converted(block.source, ImageSource, "image")
-        return image_part(source.url or f"data:{source.media_type};base64,{source.data}")
+        url = source.url or f"data:{source.media_type};base64,{source.data}"
+        return result_image_part(url) if is_in_a_result else image_part(url)
     if is_in_a_result:  # an agent would send a refused result again for ever
         note = block.tool_name or f"[A {block.type} was here. This model cannot read it.]"
         return {"type": "text", "text": note}
