@@ -14,6 +14,9 @@ BENCHMARKS := pipeline parsing torch_engine torch_pipeline masking durability ga
 .PHONY: demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose test-upgrade \
 	test-clients benchmarks constraints redis
 
+# On a machine without a GPU, this torch needs no CUDA libraries. It comes from PyTorch's own index,
+# so where only a mirror of the usual one can be reached, the usual torch is installed.
+demo demo-failover: LIGHTER = $(INSTALL) --torch-backend auto -e '.[torch]' ||
 demo: .venv/.runtime redis
 	@echo "SmolLM2 is no reasoning model: its reasoning here is prompted, by two example turns."
 	@echo "Asking: What is the weather like in Lisbon?"
@@ -75,7 +78,7 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) -e '.[torch]'
+	$(LIGHTER) $(INSTALL) -e '.[torch]'
 	@touch $@
 
 .venv/.dev: .venv/.runtime

@@ -1,11 +1,14 @@
 """/v1/messages, through Anthropic's own client with strict validation."""
 
+import asyncio
+
 import anthropic as sdk
 import pytest
 
 from tests.support.call_writers import WRITERS
 from tests.support.gateway import running_gateway
 from tests.support.pictures import data_url_of
+from unspool.broker.store.deployment import Announcement
 from unspool_schemas import Usage
 from unspool_workers.dialects.anthropic_messages.replies import usage_of
 from unspool_workers.gateway import pending, relay
@@ -236,3 +239,10 @@ async def test_a_quiet_stream_pings_and_a_late_error_is_an_event(
     assert response.text.split("\n\n")[-2].startswith(
         'event: error\ndata: {"type":"error","error":'
     )
+
+
+async def test_a_model_that_is_scaled_to_zero_is_still_known_to_reason(deployment, gateway):
+    gone = Announcement(name="gone", role="generator", model="echo", reasons=True)
+    await deployment.announce(gone, 0.001)
+    await asyncio.sleep(0.01)
+    assert (await gateway._backend.models.abilities_of("echo")).reasons

@@ -37,7 +37,7 @@ def options(*decorators: Decorator[Any]) -> Decorator[Any]:
 
 common_options = options(
     click.option("--redis-url", metavar="URL", help="By default, the socket of `unspool serve`."),
-    click.option("--prefix", help="Stands before every Redis key; by default, unspool."),
+    click.option("--prefix", help="The start of every Redis key; by default, unspool."),
     click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),
     click.option("--log-format", type=click.Choice(["text", "json"])),
 )

@@ -40,7 +40,7 @@ class ApiRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class Abilities:
-    """What a model's live generators can do. With none alive, the defaults change no request."""
+    """What a model's generators can do. If that is unknown, the defaults change no request."""
 
     sees_images: bool = True
     reasons: bool = False

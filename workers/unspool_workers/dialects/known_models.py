@@ -30,6 +30,8 @@ class KnownModels:
 
     async def abilities_of(self, model: str) -> Abilities:
         live = await self.generators_of(model)
+        if not live and (last := await self._deployment.last_generator(model)):
+            live = [last]
         return Abilities(
             sees_images=not live or any(worker.sees_images for worker in live),
             reasons=any(worker.reasons for worker in live),

@@ -25,6 +25,7 @@ redis.call('ZADD', due, now + DUE_AFTER, name)
 redis.call('PEXPIRE', due, LONGEST_STALL)
 if model == '' then return end
 redis.call('SADD', base .. 'models', model)
+redis.call('HSET', base .. 'last_generators', model, announcement)
 
 -- Jobs that wait for another version fail once only other versions have served for VERSION_WAIT.
 -- A version's `absent` key holds the time since which that has been so. Its own generators delete

@@ -221,6 +221,12 @@ class Deployment:
         announcements = await deployment_scripts.workers(await self.any_shard())
         return [msgspec.json.decode(data, type=Announcement) for data in announcements]
 
+    async def last_generator(self, model: str) -> Announcement | None:
+        """What a generator of this model last said, even if none is alive now."""
+        shard = await self.any_shard()
+        data = await shard.call("HGET", shard.base + "last_generators", model)
+        return msgspec.json.decode(data, type=Announcement) if data else None
+
     async def drain(self, worker: str) -> None:
         """Once this returns, the worker gets no more jobs. It exits when its own have ended."""
         await asyncio.gather(*(deployment_scripts.drain(shard, worker) for shard in self.shards))

@@ -1,6 +1,7 @@
 """The commands that serve HTTP."""
 
 import asyncio
+import shlex
 import signal
 import socket
 from contextlib import AsyncExitStack, aclosing
@@ -23,6 +24,7 @@ from unspool_workers.cli.generator_options import generator_options, read_genera
 from unspool_workers.generator.build import loaded_generator
 from unspool_workers.local_redis import durable_redis
 from unspool_workers.parser.worker import ParserWorker
+from unspool_workers.runtime.escaping import json_line
 from unspool_workers.runtime.tracing import tracer_for
 from unspool_workers.runtime.watchdog import watched
 from unspool_workers.runtime.worker import running
@@ -38,7 +40,7 @@ if TYPE_CHECKING:
 @lossy_redis_option
 @async_command
 async def gateway(redis_url: str, prefix: str, **given: Any) -> None:
-    """Serve OpenAI's chat API and the job routes. Any number can run side by side."""
+    """Serve OpenAI's and Anthropic's APIs, the job routes and the dashboard. Run any number."""
     from unspool_workers.gateway.server import Gateway, bound_socket
 
     with (
@@ -88,10 +90,23 @@ async def serve(model: str, redis_url: str | None, prefix: str, **given: Any) ->
             server = Gateway(
                 deployment, listener, access, worker_wait=given["worker_wait"], tracer=tracer
             )
+            click.echo(_things_to_try(server.url, generator.announcement().model, access))
             # `unspool drain` ends the generator, and the rest is of no use without it.
             drained = asyncio.create_task(generator.has_exited.wait())
             drained.add_done_callback(lambda _: server.stop())
             await _serve_until_signalled(server)
+
+
+def _things_to_try(url: str, model: str, access: "Access") -> str:
+    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    body = json_line(
+        {"model": model, "messages": [{"role": "user", "content": "Name one colour."}]}
+    )
+    key = " -H 'Authorization: Bearer KEY'" * access.keys.are_required
+    return (
+        f"\nThe dashboard is at {url}/ui\nTry `unspool chat`, or:\n"
+        f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(body)}\n"
+    )
 
 
 def _access_for(listener: socket.socket, given: dict[str, Any]) -> "Access":
