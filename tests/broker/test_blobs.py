@@ -132,4 +132,4 @@ async def test_a_job_whose_image_redis_lost_fails_and_says_so(server, client):
     job_id = await client.submit(seeing(0))
     server.redis.delete(*stored(server))
     async with echo_pipeline(server.url):
-        assert "no longer has the job's images" in (await client.result(job_id)).error.message
+        assert "no longer has the whole" in (await client.result(job_id)).error.message

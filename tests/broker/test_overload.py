@@ -1,6 +1,7 @@
 """Too much work is refused at the door, and nobody waits for a slow reader."""
 
 import asyncio
+import random
 import signal
 from contextlib import aclosing
 
@@ -152,12 +153,13 @@ async def test_chat_reserves_room_for_its_answers(fleet, client, server):
 
 async def test_what_can_never_fit_is_refused_by_name_and_the_rest_still_fits(client, server):
     server.redis.config_set("maxmemory", "32mb")
+    text = random.Random(0).randbytes(4 << 20).hex()  # equal pieces would be stored once
     with pytest.raises(
         InvalidJob, match=r"never fit: it needs 16,7[\d,]+ bytes.* room for 1[\d,]+"
     ):
-        await client.submit(echo_job("a" * (8 << 20), lane="batch"))
+        await client.submit(echo_job(text, lane="batch"))
     assert server.redis.keys("*:job:*") == []
-    await client.submit(echo_job("a" * (8 << 20)))
+    await client.submit(echo_job(text))
 
 
 async def test_the_answers_of_all_choices_must_fit_too(deployment, server):

@@ -108,12 +108,12 @@ async def test_keep_alives_and_a_takeover_leave_the_stream_whole(
             seen = ""
             async for piece in raw.aiter_text():
                 seen += piece
-                if ": ping\n\n: ping\n\n" in seen:
+                if ": ping\n: ping\n" in seen:
                     break
         async with running(echo_generator(deployment)):
             message = (await stream.get_final_completion()).choices[0].message
 
-    assert {each for each in seen.split("\n\n") if "ping" in each} == {": ping"}
+    assert {each for each in seen.splitlines() if "ping" in each} == {": ping"}
     assert (await client.result("j")).attempts == 2
     (call,) = message.tool_calls
     assert (message.role, call.function.name) == ("assistant", "tide")

@@ -36,7 +36,7 @@ async def test_a_405_lists_every_method_and_a_404_names_the_chat_route(http):
         "HEAD",
         "DELETE",
     }
-    assert CHAT in (await http.post("/v1/responses")).json()["error"]["message"]
+    assert CHAT in (await http.post("/v1/embeddings")).json()["error"]["message"]
 
 
 async def test_too_many_values_are_refused(scaled_to_zero, http):

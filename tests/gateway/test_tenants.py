@@ -71,16 +71,21 @@ async def test_no_route_shows_or_changes_another_tenants_job(echo, http, client,
     operations = [(path, method) for path in paths for method in paths[path]]
     for (path, method), job_id in product(operations, ("ended", "waiting")):
         # A route with another kind of parameter needs its own case here.
-        assert set(re.findall(r"{(\w+)}", path)) <= {"id", "model", "group"}
+        assert set(re.findall(r"{(\w+)}", path)) <= {"id", "model", "group", "response_id"}
         if path.startswith("/v1/groups") and (path, method) != ("/v1/groups", "get"):
             await try_a_group_route(http, method, path, key(stranger), result.tenant, receipt)
             continue
-        if path.endswith("tokenize"):  # these name no job
+        if path.endswith(("tokenize", "count_tokens")):  # these name no job
             continue
         has_body = paths[path][method].get("requestBody", {}).get("required")
         body = ask(secret, id=job_id) if has_body else None
         if path == "/v1/completions":
             body = {"model": "echo", "prompt": secret, "id": job_id}
+        elif path == "/v1/responses":
+            body = {"model": "echo", "input": secret, "id": job_id}
+        elif path == "/v1/messages":
+            body["max_tokens"] = 9
+        path = path.replace("{response_id}", "{id}")  # test_responses.py tries a stored one
         url = path.format(id=job_id, model="echo")
         reply = await http.request(method, url, json=body, headers=key(stranger))
         assert reply.status_code == (404 if "{id}" in path else 409 if has_body else 200), url

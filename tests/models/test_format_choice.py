@@ -1,13 +1,14 @@
 """The round trip through a model's own template: `unspool check`, and a generator's start."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 from click.testing import CliRunner
 
 from tests.support.small_model import question, small_model, tokenizer_with
 from unspool.parsing import Parser
-from unspool_workers.cli import main
+from unspool_workers.cli import common, main
 from unspool_workers.generator.plan import make_plan
 from unspool_workers.models.hf_model import HfModel
 from unspool_workers.runtime.errors import JobFailure, SetupError
@@ -48,7 +49,8 @@ def folder(tmp_path):
 
 
 def check(*arguments):
-    result = CliRunner().invoke(main, ["check", *arguments])
+    with patch.object(common, "set_up_logging"), patch.object(common.sys, "setswitchinterval"):
+        result = CliRunner().invoke(main, ["check", *arguments])
     return result.exit_code, " ".join(result.output.split())
 
 

@@ -47,7 +47,7 @@ def test_tools_calls_results_and_reasoning_all_reach_the_prompt():
         {"role": "developer", "content": "Be brief."},
     ]
     text = small_model().render(question("", messages=history, tools=TOOLS)).text
-    assert text.startswith("<|im_start|>system\nBe brief.\n\nYou can call")
+    assert text.endswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>assistant\n")
     for part in (
         '{"name": "tide_table"}',
         "a\nb",

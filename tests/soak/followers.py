@@ -98,6 +98,7 @@ class Followers:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "tests.soak.subscriber", self._url, self._ids[on].name, on),
                 cwd=ROOT,
+                limit=1 << 24,  # a result with logprobs is a long line
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.DEVNULL,  # it exits if it starts while Redis is away
             )

@@ -24,7 +24,7 @@ from unspool_schemas import (
     UnspoolError,
     Usage,
 )
-from unspool_workers.dialects.base import ApiRequest, Dialect
+from unspool_workers.dialects.base import KEEP_ALIVE, ApiRequest, Dialect
 from unspool_workers.dialects.choices import Outcome, outcome_of, submissions_for
 from unspool_workers.dialects.errors import ApiError, error_of
 from unspool_workers.gateway import wire
@@ -125,6 +125,7 @@ class Relay(PendingResponse):
         self._request: ApiRequest = accepted.request
         self._job_ids, self._is_repeatable = accepted.job_ids, accepted.is_repeatable
         self._cursors = list(accepted.cursors) or [""] * len(self._job_ids)
+        self._has_ids = dialect.resumes_streams and self._is_repeatable
         if self._request.is_streamed:
             self.opens_after = FIRST_TOKEN_WAIT
             self._writer = dialect.write_stream(self._request, self.job_id)
@@ -147,7 +148,8 @@ class Relay(PendingResponse):
                 raise refusal
 
     def keep_alive(self) -> bytes:
-        return self._writer.write_keep_alive()
+        # After an `id:` line, OpenAI's client takes every blank line for an event, and fails on it.
+        return KEEP_ALIVE.removesuffix(b"\n") if self._has_ids else self._writer.write_keep_alive()
 
     def error_event(self, error: ApiError) -> bytes:
         return self._writer.write_error(error)
@@ -215,12 +217,11 @@ class Relay(PendingResponse):
         return None
 
     async def _follow(self, choice: int, event: Event | None) -> Usage:
-        has_ids = self._dialect.resumes_streams and self._is_repeatable
         reading = self._backend.events.read(self._job_ids[choice], self._cursors[choice] or None)
         async with aclosing(reading) as events:
             async for cursor, event in events:
                 if data := self._write_event(choice, cursor, event):
-                    if has_ids:
+                    if self._has_ids:
                         self._cursors[choice] = cursor
                         data = _with_id(data, ",".join(self._cursors))
                     await self.write(data)

@@ -43,7 +43,8 @@ class Masker:
         self._is_pinned = device.type == "cuda"
         self._executor = LLExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
         self._bias_of_byte = torch.tensor(_BIAS_OF_BYTE, dtype=torch.float32, device=device)
-        self._biases = self._bias_of_byte.new_empty(_ROWS_AT_ONCE * self._width, 8)
+        with torch.inference_mode(False):  # a masker is shared with callers outside that mode
+            self._biases = self._bias_of_byte.new_empty(_ROWS_AT_ONCE * self._width, 8)
 
     def compute(self, sources: Mapping[int, Matcher | Mask]) -> Masks:
         """`sources` has, by row, a mask or the matcher that gives it."""
