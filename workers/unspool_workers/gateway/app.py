@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from unspool_schemas import Unavailable, UnspoolError
 from unspool_workers.dialects.errors import ApiError
+from unspool_workers.gateway import dashboard
 from unspool_workers.gateway.access import Access, NoSuchJob, check_job_access
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.jobs import unavailable_as_event
@@ -31,7 +32,8 @@ def build_app(backend: Backend, access: Access) -> ASGIApp:
         request.state.caller = access.identify(request) if needs_key else None
         async with backend.pending.until_shutdown():
             try:
-                await backend.check_redis()
+                if op.needs_redis:
+                    await backend.check_redis()
                 # Checked here, for all routes, so that no handler can forget to.
                 if "id" in request.path_params:
                     await check_job_access(backend.jobs, request)
@@ -54,7 +56,7 @@ def build_app(backend: Backend, access: Access) -> ASGIApp:
         paths.setdefault(op.pattern, {})[op.method] = op
     routes = [Route(path, partial(handle, ops), methods=list(ops)) for path, ops in paths.items()]
     app = Starlette(
-        routes=[*routes, Route("/openapi.json", describe)],
+        routes=[*routes, Route("/openapi.json", describe), *dashboard.supporting_routes()],
         exception_handlers=dict.fromkeys((ApiError, UnspoolError, HTTPException, 500), _refuse),
     )
     return CORSMiddleware(

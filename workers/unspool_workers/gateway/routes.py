@@ -17,7 +17,16 @@ from unspool_workers.dialects.base import Dialect
 from unspool_workers.dialects.openai_chat.dialect import OpenAiChat
 from unspool_workers.dialects.openai_completions.dialect import OpenAiCompletions
 from unspool_workers.dialects.openai_responses.replies import ResponseObject
-from unspool_workers.gateway import groups, jobs, metrics, models, responses, status, tokenizer
+from unspool_workers.gateway import (
+    dashboard,
+    groups,
+    jobs,
+    metrics,
+    models,
+    responses,
+    status,
+    tokenizer,
+)
 from unspool_workers.gateway.backend import Backend
 from unspool_workers.gateway.relay import relay
 
@@ -43,6 +52,7 @@ class Operation:
     parameters: dict[str, Place] = field(default_factory=dict)
     needs: Literal["key", "key or token", "nothing"] = "key"
     dialect: Dialect[Any] | None = None  # if set, it describes the operation
+    needs_redis: bool = True
 
 
 def _operation_of(dialect: Dialect[Any]) -> Operation:
@@ -170,6 +180,14 @@ OPERATIONS = (
     ),
     Operation("GET", "/v1/status", status.get_status, {200: {JSON: status.VisibleStatus}}),
     Operation("GET", "/metrics", metrics.metrics, {200: {"text/plain": str}}),
+    Operation(
+        "GET",
+        dashboard.PATH,
+        dashboard.show_dashboard,
+        {200: {"text/html": str}},
+        needs="nothing",
+        needs_redis=False,
+    ),
 )
 
 
