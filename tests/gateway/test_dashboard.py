@@ -154,6 +154,7 @@ def under_a_prefix(port):
 
 
 @needs_chromium
+@pytest.mark.slow
 async def test_a_reply_full_of_html_outlives_a_reload_and_two_kills(page, processes, fleet):
     content = HTML + " " + " ".join(map(str, range(60)))
     call = json.dumps({"name": "high_tide", "arguments": {"port": HTML}})
@@ -255,6 +256,7 @@ async def test_the_list_filters_and_pages_and_its_polling_disturbs_nobody(page, 
     await submit("old", 25)
     page.open(f"{await url_of(gateway)}/ui#jobs")
     await shows(page, "Older")
+    page.evaluate("const later = setTimeout; setTimeout = (work, wait) => later(work, wait / 10)")
     enter(page, "[data-key=older]")
     await wait_until(lambda: len(texts(page, "tbody a")) == 1)
     enter(page, "[name=model]", "echo")
@@ -276,7 +278,7 @@ async def test_the_list_filters_and_pages_and_its_polling_disturbs_nobody(page, 
         Object.defineProperty(document, "hidden", { value: true, configurable: true });
     """)
     await submit("unseen", 1)
-    await asyncio.sleep(2.2)  # longer than any poll's interval
+    await asyncio.sleep(0.5)  # the time of two polls, at the pace that is set above
     assert page.evaluate("calls") == 0
     page.evaluate("delete document.hidden; document.dispatchEvent(new Event('visibilitychange'))")
     await shows(page, "unseen-0")

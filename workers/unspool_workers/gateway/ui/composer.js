@@ -34,12 +34,12 @@ export function composer(feed, signal, onSubmit, ...buttons) {
     field("Prompt", area("prompt", { rows: 7, required: true })),
     h("div", { class: "fields" },
       field("Temperature", number("temperature", { min: 0, step: "any" })),
-      field("Most tokens", number("max_tokens", { min: 1 }))),
-    more,
+      field("Token limit", number("max_tokens", { min: 1 }))),
     h("div", { class: "actions" },
       h("button", { class: "primary", "aria-keyshortcuts": "Control+Enter" }, "Send"), buttons,
       h("button", { type: "button", onclick: fillExample }, "Example"),
-      h("small", {}, "Ctrl+Enter sends")));
+      h("small", {}, "Ctrl+Enter sends")),
+    more);
 
   feed.watch(signal, () => {
     const chosen = model.value || draft.model;
@@ -67,6 +67,7 @@ export function composer(feed, signal, onSubmit, ...buttons) {
   function fillExample() {
     form.elements.prompt.value = model.value === "echo" ? EXAMPLE_ECHO : EXAMPLE_PROMPT;
     form.elements.tools.value = JSON.stringify(EXAMPLE_TOOLS, null, 2);
+    form.elements.tools.setSelectionRange(0, 0);
     more.open = true;
     save();
   }

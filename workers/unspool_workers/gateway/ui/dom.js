@@ -2,6 +2,12 @@
 
 const SVG_TAGS = new Set(["svg", "path", "rect", "line"]);
 
+// Selected text keeps its old value until the reader lets go of it.
+const heldBack = new Map();
+document.addEventListener("selectionchange", () => {
+  for (const [node, model] of [...heldBack]) patchNode(node, model);
+});
+
 /** Attributes and children that are null, undefined or false are left out. */
 export function h(tag, attributes = {}, ...children) {
   const element = SVG_TAGS.has(tag)
@@ -49,7 +55,10 @@ function patchChildren(parent, model) {
 
 function patchNode(node, model) {
   if (node.nodeType === Node.TEXT_NODE) {
-    if (node.data !== model.data && !isSelected(node)) node.data = model.data;
+    heldBack.delete(node);
+    if (node.data === model.data) return;
+    if (isSelected(node)) heldBack.set(node, model);
+    else node.data = model.data;
     return;
   }
   for (const name of node.getAttributeNames()) {

@@ -1,4 +1,4 @@
-// One job's page. It only inspects the job, since to read a result would release its keeping.
+// One job's page. It only inspects the job, so an unread result stays unread.
 
 import { get, jobPath, post } from "./api.js";
 import { bar } from "./charts.js";
@@ -80,7 +80,7 @@ function timeline({ submitted_at, ended_at, waited, attempts }) {
 }
 
 function requestCard(request) {
-  const { model, lane, tenant, messages, prompt } = request;
+  const { model, lane = "interactive", tenant, messages, prompt } = request;
   const turns = messages?.length ? messages : [{ role: "prompt", content: String(prompt ?? "") }];
   const textOf = (content) => (Array.isArray(content)
     ? content.map((part) => part.text ?? `[${part.type}]`).join("\n")
@@ -89,7 +89,7 @@ function requestCard(request) {
     h("h3", {}, role), h("p", {}, textOf(content)),
     tool_calls.map((call) => h("pre", {}, JSON.stringify(call.function))));
   return card("Request", h("div", { class: "parts" },
-    h("p", { class: "muted" }, [model, lane, tenant].filter(Boolean).join(" · ")),
+    h("p", { class: "muted" }, `Model ${model} · lane ${lane} · tenant ${tenant ?? NONE}`),
     turns.map(turn),
     h("details", {}, h("summary", {}, "As JSON"), h("pre", {}, JSON.stringify(request, null, 2)))));
 }

@@ -49,7 +49,7 @@ function showPage(feed, signal) {
 
 function showConnection({ error, status }) {
   patch(connection, error ? badge("offline", "bad") : badge("live"));
-  patch(outage, error && notice(`${error.message}${status ? " What shows is from before." : ""}`));
+  patch(outage, error && notice(`${error.message}${status ? " The figures below are not current." : ""}`));
 }
 
 function lock(wasRefused) {
