@@ -19,6 +19,8 @@ from tests.support.fleet import SHORT
 from tests.support.gateway import running_gateway, url_of
 from tests.support.servers import echo_job, free_port, wait_until
 from unspool_workers.gateway import dashboard
+from unspool_workers.parser.worker import ParserWorker
+from unspool_workers.runtime.worker import running
 
 FILES = sorted(Path(dashboard.__file__).with_name("ui").iterdir())
 HTML = '<img src=x onerror="hit=1"><script>hit=1</script></p><b>&amp; 潮</b>'
@@ -117,10 +119,30 @@ def enter(page, selector, text=""):
     page.press("Enter")
 
 
+# Chromium answers nothing while it waits for a page, and the gateway may be on this event loop.
+async def visit(page, url):
+    await asyncio.to_thread(page.open, url)
+
+
 async def reload(page):
     page.evaluate("window.isOld = true")
-    page.send("Page.reload")
-    await wait_until(lambda: page.evaluate("!window.isOld && !!document.querySelector('h1')"))
+    await asyncio.to_thread(page.send, "Page.reload")
+    is_new = "!window.isOld && !!document.querySelector('h1')"
+    await wait_until(lambda: asyncio.to_thread(page.evaluate, is_new))
+
+
+@pytest.fixture
+async def parser(deployment):
+    async with running(ParserWorker(deployment)):
+        yield
+
+
+@pytest.fixture
+async def locked(server, tmp_path):
+    tenants = tmp_path / "tenants.toml"
+    tenants.write_text('[harbour]\nkeys = ["h"]\n[admin]\nkeys = ["a"]\noperator = true\n')
+    async with running_gateway(server.url, tenants=tenants) as gateway:
+        yield gateway
 
 
 @contextmanager
@@ -155,14 +177,14 @@ def under_a_prefix(port):
 
 @needs_chromium
 @pytest.mark.slow
-async def test_a_reply_full_of_html_outlives_a_reload_and_two_kills(page, processes, fleet):
+async def test_a_reply_full_of_html_outlives_a_reload_and_two_kills(page, processes, parser):
     content = HTML + " " + " ".join(map(str, range(60)))
     call = json.dumps({"name": "high_tide", "arguments": {"port": HTML}})
     prompt = f"<think>{HTML}</think>{content}<tool_call>{call}</tool_call>"
     formats = ("--reasoning-parser", "qwen3", "--tool-call-parser", "hermes")
     generate = ("generator", "echo", "--engine", "echo", *formats, "--lease", SHORT, "--echo-rate")
     port = free_port()
-    generator, _ = processes.start(*generate, 100), fleet.parser()
+    generator = processes.start(*generate, 100)
     await url_of(gateway := processes.start("gateway", "--port", port))
 
     with under_a_prefix(port) as url:
@@ -207,15 +229,10 @@ async def test_a_reply_full_of_html_outlives_a_reload_and_two_kills(page, proces
 
 
 @needs_chromium
-async def test_a_key_stays_in_its_tab_and_shows_only_its_tenant(
-    page, processes, fleet, client, tmp_path
-):
-    tenants = tmp_path / "tenants.toml"
-    tenants.write_text('[harbour]\nkeys = ["h"]\n[admin]\nkeys = ["a"]\noperator = true\n')
-    gateway, _ = processes.start("gateway", "--port", 0, "--tenants", tenants), fleet.parser()
+async def test_a_key_stays_in_its_tab_and_shows_only_its_tenant(locked, page, parser, client):
     for tenant in ("harbour", "island"):
         await client.submit(echo_job(HTML, id=f"of-{tenant}", tenant=tenant))
-    page.open(f"{await url_of(gateway)}/ui")
+    await visit(page, f"{locked.url}/ui")
     await shows(page, "needs a key")
     enter(page, "#key", "wrong")
     await shows(page, "refused that key")
@@ -245,16 +262,14 @@ async def test_a_key_stays_in_its_tab_and_shows_only_its_tenant(
 
 
 @needs_chromium
-async def test_the_list_filters_and_pages_and_its_polling_disturbs_nobody(page, processes, client):
-    gateway = processes.start("gateway", "--port", 0)
-
+async def test_the_list_filters_and_pages_and_its_polling_disturbs_nobody(gateway, page, client):
     async def submit(name, count, **fields):
         for number in range(count):
             await client.submit(echo_job("Hi", id=f"{name}-{number}", **fields))
 
     await submit("other", 1, model="other")
     await submit("old", 25)
-    page.open(f"{await url_of(gateway)}/ui#jobs")
+    await visit(page, f"{gateway.url}/ui#jobs")
     await shows(page, "Older")
     page.evaluate("const later = setTimeout; setTimeout = (work, wait) => later(work, wait / 10)")
     enter(page, "[data-key=older]")
