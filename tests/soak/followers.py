@@ -83,9 +83,10 @@ class Followers:
                     seen.watched.append((cursor, event))
 
     async def _read_starts(self):
+        group = self._ids["started"].name
         while True:
             try:
-                async for delivery in self._client.subscribe(self._ids["started"].name, "started"):
+                async for delivery in self._client.subscribe(group, "started", model=self._model):
                     if seen := self._sightings.get(delivery.job_id):
                         seen.delivered_events.append(delivery.event)
                     await delivery.ack()
@@ -96,7 +97,8 @@ class Followers:
     async def _keep_subscribing(self, on):
         while True:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "tests.soak.subscriber", self._url, self._ids[on].name, on),
+                *(sys.executable, "-m", "tests.soak.subscriber", self._url),
+                *(self._ids[on].name, on, self._model),
                 cwd=ROOT,
                 limit=1 << 24,  # a result with logprobs is a long line
                 stdout=asyncio.subprocess.PIPE,

@@ -14,11 +14,11 @@ from tests.soak.jobs import is_poison
 from unspool import Client, StreamLost
 
 
-async def main(url, group, on):
+async def main(url, group, on, model):
     async with Client(url) as client:
         while True:
             try:
-                async for delivery in client.subscribe(group, on, redeliver_after=1):
+                async for delivery in client.subscribe(group, on, model=model, redeliver_after=1):
                     if random.random() < 0.01:
                         continue
                     got = msgspec.to_builtins(delivery.result or delivery.event)
