@@ -105,6 +105,15 @@ async def test_namespaced_and_custom_tools_are_functions_only_to_the_model(model
     assert listed == ["message", tides.type, patch.type, *(each["type"] for each in outputs)]
 
 
+async def test_a_custom_tool_cannot_store_more_than_a_job_may(scaled_to_zero, http, server):
+    tool = PATCH | {"parameters": {"unread": "a" * 2_000_000}}
+    asked = {"model": "echo", "input": "Hi", "tools": [tool], "background": True}
+    assert ((await http.post("/v1/responses", json=asked)).status_code, job_ids(server)) == (
+        413,
+        [],
+    )
+
+
 async def test_a_chain_has_no_earlier_instructions_and_outlives_its_first_link(model, responses):
     first = await responses.create(model="echo", input="<think>Hm.</think>One", instructions="Old")
     second = await responses.create(model="echo", input="Two", previous_response_id=first.id)
@@ -136,6 +145,16 @@ async def test_an_item_can_be_referred_to_by_its_id_alone(model, responses):
         await responses.create(model="echo", input=[{"id": "msg_resp_0_0"}])
 
 
+async def test_references_cannot_make_a_short_request_costly(scaled_to_zero, responses, http):
+    long = await responses.create(model="echo", input="a" * 1_000_000, background=True)
+    repeated = [{"id": f"msg_{long.id}_in0"}] * 100
+    many_inputs = [{"id": f"msg_resp_{number}_in0"} for number in range(17)]
+    for items, status in ((repeated, 413), (many_inputs, 400)):
+        reply = await http.post("/v1/responses", json={"model": "echo", "input": items})
+        assert reply.status_code == status
+        assert re.match("`input` refers to (the input of )?over", reply.json()["error"]["message"])
+
+
 async def test_structured_output_is_asked_of_the_model_and_parsed(model, responses):
     class Tide(BaseModel):
         metres: float
@@ -162,6 +181,13 @@ async def test_a_model_that_cannot_see_is_told_of_a_tools_image(model, responses
     assert "cannot see" in results_in(model.jobs[0])[0]["content"][0]["text"]
     with pytest.raises(BadRequestError, match="cannot see"):
         await responses.create(model="echo", input=[{"role": "user", "content": [image]}])
+
+
+async def test_a_linked_image_in_an_output_becomes_a_note(model, responses):
+    image = {"type": "input_image", "image_url": "https://example.invalid/a.png"}
+    output = {"type": "function_call_output", "call_id": "1", "output": [image]}
+    await responses.create(model="echo", input=[{"role": "user", "content": "Look."}, output])
+    assert "cannot open" in model.jobs[0].messages[-1]["content"]
 
 
 async def test_a_background_response_waits_and_survives_a_hang_up(
@@ -247,6 +273,7 @@ async def test_another_tenants_response_does_not_exist(model, server):
         ({"tool_choice": {"type": "web_search"}}, "`web_search`"),
         ({"input": [{"type": "compaction"}]}, "`compaction`"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "`input_file`"),
+        ({"tools": [SEA | {"name": "n" * 257}]}, "`$.tools[0].name`"),
         ({"input": []}, "`input`"),
         ({"input": 7}, "`$.input`"),
         ({"temprature": 1}, "`temprature`"),
