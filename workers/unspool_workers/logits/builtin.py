@@ -13,6 +13,14 @@ from unspool_workers.params import SamplingParams
 Edit = Callable[[torch.Tensor], object]  # changes one row's logits in place
 
 
+class AlreadyPenalised(SamplingParams):
+    """Marks the settings of a job whose bias and penalties the engine has applied itself.
+
+    `LogitBias` and `Penalties` skip such a job. Its settings are marked and not cleared, so that
+    the operator's processors still see all of them.
+    """
+
+
 class _RowByRow(LogitsProcessor):
     def __init__(self, config: ProcessorConfig, device: torch.device, is_pin_memory: bool) -> None:
         self._vocab_size = config.vocab_size
@@ -40,7 +48,7 @@ class LogitBias(_RowByRow):
     def edit_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
     ) -> Edit | None:
-        if not params.logit_bias:
+        if not params.logit_bias or isinstance(params, AlreadyPenalised):
             return None
         ids = self._indexes(list(params.logit_bias))
         amounts = torch.tensor(list(params.logit_bias.values()), device=self._device)
@@ -53,6 +61,8 @@ class Penalties(_RowByRow):
     def edit_for(
         self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
     ) -> Edit | None:
+        if isinstance(params, AlreadyPenalised):
+            return None
         repetition = params.repetition_penalty
         if repetition == 1 and not params.frequency_penalty and not params.presence_penalty:
             return None

@@ -12,8 +12,8 @@ import torch
 from unspool_workers.engines.sampling_fields import temperature_of
 from unspool_workers.engines.vllm.bridged_row import BridgedRow
 from unspool_workers.engines.vllm.reports import OverrideReport, ReportFolder
-from unspool_workers.logits import ProcessorConfig, SamplingParams
-from unspool_workers.logits.builtin import Edit, LogitBias, MinTokens, Penalties
+from unspool_workers.logits import ProcessorConfig
+from unspool_workers.logits.builtin import AlreadyPenalised, LogitBias, MinTokens, Penalties
 from unspool_workers.logits.chain import ProcessorChain
 from unspool_workers.logits.constraint_processor import ConstraintProcessor
 from unspool_workers.logits.interface import RowContent
@@ -28,30 +28,6 @@ _OUT_OF_MEMORY = (
 )
 
 
-class _AlreadyPenalised(SamplingParams):
-    """Marks the settings of a job whose bias and penalties vLLM has applied itself.
-
-    `_OwnBias` and `_OwnPenalties` skip such a job. Its settings are marked and not cleared, so that
-    the operator's processors still see all of them.
-    """
-
-
-class _OwnBias(LogitBias):
-    def edit_for(
-        self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
-    ) -> Edit | None:
-        is_done = isinstance(params, _AlreadyPenalised)
-        return None if is_done else super().edit_for(params, prompt_ids, output_ids)
-
-
-class _OwnPenalties(Penalties):
-    def edit_for(
-        self, params: SamplingParams, prompt_ids: Sequence[int], output_ids: list[int]
-    ) -> Edit | None:
-        is_done = isinstance(params, _AlreadyPenalised)
-        return None if is_done else super().edit_for(params, prompt_ids, output_ids)
-
-
 class Processing:
     def __init__(
         self,
@@ -60,7 +36,7 @@ class Processing:
         device: torch.device,
         reports: ReportFolder,
     ) -> None:
-        builtin = (_OwnBias, _OwnPenalties, ConstraintProcessor, MinTokens)
+        builtin = (LogitBias, Penalties, ConstraintProcessor, MinTokens)
         self._chain = ProcessorChain(config, device, custom, builtin)
         self._reports = reports
         self._rows: list[BridgedRow] = []  # in the chain's order
@@ -116,5 +92,5 @@ class Processing:
 def _content_of(row: BridgedRow) -> RowContent:
     params = row.request.params
     if row.request.has_native_penalties:
-        params = _AlreadyPenalised(**msgspec.structs.asdict(params))
+        params = AlreadyPenalised(**msgspec.structs.asdict(params))
     return params, row.prompt_ids, row.output_ids
