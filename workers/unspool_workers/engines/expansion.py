@@ -1,8 +1,10 @@
-"""Going through a prompt's images to learn their tokens, as every engine that sees must."""
+"""Finding the tokens of each image in a prompt, for the engines that run vision models."""
 
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -10,6 +12,9 @@ from unspool.broker.store.blobs import digest_in
 from unspool_schemas import Job
 from unspool_workers.models.base import ImageFile, Prompt, PromptImage, prompt_too_long
 from unspool_workers.runtime.errors import JobFailure
+
+_T = TypeVar("_T")
+_REMEMBERED_IMAGES = 1024
 
 
 @dataclass(frozen=True)
@@ -47,3 +52,23 @@ class Expansion:
             if self.context_length and length >= self.context_length:
                 raise prompt_too_long(f"at least {length:,}", self.context_length)
         return expansions
+
+
+class RecentImages(Generic[_T]):
+    """What an engine has worked out about the most recently used images, by their `cache_key`."""
+
+    def __init__(self) -> None:
+        self._entries = OrderedDict[str, _T]()  # the least recently used first
+
+    def get(self, key: str) -> _T | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
+
+    def put(self, key: str, value: _T) -> None:
+        self._entries[key] = value
+        if len(self._entries) > _REMEMBERED_IMAGES:
+            self._entries.popitem(last=False)
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -5,7 +5,6 @@ image is processed again for the step that prefills it, unless the prefix cache 
 """
 
 import threading
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from transformers import AutoProcessor
 
 from unspool_schemas.json_checks import shown
-from unspool_workers.engines.expansion import Expansion
+from unspool_workers.engines.expansion import Expansion, RecentImages
 from unspool_workers.models.base import ImageFile, Prompt, PromptImage
 from unspool_workers.models.images import decode, in_image_thread
 from unspool_workers.runtime.errors import JobFailure, SetupError
@@ -30,7 +29,6 @@ SEEING_MODELS = (
     "qwen3_vl_moe",
     "smolvlm",
 )
-_REMEMBERED_IMAGES = 1024
 _ABOUT_TEXT = ("input_ids", "attention_mask", "mm_token_type_ids")
 
 
@@ -47,7 +45,7 @@ class Vision:
         self._placeholder, self._options = placeholder, options
         self._rope_index = getattr(model.model, "get_rope_index", None)
         self._image_token_id = model.config.image_token_id
-        self._layouts = OrderedDict[str, tuple[list[int], int]]()  # ids and shift, by cache key
+        self._layouts = RecentImages[tuple[list[int], int]]()  # each image's ids and shift
         self._lock = threading.Lock()  # a processor's tokenizer cannot be shared between threads
         try:
             self._processor = AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
@@ -67,11 +65,10 @@ class Vision:
 
         async def ids_of(image: PromptImage) -> list[int]:
             key = expansion.cache_key(image.file)
-            if (layout := self._layouts.pop(key, None)) is None:
+            if (layout := self._layouts.get(key)) is None:
                 layout = await in_image_thread(self._layout_of, image.file)
-            ids, shift = self._layouts[key] = layout
-            if len(self._layouts) > _REMEMBERED_IMAGES:
-                self._layouts.popitem(last=False)
+                self._layouts.put(key, layout)
+            ids, shift = layout
             shifts.append(shift)
             return ids
 

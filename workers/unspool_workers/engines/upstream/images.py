@@ -1,40 +1,33 @@
 """Images for an upstream server, which alone knows how many tokens each one takes."""
 
 import secrets
-from collections import OrderedDict
 from io import BytesIO
 from typing import Any
 
 from unspool_schemas.images import data_url
-from unspool_workers.engines.expansion import Expansion
+from unspool_workers.engines.expansion import Expansion, RecentImages
 from unspool_workers.engines.upstream.server import GENERATE, Upstream, UpstreamRefused
 from unspool_workers.models.base import ImageFile, Prompt, PromptImage
 from unspool_workers.models.images import decode, in_image_thread
 from unspool_workers.runtime.errors import JobFailure
 
-_REMEMBERED_IMAGES = 1024
-
 
 class UpstreamImages:
     def __init__(self, upstream: Upstream, model: str) -> None:
         self._upstream, self._model = upstream, model
-        self._expansions = OrderedDict[str, list[int]]()  # by cache key
+        self._expansions = RecentImages[list[int]]()
 
     async def expand(self, expansion: Expansion) -> Prompt:
         """The result's `engine_input` is the images' parts, for `generate_body`."""
         prompt, parts = expansion.prompt, []
 
         async def ids_of(image: PromptImage) -> list[int]:
-            key, url = (
-                expansion.cache_key(image.file),
-                await in_image_thread(_as_png_url, image.file),
-            )
+            key = expansion.cache_key(image.file)
+            url = await in_image_thread(_as_png_url, image.file)
             parts.append({"type": "image_url", "url": url, "uuid": key})  # for the server's caches
-            ids = self._expansions.pop(key, None)
-            ids = ids or await self._ask(list(prompt.ids[image.start : image.end]), parts[-1])
-            self._expansions[key] = ids
-            if len(self._expansions) > _REMEMBERED_IMAGES:
-                self._expansions.popitem(last=False)
+            if not (ids := self._expansions.get(key)):
+                ids = await self._ask(list(prompt.ids[image.start : image.end]), parts[-1])
+                self._expansions.put(key, ids)
             return ids
 
         return prompt.expanded(await expansion.ids_of_each(ids_of), parts)
