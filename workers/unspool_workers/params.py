@@ -69,6 +69,11 @@ class SamplingParams(_Settings, frozen=True, kw_only=True):  # type: ignore[misc
     constraint: Constraint | None = None
     reply_format: ReplyFormat = ReplyFormat()
 
+    @property
+    def asks_for_logprobs(self) -> bool:
+        """Whether the job wants the logprobs of its output or of its prompt."""
+        return self.logprobs is not None or self.prompt_logprobs is not None
+
     # For processors written for vLLM. Each of a request's choices is a job of its own.
     n: ClassVar[int] = 1
 

@@ -54,7 +54,7 @@ class EchoEngine(Engine):
         ids, params = request.prompt.ids, request.params
         if params.ignore_eos and ids:
             ids = ids * (params.max_tokens // len(ids) + 1)
-        scored = None if (params.logprobs, params.prompt_logprobs) == (None, None) else request
+        scored = request if params.asks_for_logprobs else None
         self._echoes[request.id] = _Echo(ids, len(request.output_ids), next_tick, scored)
 
     def abort(self, request_id: str) -> None:

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from unspool_workers.engines.base import Request
+from unspool_workers.engines.support import Limits
 from unspool_workers.params import SamplingParams
 
 # The settings that vLLM applies itself. The engines send `cache_salt` with the prompt, and
@@ -16,6 +17,11 @@ VLLM_SETTINGS = frozenset({
 # The most tokens that a `logit_bias` may name. vLLM does not check this when it accepts a request:
 # its sampler raises later, which kills the engine.
 MAX_BIASED_TOKENS = 1024
+TOO_MANY_BIASES: Limits = {
+    f"a `logit_bias` for over {MAX_BIASED_TOKENS:,} tokens": (
+        lambda params: len(params.logit_bias) > MAX_BIASED_TOKENS
+    )
+}
 _GREEDY_BELOW = 1e-5
 
 

@@ -21,8 +21,7 @@ class TokenReport:
 
     @staticmethod
     def is_needed(plan: Plan) -> bool:
-        counts = plan.params.logprobs, plan.params.prompt_logprobs
-        return plan.returns_token_ids or counts != (None, None)
+        return plan.returns_token_ids or plan.params.asks_for_logprobs
 
     def add(self, output: Output) -> None:
         self._scores += output.scores or ()

@@ -7,11 +7,7 @@ import msgspec
 from unspool.parsing.token_ids import Tokenizer
 from unspool_schemas.chat import StructuredOutputs
 from unspool_workers.engines.base import Request
-from unspool_workers.engines.sampling_fields import (
-    MAX_BIASED_TOKENS,
-    VLLM_SETTINGS,
-    sampling_fields,
-)
+from unspool_workers.engines.sampling_fields import TOO_MANY_BIASES, VLLM_SETTINGS, sampling_fields
 from unspool_workers.engines.support import Support
 from unspool_workers.params import SamplingParams
 
@@ -25,9 +21,7 @@ def support_over_http(tokenizer: Tokenizer) -> Support:
     return Support(
         settings=VLLM_SETTINGS | {"constraint"},
         limits={
-            f"a `logit_bias` for over {MAX_BIASED_TOKENS:,} tokens": (
-                lambda params: len(params.logit_bias) > MAX_BIASED_TOKENS
-            ),
+            **TOO_MANY_BIASES,
             "a constraint beside tools (a forced call, a `strict` tool, or an answer's form)": (
                 lambda params: params.constraint and params.constraint.tools
             ),

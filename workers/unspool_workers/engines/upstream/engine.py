@@ -109,8 +109,7 @@ class UpstreamEngine(StreamedEngine):
                 raise JobFailure("invalid_request", str(error)) from None
 
     async def add(self, request: Request) -> None:
-        params = request.params
-        if request.prompt.images and (params.logprobs, params.prompt_logprobs) != (None, None):
+        if request.prompt.images and request.params.asks_for_logprobs:
             raise JobFailure("invalid_request", self.support.refusal.format("logprobs with images"))
         if not self._tasks:
             self._last_chunk_at = monotonic()

@@ -7,6 +7,7 @@ import msgspec
 from unspool_workers.engines.base import Request
 from unspool_workers.engines.sampling_fields import (
     MAX_BIASED_TOKENS,
+    TOO_MANY_BIASES,
     VLLM_SETTINGS,
     sampling_fields,
 )
@@ -26,9 +27,7 @@ _BEYOND_VLLM: Limits = {
     f"a `temperature` over {_MAX_TEMPERATURE:g}": lambda params: (
         params.temperature > _MAX_TEMPERATURE
     ),
-    f"a `logit_bias` for over {MAX_BIASED_TOKENS:,} tokens": (
-        lambda params: len(params.logit_bias) > MAX_BIASED_TOKENS
-    ),
+    **TOO_MANY_BIASES,
 }
 _NEEDS_BRIDGE: Limits = {
     "a constraint": lambda params: params.constraint,
@@ -91,7 +90,7 @@ def without_logprobs(support: Support) -> Support:
     return support.with_limits(
         {
             "`logprobs` or `prompt_logprobs` under its --logprobs-mode": (
-                lambda params: (params.logprobs, params.prompt_logprobs) != (None, None)
+                lambda params: params.asks_for_logprobs
             )
         }
     )
