@@ -18,6 +18,7 @@ from unspool.broker.store.settings import TenantPolicy
 from unspool_schemas.json_checks import shown
 from unspool_schemas.validation import TENANT_RULE, is_tenant_name
 from unspool_workers.runtime.errors import SetupError
+from unspool_workers.runtime.text_files import read_text
 
 log = logging.getLogger("unspool")
 
@@ -108,7 +109,7 @@ class _Fault(Exception):
 
 def read_tenants(path: Path) -> dict[bytes, Caller]:
     """The callers in a tenants file, by the digests of their keys. No error repeats a key."""
-    text = _read_text(path)
+    text = read_text(path, MAX_FILE_BYTES, called=f"the tenants file {path}")
     try:
         tables = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -126,22 +127,6 @@ def read_tenants(path: Path) -> dict[bytes, Caller]:
             line = _line_of(text, name, fault.field)
             raise SetupError(f"{path}, line {line}, [{shown(name)}]: {fault}") from None
     return callers
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        text = data.decode("utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"Cannot read the tenants file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if len(data) > MAX_FILE_BYTES:
-        raise SetupError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
-    if "\0" in text:  # as in UTF-16, which can pass for UTF-8
-        raise SetupError(f"{path} is not UTF-8 text. Save it as that.")
-    return text
 
 
 def _read_tenant(name: str, table: Any) -> tuple[Caller, list[bytes]]:

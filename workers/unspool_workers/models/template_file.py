@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from unspool_workers.runtime.errors import SetupError
+from unspool_workers.runtime.text_files import read_text
 
 MAX_TEMPLATE_FILE_BYTES = 16 << 20  # a tokenizer_config.json also lists every added token
 
@@ -16,7 +17,7 @@ _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 
 def read_template(path: Path) -> str:
     """The Jinja text in the file, or under its `chat_template` key. Raises `SetupError`."""
-    text = _read_text(path)
+    text = read_text(path, MAX_TEMPLATE_FILE_BYTES, advice=_ADVICE)
     if not text.strip():
         raise SetupError(f"{path} is empty. {_ADVICE}")
     try:
@@ -29,24 +30,6 @@ def read_template(path: Path) -> str:
     if not _JINJA_TAG.search(text):
         raise SetupError(f"{path} holds no Jinja tag, so it cannot render messages. {_ADVICE}")
     return text.replace("\r\n", "\n")
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEMPLATE_FILE_BYTES + 1)
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}. {_ADVICE}") from None
-    if len(data) > MAX_TEMPLATE_FILE_BYTES:
-        raise SetupError(
-            f"{path} is over the limit of {MAX_TEMPLATE_FILE_BYTES:,} bytes. {_ADVICE}"
-        )
-    try:
-        if b"\0" not in data:  # UTF-16 without a byte order mark would pass for UTF-8
-            return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        pass
-    raise SetupError(f"{path} is not UTF-8 text. Save it as that.")
 
 
 def _template_in(document: Any, path: Path) -> str:
