@@ -18,6 +18,7 @@ from unspool_schemas import (
     ToolCallEnd,
     ToolCallStart,
 )
+from unspool_workers.cli.tables import plain_console
 from unspool_workers.runtime.escaping import json_line, printable
 
 
@@ -114,7 +115,6 @@ class Display:
 
 
 def _print_table(enforcements: list[Enforcement]) -> None:
-    from rich.console import Console
     from rich.table import Table
 
     table = Table("position", "generated", "id", "p", "the model preferred", "id", "p")
@@ -124,4 +124,4 @@ def _print_table(enforcements: list[Enforcement]) -> None:
         for choice in (event.generated, event.leading):
             cells += [repr(choice.token), str(choice.id), f"{choice.probability:.2g}"]
         table.add_row(*cells)
-    Console(markup=False, emoji=False, highlight=False, stderr=True).print(table)
+    plain_console(stderr=True).print(table)

@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
 
-def plain_console() -> "Console":
-    """One that prints users' text as it is."""
+def plain_console(stderr: bool = False) -> "Console":
+    """A console that prints users' text as it is, without reading markup in it."""
     from rich.console import Console
 
-    return Console(markup=False, emoji=False, highlight=False)
+    return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
 
 
 def groups_table(groups: list[GroupStatus]) -> "RenderableType":
