@@ -14,6 +14,7 @@ from tests.support.small_model import small_model
 from unspool_workers.engines.loading import load_engine
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.upstream import engine as upstream_engine
+from unspool_workers.engines.upstream import startup
 from unspool_workers.runtime.errors import SetupError
 
 pytestmark = pytest.mark.model
@@ -57,7 +58,7 @@ class Scripted:
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
     monkeypatch.setattr(upstream_engine, "_POLL", 0.01)
-    monkeypatch.setattr(upstream_engine, "HfModel", lambda *given, **named: copy(small_model()))
+    monkeypatch.setattr(startup, "HfModel", lambda *given, **named: copy(small_model()))
 
 
 @asynccontextmanager

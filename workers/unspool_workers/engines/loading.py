@@ -43,7 +43,7 @@ async def load_engine(options: EngineOptions) -> tuple[Model, Engine]:
         return start(options)
     if options.engine == "openai":
         with needs_extra("openai"):
-            from unspool_workers.engines.upstream.engine import connect
+            from unspool_workers.engines.upstream.startup import connect
         return await connect(options)
     assert options.engine == "torch", f"nothing loads the {options.engine} engine"
     with needs_extra("torch"):

@@ -13,7 +13,7 @@ the server repeats the tokens that were already published.
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from time import monotonic
 
@@ -21,7 +21,6 @@ import msgspec
 
 from unspool_workers.engines.base import Output, Request
 from unspool_workers.engines.expansion import Expansion
-from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.sampling_fields import is_complete
 from unspool_workers.engines.streamed import StreamedEngine
 from unspool_workers.engines.upstream.bodies import (
@@ -44,7 +43,6 @@ from unspool_workers.engines.upstream.server import (
 from unspool_workers.grammars.keywords import check_depth
 from unspool_workers.models.base import Prompt
 from unspool_workers.models.hf_model import HfModel
-from unspool_workers.models.version import version_of
 from unspool_workers.params import SamplingParams
 from unspool_workers.runtime.errors import JobFailure, SetupError, Unenforceable
 
@@ -58,7 +56,7 @@ _LONGEST_STEP = 0.1
 # After this many seconds of an outage, jobs are queued again for another generator to try.
 _STALLED_AFTER = 10.0
 # A server that answers, but sends no token for this many seconds, counts as hung.
-_HUNG_AFTER = 300.0
+HUNG_AFTER = 300.0
 # A job fails when the server has accepted it and then failed this often, with no new token.
 _TRIES = 3
 # A job also fails when the server was unavailable to it this often with no new token, although the
@@ -222,8 +220,8 @@ class UpstreamEngine(StreamedEngine):
                 if not self._is_up.is_set():
                     await self._wait_until_up()
                 elif self._tasks and (quiet := monotonic() - self._last_chunk_at) > 4 * _POLL:
-                    if quiet > _HUNG_AFTER:
-                        raise TimeoutError(f"no token from the upstream in {_HUNG_AFTER:g} s")
+                    if quiet > HUNG_AFTER:
+                        raise TimeoutError(f"no token from the upstream in {HUNG_AFTER:g} s")
                     try:
                         await self._upstream.models()
                     except (UpstreamUnavailable, UpstreamFailed) as error:
@@ -273,37 +271,3 @@ def _skip_replayed(
             "another answer when it began anew. Submit the job again, or use the vllm engine.",
         )
     return ids[shared:], replayed[shared:]
-
-
-async def connect(options: EngineOptions) -> tuple[HfModel, UpstreamEngine]:
-    assert options.upstream
-    async with AsyncExitStack() as cleanup:
-        upstream = Upstream(options.upstream, options.upstream_api_key)
-        cleanup.push_async_callback(upstream.aclose)
-        try:
-            card = find_card(await upstream.models(), options.model)
-            model = HfModel(
-                options.model,
-                options.chat_template,
-                trust_remote_code=options.trust_remote_code,
-                formats=options.formats,
-            )
-            async with asyncio.timeout(_HUNG_AFTER):
-                await check_token_ids(upstream, card, model.tokenizer)
-        except (UpstreamUnavailable, UpstreamFailed, UpstreamRefused, TimeoutError) as error:
-            needs_key = isinstance(error, UpstreamRefused) and error.status in (401, 403)
-            cure = "Check --upstream-api-key." if needs_key else "Start it, or check --upstream."
-            raise SetupError(f"Cannot use {upstream.url}: {error}. {cure}") from None
-        longest = card.context_length or options.max_model_len or model.context_length
-        if (options.max_model_len or 0) > longest:
-            raise SetupError(
-                f"The upstream's context is {longest:,} tokens. Lower --max-model-len."
-            )
-        # The server's weights are out of sight, so only what it calls them can tell versions apart.
-        model = model.with_overrides(
-            context_length=options.max_model_len or longest,
-            max_images=options.max_images,
-            version=version_of(model.fingerprint, card.root or card.id),
-        )
-        cleanup.pop_all()
-    return model, UpstreamEngine(upstream, card, model, options.max_num_seqs)
