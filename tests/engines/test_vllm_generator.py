@@ -17,7 +17,7 @@ from unspool import Content, Job
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.vllm.admission import AdmissionWindow
 from unspool_workers.engines.vllm.routing import why_no_bridge
-from unspool_workers.models.hf_model import with_version
+from unspool_workers.models.version import with_version
 from unspool_workers.runtime.errors import SetupError
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3 * START_TIMEOUT)]

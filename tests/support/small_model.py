@@ -14,7 +14,8 @@ from unspool_workers.engines.torch.engine import TorchEngine
 from unspool_workers.generator.worker import Generator
 from unspool_workers.logits import ProcessorConfig
 from unspool_workers.models.chat_template import ChatTemplate
-from unspool_workers.models.hf_model import HfModel, with_version
+from unspool_workers.models.hf_model import HfModel
+from unspool_workers.models.version import with_version
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils.hub import cached_file
 
@@ -30,7 +29,7 @@ from unspool_workers.models.images import check_sizes
 from unspool_workers.models.reshapes import results_in_call_order
 from unspool_workers.models.round_trip import Formats, RoundTrip
 from unspool_workers.models.template_file import read_template
-from unspool_workers.models.version import version_of, weights_digest
+from unspool_workers.models.version import version_of
 from unspool_workers.runtime.errors import JobFailure, SetupError
 
 log = logging.getLogger("unspool")
@@ -262,25 +261,3 @@ def _load_config(name: str, trust_remote_code: bool) -> Any:
     settings |= settings.get("text_config") or {}
     wanted = ("model_type", "vocab_size", "max_position_embeddings", "eos_token_id")
     return PreTrainedConfig(**{key: settings[key] for key in wanted if key in settings})
-
-
-def with_version(
-    model: HfModel,
-    weights: str,
-    revision: str | None,
-    processors: Sequence[type],
-    image_options: Mapping[str, Any] | None = None,
-) -> HfModel:
-    """Give a model the version of its weights and processors. Call it once they are loaded.
-
-    `weights` is their path, or their name on the hub. `image_options` is --mm-processor-kwargs.
-    """
-    place = Path(weights)
-    if not place.exists():
-        config = try_to_load_from_cache(weights, "config.json", revision=revision)
-        place = Path(config).parent if isinstance(config, str) else place
-    # An engine can load weights that are in no local file, such as vLLM from object storage.
-    digest = weights_digest(place) or f"{weights} {revision}"
-    names = [f"{kind.__module__}:{kind.__qualname__}" for kind in processors]
-    names += [msgspec.json.encode(image_options, order="sorted").decode()] if image_options else []
-    return model.with_overrides(version=version_of(model.fingerprint, digest, *names))

@@ -8,9 +8,17 @@ way in which the tensors are split over files.
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
+
+import msgspec
+from huggingface_hub import try_to_load_from_cache
+
+from unspool_workers.models.base import Model
+
+_Model = TypeVar("_Model", bound=Model)
 
 _BUDGET = 64 << 20  # bytes that are read in all, unless that is too few for `_SAMPLES` a tensor
 _SAMPLES = 3
@@ -22,6 +30,28 @@ _WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.gguf
 
 def version_of(*parts: str) -> str:
     return blake2b(json.dumps(parts).encode(), digest_size=6).hexdigest()
+
+
+def with_version(
+    model: _Model,
+    weights: str,
+    revision: str | None,
+    processors: Sequence[type],
+    image_options: Mapping[str, Any] | None = None,
+) -> _Model:
+    """Give a model the version of its weights and processors. Call it once they are loaded.
+
+    `weights` is their path, or their name on the hub. `image_options` is --mm-processor-kwargs.
+    """
+    place = Path(weights)
+    if not place.exists():
+        config = try_to_load_from_cache(weights, "config.json", revision=revision)
+        place = Path(config).parent if isinstance(config, str) else place
+    # An engine can load weights that are in no local file, such as vLLM from object storage.
+    digest = weights_digest(place) or f"{weights} {revision}"
+    names = [f"{kind.__module__}:{kind.__qualname__}" for kind in processors]
+    names += [msgspec.json.encode(image_options, order="sorted").decode()] if image_options else []
+    return model.with_overrides(version=version_of(model.fingerprint, digest, *names))
 
 
 def weights_digest(place: Path) -> str:

@@ -14,7 +14,8 @@ from unspool_workers.engines.torch.memory import default_budget, free_bytes
 from unspool_workers.engines.torch.vision import SEEING_MODELS, Vision
 from unspool_workers.logits.chain import processor_config
 from unspool_workers.logits.loading import load_processors
-from unspool_workers.models.hf_model import HfModel, with_version
+from unspool_workers.models.hf_model import HfModel
+from unspool_workers.models.version import with_version
 from unspool_workers.runtime.errors import SetupError
 
 log = logging.getLogger("unspool")

@@ -18,7 +18,8 @@ from unspool_workers.engines.vllm.reports import FOLDER_VARIABLE, ReportFolder
 from unspool_workers.engines.vllm.routing import NOT_UNDER_SPECULATION, why_no_bridge
 from unspool_workers.logits.chain import processor_config
 from unspool_workers.logits.loading import check_importable, load_processors
-from unspool_workers.models.hf_model import HfModel, sampling_defaults, with_version
+from unspool_workers.models.hf_model import HfModel, sampling_defaults
+from unspool_workers.models.version import with_version
 from unspool_workers.runtime.errors import SetupError
 
 _SLOT_ADAPTER = f"{__package__}.slot_adapter:SlotAdapter"
