@@ -56,7 +56,8 @@ class InputFile:
     def has(self, row_id: str) -> bool:
         """Whether the input has the line that a row with this id answers.
 
-        An id without an `order` part, as in rows of format 1, matches whatever the line's order is.
+        An id without an `order` part matches whatever the line's order is. A line's bare key is
+        such an id, and so is that of a row which format 1 wrote.
         """
         key, _, order = row_id.partition("-")
         found = self._db.execute("SELECT key_order FROM requests WHERE key = ?", (key,)).fetchone()

@@ -24,7 +24,7 @@ _ROUTE = re.compile(r"(?:^|/)(chat/)?completions/?(?:\?|$)")
 
 
 class BatchError(UnspoolError):
-    """The batch cannot start or go on. The message names the cure."""
+    """The batch cannot start or go on. The message says what to do."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,10 @@ def parse_line(number: int, text: str, model: str | None) -> tuple[InputLine, Li
 
 
 def _wrapped(request: dict[str, Any], number: int) -> dict[str, Any]:
-    """A bare request as a whole line. These often come from tables, whose ids are row numbers."""
+    """Give a bare request the `custom_id` and `body` of a whole line.
+
+    Bare requests often come from tables, so an integer is accepted as the id.
+    """
     custom_id = request.pop("custom_id", None)
     if custom_id is None:
         custom_id = f"request-{number}"

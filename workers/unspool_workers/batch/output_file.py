@@ -43,7 +43,7 @@ class Row(msgspec.Struct):
     custom_id: str | None
     response: RowResponse | None
     error: RowError | None
-    model_version: str | None = None  # the last that wrote to an answer; None in an error row
+    model_version: str | None = None  # the version that ended the answer; None in an error row
 
 
 class OutputFile:

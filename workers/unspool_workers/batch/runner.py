@@ -211,7 +211,7 @@ class _Runner:
         self._queue_row(row, count)
 
     async def _must_run_again(self, results: list[Result]) -> bool:
-        """A line that a rollout cut off, or that another version answered, gets no row."""
+        """Whether a change of model cut the line off, or another version answered it."""
         if any(result.error and result.error.code == "model_changed" for result in results):
             if self._versions:
                 await self._versions.check_fleet()

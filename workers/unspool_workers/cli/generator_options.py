@@ -43,7 +43,7 @@ def _read_object(context: click.Context, option: object, text: str | None) -> An
 
 
 def _read_image_limit(context: click.Context, option: object, text: str | None) -> Any:
-    """The other media that vLLM's option can name are kept, for vLLM."""
+    """Check the limit on images. Limits on video and audio are kept too, to be passed to vLLM."""
     limits = _read_object(context, option, text) or {}
     count = _image_count_in(limits)
     if not (count is None or (type(count) is int and count >= 0)):

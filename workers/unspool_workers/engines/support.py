@@ -24,8 +24,8 @@ class Support:
     settings: Collection[str]  # names of a job's sampling settings, and "constraint"
     limits: Limits = field(default_factory=dict)  # unsupported values or combinations of settings
     refusal: str  # the error's message and advice, with {} in place of what was asked for
-    # Why the engine has no logits processor to read `extra_args`, and the cure. It is for engines
-    # that do not list that setting, whose `refusal` would give the wrong advice.
+    # Why the engine has no logits processor to read `extra_args`, and what to do. It is for
+    # engines that do not list that setting, whose `refusal` would give the wrong advice.
     no_processor: str | None = None
 
     def with_extra_args(self) -> "Support":

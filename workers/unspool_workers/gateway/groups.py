@@ -39,7 +39,7 @@ from unspool_workers.gateway.access import caller_of
 from unspool_workers.gateway.backend import Backend
 
 MAX_PARKED_LISTED = 1000
-_MAX_REPLY_BYTES = 16 << 20  # after which no more deliveries are added
+_MAX_REPLY_BYTES = 16 << 20  # a reply of this size gets no more deliveries
 _CHECK_CALLER_AFTER = 0.5
 # A shard's index, a token, and an entry or the number of a report of missed deliveries.
 _RECEIPT = re.compile(rb"(\d{1,3}) ([0-9a-f]{24}) ([\w.:-]+ \d+ [\w:]+ \d+|\d{1,15})")

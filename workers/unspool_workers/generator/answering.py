@@ -20,7 +20,7 @@ from unspool_workers.runtime.errors import JobFailure
 
 log = logging.getLogger("unspool")
 
-_AT_ONCE = 4  # with images, and as many without
+_AT_ONCE = 4  # questions with images, and as many without
 _RETRY_DELAY = 0.5
 # A text that is too long for the model can still be counted, up to at least this many tokens.
 _COUNTED_TOKENS = 1_000_000
@@ -41,7 +41,7 @@ class Answerer:
             tasks.create_task(self._keep_taking(tasks, with_images=True))
 
     async def _keep_taking(self, tasks: asyncio.TaskGroup, with_images: bool) -> None:
-        """A question is taken only if a turn is free, so that it is left to other generators."""
+        """Take a question only when it can start at once. Until then, another generator may."""
         turns = asyncio.Semaphore(_AT_ONCE)
         while True:
             await turns.acquire()

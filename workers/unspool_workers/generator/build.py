@@ -19,7 +19,7 @@ class GeneratorOptions:
     served_name: str  # what jobs call the model
     lease: float
     affinity_wait: float
-    model_version: str | None  # None keeps the one that was derived
+    model_version: str | None  # None keeps the version that the engine derived
 
 
 @asynccontextmanager

@@ -35,9 +35,9 @@ class Plan(msgspec.Struct, frozen=True):
     prompt: Prompt
     stop_strings: list[str]
     params: SamplingParams
-    # The control tokens that appear in the output's text. None, as in older plans, means all.
+    # The control tokens that appear in the output's text. None, as in format 1, means all.
     shown_control_ids: list[int] | None = None
-    # These are the job's own, so they are not stored:
+    # These are read from the job again at a takeover, so they are not stored:
     own_stop_ids: list[int] | None = None
     returns_token_ids: bool = False
 

@@ -96,7 +96,11 @@ class Calls:
         return self._then(item, f"{self._grammar.markup(separator)} {item}")
 
     def _list(self, call_to: Callable[..., str], start: str, separator: str) -> str:
-        """Calls in a row. What precedes each is in its first lexeme, which free text may rival."""
+        """A list of calls.
+
+        `start` or `separator` is part of each call's first lexeme. Free text could begin in the
+        same way, and llguidance never backtracks: see lark.py.
+        """
         first, later = (self._any(partial(call_to, before=text)) for text in (start, separator))
         return self._then(first, later)
 
@@ -127,7 +131,7 @@ class Calls:
         return f"{self._grammar.markup(name + '[ARGS]')} {self._json(name)}"
 
     def _marked_call(self, row: NamedJson | Tagged, name: str, without: str = "") -> str:
-        """A call between the row's `call` and `call_end`, less the start that is `without`."""
+        """A call between the row's `call` and `call_end`, less the prefix `without`."""
         grammar, schema = self._grammar, self._schemas[name]
         if isinstance(row, NestedTags):
             arguments = self._objects(name, NestedArguments(grammar, row, schema).of)
@@ -169,11 +173,7 @@ def _schema_of(function: Function, is_forced: bool) -> Schema:
     if not (is_forced or function.get("strict")):
         return {"type": "object"}
     schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
-    if schema.get("properties") == {} and schema.keys() <= {
-        "type",
-        "properties",
-        "title",
-        "description",
-    }:
+    has_other_keywords = schema.keys() - {"type", "properties", "title", "description"}
+    if schema.get("properties") == {} and not has_other_keywords:
         schema["additionalProperties"] = False  # how libraries say "no parameters"
     return prepared(schema)

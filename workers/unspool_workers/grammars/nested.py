@@ -1,4 +1,4 @@
-"""The grammar for tool call arguments that are elements which nest.
+"""The grammar for tool call arguments that are written as nested elements.
 
 No tag says what type an element has, so the parser goes by the schemas that may describe it. The
 grammar follows the same schemas, and leaves out the values that would be read as something else.
@@ -73,6 +73,6 @@ class NestedArguments:
 
 
 def _looks_like_an_object(leaf: Schema) -> bool:
-    """Whether it always has children, and the first cannot be taken for an array's."""
+    """Whether the element always has children, and none is named as an array's items are."""
     listed = members(leaf) or []
     return any(needed for _, _, needed in listed) and all(key != ITEM for key, _, _ in listed)

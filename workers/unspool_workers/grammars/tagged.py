@@ -91,7 +91,7 @@ class TaggedArguments:
         starts = [] if self._says_type else misleading_starts(types)
         if row.line_based:
             ends += [lead(row.parameter), row.call_end.strip()]
-            if not row.frames_values:  # the parser would take a first newline for a frame
+            if not row.frames_values:  # the parser would drop a newline that starts a value
                 starts.append("\n")
                 options = [leaf for leaf in options if not leaf.get("const", "").startswith("\n")]
         if not row.has_cdata:

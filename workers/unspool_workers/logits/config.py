@@ -58,6 +58,6 @@ def cached_tokenizer_from_config(model_config: ConfigSection) -> Any:
 
 
 def _raise_missing(owner: object, path: str, name: str) -> NoReturn:
-    """It is an AttributeError, so that `hasattr` and `getattr` with a default still work."""
+    """Raise an AttributeError, so that `hasattr` and `getattr` with a default still work."""
     known = ", ".join(each for each in dir(owner) if not each.startswith("_"))
     raise AttributeError(f"unspool does not provide `{path}.{name}`. `{path}` has only: {known}")

@@ -42,12 +42,13 @@ class ConstraintState:
         self._opener_ids = vocabulary.spell(usual(reasoning.opener)) if reasoning else []
         self._closers = all_spellings(reasoning.closer) if reasoning else []
         is_ended_by_call = calls and reasoning and reasoning.ended_by_call
-        self._call_openers = _grammars_openers(calls) if calls and is_ended_by_call else {}
+        self._call_openers = _openers_in_grammar(calls) if calls and is_ended_by_call else {}
         self._calls_in_reasoning = calls if reasoning and reasoning.may_end_in_calls else None
         # If reasoning is one message among others, the grammar covers the whole reply.
         self._messages = reply.messages
         self._matcher: Matcher | None = None
-        self.grammar_keys: list[GrammarKey] = []  # without reasoning before it, and perhaps with
+        # The grammar for a reply without reasoning, and then any for a reply after reasoning.
+        self.grammar_keys: list[GrammarKey] = []
         if params.constraint:
             starts_at_once = self._watch.has_ended or self._messages
             key = GrammarKey.of(
@@ -74,7 +75,7 @@ class ConstraintState:
         return source.mask() if isinstance(source, Matcher) else source
 
     def mask_source(self) -> Matcher | Mask | None:
-        """Like `mask`, but where the grammar alone decides, its matcher. See masks.py."""
+        """Like `mask`, but return the matcher if only the grammar applies. See masks.py."""
         self._catch_up()
         closing = self._next_of_closer()
         allowed = None
@@ -209,8 +210,8 @@ class ConstraintState:
         return end > body or (body < 0 and is_in_first)
 
 
-def _grammars_openers(row: ToolFormat) -> dict[str, str]:
-    """For each way to begin calls that ends reasoning, how the grammar spells the same."""
+def _openers_in_grammar(row: ToolFormat) -> dict[str, str]:
+    """Map each opener of calls that also ends reasoning to the grammar's spelling of it."""
     own = openers_of(row)
     spelled: dict[str, str] = {}
     for ender in row.reasoning_enders:

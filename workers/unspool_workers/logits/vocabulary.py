@@ -83,7 +83,7 @@ class Vocabulary:
         return Tables([(key, self.grammar(key).source) for key in keys], overshooting)
 
     def load(self, tables: Tables) -> None:
-        """This runs almost no Python, so a thread can do it without slowing the others."""
+        """Cache these tables. This runs almost no Python, so it hardly slows other threads."""
         for marker, may_follow, found in tables.overshooting:
             self._overshooting[marker, may_follow] = found
         for key, source in tables.sources:

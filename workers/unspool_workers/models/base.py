@@ -14,7 +14,7 @@ from unspool_workers.runtime.errors import JobFailure
 # The echo engine's tokens are bytes. Millions of them take far less memory as `bytes` than as a
 # list.
 TokenIds = list[int] | bytes
-_TOKENS_OF_A_MARKER = 32
+_TOKENS_OF_A_MARKER = 32  # the most that a marker of reasoning is expected to take
 
 
 def prompt_too_long(tokens: str, context_length: int) -> JobFailure:

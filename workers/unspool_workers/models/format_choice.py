@@ -1,8 +1,8 @@
-"""Chooses a model's formats, and holds what only its checkpoint knows of them.
+"""Chooses a model's reasoning and tool formats.
 
 A format that the operator names is used as it is. Otherwise the first guess is the one that the
 checkpoint declares, or else the one whose signature matches. Another takes its place only if more
-of the round trip's turns survive with it.
+of round_trip.py's sample turns are read back unchanged with it.
 """
 
 import re
@@ -61,7 +61,8 @@ class FormatChoice:
         self.formats = self._best([own, (reasoning, calls)])
         reasoning_rows, tool_rows = all_formats()
         if not named[1] and self._changes(name for name, turn in TURNS.items() if turn.calls):
-            # A format with no opener fits too much to replace one that was recognised.
+            # Try the formats whose openers the template writes. One with no opener matches too
+            # much, so the others are tried only if no format was recognised.
             alike = [
                 name
                 for name, row in tool_rows.items()
@@ -83,7 +84,7 @@ class FormatChoice:
         return self._outcomes(self.formats)
 
     def faults(self) -> dict[str, str]:
-        """By kind of format, what would wrongly go out as content, and the cure."""
+        """By kind of format, a message on what would wrongly go out as content."""
         outcomes, (reasoning, calls) = self.outcomes(), self.formats
         faults = {}
         if TURNS[REASONING].reasoning in outcomes[REASONING].read.content:
@@ -93,7 +94,7 @@ class FormatChoice:
         return faults
 
     def refusal(self) -> str | None:
-        """Why a generator must not start. The operator answers for a format that they named."""
+        """Why a generator must not start, if so. A format that the operator named is trusted."""
         guessed = [kind for kind, name in zip(KINDS, self._named, strict=True) if not name]
         return next(filter(None, map(self.faults().get, guessed)), None)
 
@@ -109,7 +110,7 @@ class FormatChoice:
         return any(outcomes[name].verdict == "changed" for name in turns)
 
     def _best(self, guesses: Iterable[Formats]) -> Formats:
-        """The first of those with which most turns survive. Named formats replace the guesses."""
+        """The first guess that reads the most turns back unchanged. Named formats override it."""
         scores = {}
         for reasoning, calls in guesses:
             formats = (self._named[0] or reasoning, self._named[1] or calls)

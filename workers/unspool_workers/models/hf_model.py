@@ -57,7 +57,7 @@ class HfModel(Model):
         formats: Formats = (None, None),
         may_misread: bool = False,
     ) -> None:
-        """`formats` is those that the operator named. The others are chosen by `FormatChoice`.
+        """`formats` has the formats that the operator named. The others are chosen by `FormatChoice`.
 
         Raises `SetupError` if those would misread the model, unless `may_misread` is set.
         """
@@ -131,7 +131,7 @@ class HfModel(Model):
         self.reasoning_parser, self.tool_call_parser = self.format_choice.formats
 
     def _find_markers(self, added: dict[int, Any]) -> None:
-        """Learn from the chat template the model's markers, and whether it sees."""
+        """Learn from the chat template the model's markers, and whether it takes images."""
         # Find the markers that message text must not turn into. Some are not flagged as special
         # tokens, such as DeepSeek's role markers and Qwen's markers for tool results.
         plain = self.template.plain_conversation()

@@ -1,4 +1,4 @@
-"""Writes hard turns through a model's own chat template, and parses them back.
+"""Writes difficult sample turns through a model's own chat template, and parses them back.
 
 A template writes a past turn as the model was trained to write it. So this shows, with no weights,
 whether a pair of formats reads that model right.
@@ -35,7 +35,7 @@ class Reply(NamedTuple):
         return message | ({"tool_calls": calls} if calls else {})
 
     def tools(self) -> list[Tool]:
-        """Only the parameters that it uses are declared, since a template may fail on one type."""
+        """Declare only the parameters that the calls use, as a template may fail on some types."""
         properties = {key: _TYPES[key] for call in self.calls for key in call}
         parameters = {"type": "object", "properties": properties, "required": []}
         function: Function = {"name": _TOOL, "description": "Tides.", "parameters": parameters}
@@ -102,7 +102,7 @@ class _Written(NamedTuple):
 
 
 class RoundTrip:
-    """`ends` is the text of the model's stop tokens, and `control_tokens` that of all such."""
+    """`ends` and `control_tokens` are the texts of the model's stop tokens and control tokens."""
 
     def __init__(
         self, template: ChatTemplate, ends: Iterable[str], control_tokens: Iterable[str]
@@ -146,7 +146,7 @@ class RoundTrip:
         prompt, whole = (text.rpartition(QUESTION["content"])[2] for text in (prompt, whole))
         differences = (at for at, each in enumerate(prompt) if each != whole[at : at + 1])
         shared = prompt[: next(differences, len(prompt))]
-        if shared != prompt and shared.rfind("<") > shared.rfind(">"):  # they part inside a tag
+        if shared != prompt and shared.rfind("<") > shared.rfind(">"):  # they differ inside a tag
             shared = shared.rpartition("<")[0]
         reply = whole[len(shared) :]
         for end in self._ends:

@@ -13,7 +13,7 @@ class JobFailure(Exception):
 
 
 class SetupError(UnspoolError):
-    """A worker cannot start. The message names the cure."""
+    """A worker cannot start. The message says what to do."""
 
 
 class Unenforceable(ValueError):

@@ -59,9 +59,8 @@ async def check(
     for name, outcome in choice.outcomes().items():
         click.echo(f"  {name:22}{_described(outcome, TURNS[name])}")
     click.echo("\nWhat a tool history loses:")
-    for loss in history_losses(loaded.template, loaded.reasoning_parser not in (None, "none")) or [
-        "Nothing."
-    ]:
+    has_reasoning = loaded.reasoning_parser not in (None, "none")
+    for loss in history_losses(loaded.template, has_reasoning) or ["Nothing."]:
         click.echo(f"  {one_line(loss)}")
     if faults := choice.faults():
         click.echo("\n" + "\n".join(faults.values()))

@@ -10,7 +10,7 @@ from unspool_schemas import Result, Usage
 from unspool_workers.dialects.anthropic_messages.requests import MessageRequest
 from unspool_workers.dialects.errors import ApiError
 
-SIGNATURE = "unspool"  # clients need one on each thinking block. None is ever checked.
+SIGNATURE = "unspool"  # clients need one on each thinking block, but nothing checks it
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -83,7 +83,7 @@ def message_of(request: MessageRequest, result: Result) -> MessageReply:
 
 
 def input_of(arguments: str) -> dict[str, Any] | None:
-    """None unless they are an object that Anthropic's client can read."""
+    """A call's arguments as an object, or None if Anthropic's client could not read them."""
     with suppress(ValueError, RecursionError):
         return msgspec.json.decode(arguments, type=dict[str, Any])
     return None

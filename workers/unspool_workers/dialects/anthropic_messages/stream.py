@@ -23,7 +23,8 @@ from unspool_workers.dialects.errors import ApiError
 
 # Arguments are checked again once they have grown by this share, which keeps the work linear.
 _CHECKED_EVERY = 1 / 64
-_HALF_A_PAIR = re.compile(r"(?i)\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]")
+# An escaped surrogate without its other half.
+_LONE_SURROGATE = re.compile(r"(?i)\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]")
 
 
 class MessageWriter(BlockWriter):
@@ -91,7 +92,10 @@ class MessageWriter(BlockWriter):
 
 
 class _Arguments:
-    """Lets a call's arguments out only while they can begin an object. The SDK raises on others."""
+    """Passes a call's arguments on only while they are the start of a JSON object.
+
+    Anthropic's client raises an error on any others.
+    """
 
     def __init__(self) -> None:
         self._text = ""
@@ -105,7 +109,7 @@ class _Arguments:
         return self._rest() if _begins_an_object(self._text) else ""
 
     def end(self) -> str:
-        """The rest of a whole call."""
+        """What is still unsent of a complete call's arguments, if they are valid."""
         return self._rest() if input_of(self._text) is not None else ""
 
     def _rest(self) -> str:
@@ -114,7 +118,10 @@ class _Arguments:
 
 
 def _begins_an_object(text: str) -> bool:
-    """False also if it ends inside a word or an escape, which more text will settle."""
+    """Whether `text` is the start of a JSON object.
+
+    This is false while it ends inside an escape or a word such as `true`, until more text comes.
+    """
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
@@ -122,4 +129,4 @@ def _begins_an_object(text: str) -> bool:
             return False
     except (ValueError, RecursionError):
         return False
-    return text.startswith("{") and not _HALF_A_PAIR.search(text)
+    return text.startswith("{") and not _LONE_SURROGATE.search(text)

@@ -45,7 +45,7 @@ class ChunkWriter(StreamWriter):
 
     def write_event(self, choice: int, cursor: str, event: Event) -> bytes:
         if isinstance(event, Tokens):
-            earlier = self._held.get(choice)  # whose tokens made no text
+            earlier = self._held.get(choice)  # a `Tokens` event that no text followed
             data = self._write(choice, *earlier) if earlier else b""
             self._held[choice] = cursor, event
             return data

@@ -57,7 +57,10 @@ def job_in(body: dict[str, Any]) -> Job:
 
 
 def reply_options(body: dict[str, Any], job: Job) -> dict[str, Any]:
-    """`ChatRequest`'s own fields. A running usage is counted from ids, so `job` gets those."""
+    """The values of `ChatRequest`'s own fields.
+
+    Usage in every chunk is counted from token ids, so for that this makes `job` return them.
+    """
     try:
         asked = msgspec.convert(body, ReplyOptions)
     except (msgspec.ValidationError, UnicodeError) as error:

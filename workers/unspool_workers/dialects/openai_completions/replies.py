@@ -20,7 +20,7 @@ from unspool_workers.dialects.openai_completions.requests import CompletionReque
 
 
 class TextLogprobs(msgspec.Struct):
-    """Four lists with an entry for each token. An echoed prompt's first has null for its values."""
+    """Four lists with an entry for each token. An echoed prompt's first token has no logprobs."""
 
     tokens: list[str] = []
     token_logprobs: list[float | None] = []
@@ -130,7 +130,7 @@ def _choice_of(request: CompletionRequest, index: int, outcome: Outcome) -> Text
 
 
 class CompletionWriter(ChunkWriter):
-    """Load testers take each chunk with a choice for a token, so there is no opening chunk."""
+    """Writes no opening chunk, as load testers count every chunk that has a choice as a token."""
 
     def __init__(self, request: CompletionRequest, job_id: str) -> None:
         super().__init__(request, job_id, "text_completion")

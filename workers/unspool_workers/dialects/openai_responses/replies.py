@@ -112,7 +112,11 @@ def error_body(error: ApiError) -> errors.ErrorBody:
 
 
 def failure_of(error: ApiError, is_stored: bool) -> ResponseError:
-    """OpenAI's own client knows only a few codes here. Codex, which stores nothing, knows more."""
+    """A failed response's `error`.
+
+    OpenAI's client knows only a few codes here. Codex also knows the one for a prompt that is too
+    long, and never stores its responses, so only an unstored response gets that code.
+    """
     detail = error_body(error).error
     if detail.code == _OVERFLOW and not is_stored:
         return ResponseError(_OVERFLOW, detail.message)

@@ -52,7 +52,7 @@ _TEXT_EVENTS = {
     "function_call": ("response.function_call_arguments", "arguments"),
     "custom_tool_call": ("response.custom_tool_call_input", "input"),
 }
-_NEVER = 2**63
+_NEVER = 2**63  # an `after` above every event's number, so that no event is written
 
 
 class ItemWriter(BlockWriter):
@@ -140,7 +140,7 @@ class ResponseWriter(ItemWriter):
         self._has_begun = self._is_in_progress = False
 
     def write_start(self) -> bytes | None:
-        """The caller of a background response needs its id, and may then hang up."""
+        """Begin a background or fetched stream at once, so that its caller has the id early."""
         is_fetched = self._request.starting_after is not None
         return self._begin_response() if self._request.is_background or is_fetched else None
 
@@ -152,7 +152,10 @@ class ResponseWriter(ItemWriter):
         return self._progress() + super().write_event(choice, cursor, event)
 
     def write_keep_alive(self) -> bytes:
-        """Codex counts only events as signs of life. But a stored stream's numbers are fixed."""
+        """Send an event, because Codex times out on a stream that has only comments.
+
+        A stored response gets a comment instead: an extra event would change the later numbers.
+        """
         if self._request.note:
             return self._begin_response() or KEEP_ALIVE
         return self._progress() or self._about_response("in_progress")
@@ -230,7 +233,7 @@ def _replay(writer: ItemWriter, outcome: Outcome) -> None:
 
 
 def _events_in(result: Result) -> Iterable[Event]:
-    """For an unread result, which is kept for longer than its events."""
+    """Rebuild a job's events from its result, which can outlast them if nobody has read it."""
     if result.reasoning:
         yield Reasoning(result.reasoning)
     if result.content:

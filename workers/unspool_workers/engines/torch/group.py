@@ -44,7 +44,7 @@ class Row:
 
 
 def columns_for(width: int) -> int:
-    """With spare ones, so that a growing group is seldom copied."""
+    """The columns to allocate. Some are spare, so that a growing group is seldom copied."""
     return width + max(width // 16, 32)
 
 
@@ -55,7 +55,7 @@ def are_alike(lengths: Sequence[int]) -> bool:
 
 class Group:
     def __init__(self, layout: Sequence[Tensor]) -> None:
-        """`layout` is an empty tensor of [rows, heads, columns, size] for each one to be held."""
+        """`layout` has an empty [rows, heads, columns, size] tensor for each key and value."""
         self.rows: list[Row] = []
         self.places = self.columns = 0  # how many rows and columns the tensors have
         self.is_torn = False  # an allocation failed halfway, so the contents are lost
@@ -135,7 +135,7 @@ class Group:
         self.rows += other.rows
 
     def remove(self, row: Row) -> None:
-        """The last row takes its place."""
+        """Remove a row, and move the last row into its place."""
         place, last = self.rows.index(row), self.rows.pop()
         if last is not row:
             self.rows[place] = last

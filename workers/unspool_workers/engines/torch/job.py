@@ -11,7 +11,7 @@ from unspool_workers.engines.torch.scoring import scores_of
 from unspool_workers.logits.interface import RowContent
 from unspool_workers.models.base import ImageFile
 
-_SCORED_TOKENS = 256  # in one piece of a prompt, since each has logits of its own
+_SCORED_TOKENS = 256  # the most to prefill at once when scoring, since each has its own logits
 
 
 class RunningJob(Row):
@@ -24,15 +24,15 @@ class RunningJob(Row):
         self.prompt_scores: list[Score] | None = None if request.prompt_logprobs is None else []
         self.may_reuse = self.prompt_scores is None
         self.needs_own_prefill = bool(request.prompt.images) or not self.may_reuse
-        self.is_gone = False
-        self.ran_out_alone = False
+        self.is_gone = False  # aborted or failed, so the next step frees it
+        self.ran_out_alone = False  # the device has run out of memory with only this job on it
         shifts = request.prompt.engine_input or ()
         self.images = [
             ImageSpan(image.start, image.end, shift)
             for image, shift in zip(request.prompt.images, shifts, strict=True)
         ]
         for file, start, end in request.prompt.images:
-            # These are all negative, so that no prompt of token ids can pass for an image.
+            # The digest's words are made negative, so that no token ids can match an image.
             words = [word | -(2**31) for word in array("i", bytes.fromhex(file.digest))]
             self.ids[start:end] = array("i", islice(cycle(words), end - start))
 

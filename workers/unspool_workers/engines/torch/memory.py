@@ -1,4 +1,4 @@
-"""How much memory a device has, and how to take it."""
+"""Measuring a device's free memory, and allocating the cache's tensors."""
 
 import math
 import mmap

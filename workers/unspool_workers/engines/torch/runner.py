@@ -160,7 +160,10 @@ class Runner:
         return [each.new_empty(0, each.shape[1], 0, each.shape[3]) for each in stored]
 
     def _try_splitting(self) -> bool:
-        """A model that has its own attention, or works on the keys that it reads, raises here."""
+        """Switch the model to split attention, if it works with that. Return whether it does.
+
+        It fails on a model that has attention code of its own, or computes on the cached keys.
+        """
         config = self._model.config.get_text_config()
         name = config._attn_implementation.removeprefix(_SPLIT)
         groups = [Group(self.layout), Group(self.layout)]

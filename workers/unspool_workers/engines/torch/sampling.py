@@ -32,7 +32,9 @@ def sample(logits: Tensor, rows: Sequence[Settings], processors: ProcessorChain)
     chosen: list[int] = [0] * len(rows) if all(temperatures) else logits.argmax(dim=1).tolist()
     logits = processors.apply_temperature(logits, temperatures)
     drawing = [
-        i for i, warmth in enumerate(temperatures) if warmth and i not in processors.failures
+        i
+        for i, temperature in enumerate(temperatures)
+        if temperature and i not in processors.failures
     ]
     size = max(_CPU_LOGITS // logits.shape[1], 1) if logits.is_cpu else len(rows)
     for start in range(0, len(drawing), size):
@@ -50,7 +52,7 @@ def _sample(logits: Tensor, rows: Sequence[Settings]) -> list[int]:
     weights = weights.view(len(rows), -1, _BLOCK)
     top_k = [params.top_k if 0 < params.top_k < size else 0 for params, _ in rows]
     if any(top_k):
-        weights = _from(weights, _kth_highest(weights, top_k))
+        weights = _at_least(weights, _kth_highest(weights, top_k))
     sums = weights.sum(2)
     if all(params.top_p == 1 for params, _ in rows):
         return _draw(weights, sums, rows, 0).tolist()
@@ -60,7 +62,7 @@ def _sample(logits: Tensor, rows: Sequence[Settings]) -> list[int]:
     chosen, left = [0] * len(rows), list(range(len(rows)))
     for attempt in range(_TRIES + 1):
         if attempt == _TRIES:
-            weights = _from(weights, _nucleus_floor(weights, nucleus))
+            weights = _at_least(weights, _nucleus_floor(weights, nucleus))
             sums = weights.sum(2)
         tokens = _draw(weights, sums, [rows[index] for index in left], attempt)
         weights = _above(weights, weights.flatten(1).gather(1, tokens[:, None]))
@@ -80,7 +82,7 @@ def _rows_of(logits: Tensor, rows: list[int]) -> Tensor:
     return logits[rows[0] : rows[-1] + 1] if is_a_range else logits[rows]
 
 
-def _from(weights: Tensor, floors: Tensor) -> Tensor:
+def _at_least(weights: Tensor, floors: Tensor) -> Tensor:
     """Zero each row's weights below its floor. A CPU is much quicker at this without booleans."""
     return torch.ge(weights, floors[:, None], out=torch.empty_like(weights)).mul_(weights)
 

@@ -28,12 +28,12 @@ class KvStore:
 
     @property
     def cells(self) -> int:
-        """How many are allocated, with the prefix cache."""
+        """The cells that are allocated, the prefix cache's included."""
         return self._job_cells() + self.prefixes.cells
 
     @property
     def cells_needed(self) -> int:
-        """How many the jobs would have if their groups were trimmed."""
+        """The cells that the jobs would have if their groups were trimmed."""
         running = sum(group.cells_needed for group in self.running)
         return running + (self.prefill.cells if self.prefill else 0)
 

@@ -60,7 +60,7 @@ class Vision:
             raise SetupError(f"The image processor of {name!r} failed. {error}.{cure}") from None
 
     async def expand(self, expansion: Expansion) -> Prompt:
-        """The result's `engine_input` is each image's shift of the positions after it."""
+        """The result's `engine_input` has each image's `ImageSpan.shift`."""
         shifts = []
 
         async def ids_of(image: PromptImage) -> list[int]:

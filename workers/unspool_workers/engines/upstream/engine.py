@@ -182,10 +182,8 @@ class UpstreamEngine(StreamedEngine):
                     if reason in ("stop", "length"):
                         # Hold the last tokens back until the stream ends. Emitting them ends the
                         # job, and the count of cached tokens comes in a later chunk.
-                        last, output.finish_reason = (
-                            output,
-                            "stop" if reason == "stop" else "length",
-                        )
+                        output.finish_reason = "stop" if reason == "stop" else "length"
+                        last = output
                     elif ids:
                         progress.output_ids += ids
                         progress.failed_tries = progress.unavailable_tries = 0

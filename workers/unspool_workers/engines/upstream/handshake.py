@@ -25,10 +25,8 @@ def find_card(cards: list[ModelCard], name: str) -> ModelCard:
 
 async def check_token_ids(upstream: Upstream, card: ModelCard, tokenizer: Any) -> None:
     choice = await upstream.complete({"model": card.id, "prompt": _SAMPLE, "max_tokens": 1})
-    theirs, ours = (
-        choice.get("prompt_token_ids"),
-        tokenizer.encode(_SAMPLE, add_special_tokens=False),
-    )
+    theirs = choice.get("prompt_token_ids")
+    ours = tokenizer.encode(_SAMPLE, add_special_tokens=False)
     if not isinstance(theirs, list) or choice.get("token_ids") is None:
         raise SetupError(
             f"{upstream.url} does not return token ids. Use a vLLM or SGLang that has "

@@ -26,7 +26,7 @@ def scores_in(choice: ChunkChoice, count: int) -> list[Score]:
 
 
 async def prompt_scores(upstream: Upstream, model: str, request: Request) -> list[Score]:
-    """This takes a request of its own, because vLLM does not stream them."""
+    """Get the prompt's logprobs in a request of their own, because vLLM does not stream them."""
     ids, count = request.prompt.ids, request.params.prompt_logprobs
     body: dict[str, Any] = {"model": model, "prompt": ids, "max_tokens": 1}
     body |= {"prompt_logprobs": count, "cache_salt": request.params.cache_salt}

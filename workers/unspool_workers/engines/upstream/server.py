@@ -52,7 +52,8 @@ class ModelCard(msgspec.Struct):
 
 
 class ChunkLogprobs(msgspec.Struct):
-    top_logprobs: list[dict[str, float]] = []  # for each token, by `token_id:N`; its own is there
+    # For each token, its own logprob and those of the likeliest ones, under keys like `token_id:7`.
+    top_logprobs: list[dict[str, float]] = []
 
 
 class ChunkChoice(msgspec.Struct, gc=False):

@@ -41,7 +41,7 @@ async def connect(options: EngineOptions) -> tuple[HfModel, UpstreamEngine]:
             raise SetupError(
                 f"The upstream's context is {longest:,} tokens. Lower --max-model-len."
             )
-        # The server's weights are out of sight, so only what it calls them can tell versions apart.
+        # The server's weights cannot be read from here, so the version goes by their name.
         model = model.with_overrides(
             context_length=options.max_model_len or longest,
             max_images=options.max_images,

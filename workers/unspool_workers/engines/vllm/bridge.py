@@ -117,7 +117,10 @@ class Bridge:
 
 
 def _follow_draft(row: BridgedRow, place: Place, masks: Masks) -> None:
-    """vLLM rejects a forbidden draft token, and ignores the rows after it. So those stay open."""
+    """Write the mask that follows each draft token, up to the first forbidden one.
+
+    vLLM rejects that token and ignores the rows after it, so those need no masks.
+    """
     assert row.state
     for offset, mask in enumerate(row.state.masks_along(place.draft, masks.by_row[place.row]), 1):
         if mask is not None:

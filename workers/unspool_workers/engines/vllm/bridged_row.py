@@ -17,7 +17,8 @@ class BridgedRow:
         self.request = request
         self.prompt_ids: list[int] = []  # stays empty if the row needs only masks
         self.output_ids: list[int] = []  # the live list that processors see
-        self.length = request.prompt_length if request.needs_only_masks else 0  # of what is known
+        # How many of the request's tokens have been copied, or skipped as not needed.
+        self.length = request.prompt_length if request.needs_only_masks else 0
         self.state: ConstraintState | None = None  # if it needs only masks, from its first step
         self.failure: FailureReport | None = None
 

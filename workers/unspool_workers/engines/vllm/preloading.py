@@ -1,6 +1,6 @@
 """Getting a job's grammar into vLLM's workers before the job itself, so that no step compiles it.
 
-Writing a grammar is Python's work, which would slow a worker's steps even from another thread. So
+Writing a grammar runs Python code, which would slow a worker's steps even from another thread. So
 the generator writes it, and sends its source to a socket of each bridge. A thread there gives it to
 llguidance, which releases Python's lock, and then answers. Only that job waits for the answer.
 
@@ -22,7 +22,7 @@ from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.constraint_processor import vocabulary_for
 from unspool_workers.logits.vocabulary import GrammarKey, Tables
 
-_REMEMBERED = 128  # jobs' grammars, which is well within what a bridge keeps
+_REMEMBERED = 128  # jobs whose grammars are not sent again; a bridge caches more than that
 
 
 def serve_tables(socket: Path, config: ProcessorConfig) -> None:

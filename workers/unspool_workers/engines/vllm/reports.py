@@ -2,8 +2,8 @@
 
 The generator sends a `BridgeRequest` in a request's `extra_args`. But vLLM returns only tokens, so
 the bridge answers through files in a private temporary folder. That folder holds the processors'
-settings, a socket or an error for each bridge, and a subfolder for each bridged
-request. A report is a file in that subfolder, named after the position of its token.
+settings, a socket or an error for each bridge, and a subfolder for each bridged request. A report
+is a file in that subfolder, named after the position of its token.
 
 The bridge writes a report before its token is sampled, and the generator looks for it when that
 token arrives. So neither side ever waits for the other. Several workers may write the same report,
@@ -109,10 +109,8 @@ class ReportFolder:
         A position can be written more than once, and the last write is the right one. vLLM also
         runs the processors during a prefill, and then discards the token that it samples.
         """
-        path, temp_path = (
-            self.folder / folder_name / str(position),
-            self.folder / folder_name / f".{os.getpid()}",
-        )
+        path = self.folder / folder_name / str(position)
+        temp_path = path.with_name(f".{os.getpid()}")
         with suppress(FileNotFoundError):  # the request has ended, or there is no report to remove
             if report is None:
                 path.unlink()

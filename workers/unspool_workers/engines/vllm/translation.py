@@ -20,7 +20,7 @@ class ImageRenderer:
         self._turns = asyncio.Semaphore(2)  # so that few jobs' decoded images wait for vLLM
 
     async def expand(self, expansion: Expansion) -> Prompt:
-        """Each image is first processed alone, to count it. vLLM caches that work for the whole."""
+        """Process each image alone to count its tokens, then the prompt, from vLLM's cache."""
         prompt, pixels, keys = expansion.prompt, [], []
 
         async def ids_of(image: PromptImage) -> list[int]:
