@@ -57,7 +57,7 @@ class HfModel(Model):
         formats: Formats = (None, None),
         may_misread: bool = False,
     ) -> None:
-        """`formats` has the formats that the operator named. The others are chosen by `FormatChoice`.
+        """`formats` has those that the operator named. `FormatChoice` chooses the others.
 
         Raises `SetupError` if those would misread the model, unless `may_misread` is set.
         """
