@@ -33,21 +33,18 @@ def check_sizes(files: Sequence[ImageFile]) -> None:
         except Image.DecompressionBombError:
             width, height = MAX_IMAGE_PIXELS, 2
         except Exception:  # a damaged header raises errors of many kinds
-            raise JobFailure(
-                "invalid_request",
-                f"Image {number} is not a whole PNG, JPEG, WebP or GIF. Save it as one of those.",
+            raise _invalid(
+                f"Image {number} is not a whole PNG, JPEG, WebP or GIF. Save it as one of those."
             ) from None
         if width * height > MAX_IMAGE_PIXELS:
-            raise JobFailure(
-                "invalid_request",
-                f"Image {number} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down.",
+            raise _invalid(
+                f"Image {number} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
             )
         total += width * height
     if total > MAX_JOB_PIXELS:
-        raise JobFailure(
-            "invalid_request",
+        raise _invalid(
             f"The job's images have {total:,} pixels, and the limit is {MAX_JOB_PIXELS:,}. Scale "
-            "them down, or drop the oldest.",
+            "them down, or drop the oldest."
         )
 
 
@@ -60,8 +57,8 @@ def decode(file: ImageFile) -> Image.Image:
             ImageOps.exif_transpose(image, in_place=True)
         return _as_rgb(image)
     except Exception as error:
-        raise JobFailure(
-            "invalid_request", f"The file is damaged ({shown(error)}). Send the whole file again."
+        raise _invalid(
+            f"The file is damaged ({shown(error)}). Send the whole file again."
         ) from None
 
 
@@ -79,3 +76,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _invalid(message: str) -> JobFailure:
+    return JobFailure("invalid_request", message)

@@ -28,26 +28,22 @@ class Variables:
         Raises `JobFailure` for one that is reserved, or that would be silently ignored.
         """
         if reserved := self._reserved.intersection(given):
-            raise JobFailure(
-                "invalid_request", f"`chat_template_kwargs` cannot set `{min(reserved)}`."
-            )
+            raise _invalid(f"`chat_template_kwargs` cannot set `{min(reserved)}`.")
         can_reason = model_reasons or not self._names.isdisjoint(_ABOUT_REASONING)
         for name, value in given.items():
             if name in _ABOUT_REASONING:
                 if value and value != "none" and not can_reason:
-                    raise JobFailure(
-                        "invalid_request",
-                        f"`{name}` asks for reasoning, and this model has none. Drop it.",
+                    raise _invalid(
+                        f"`{name}` asks for reasoning, and this model has none. Drop it."
                     )
             elif name not in self._names:
                 close = get_close_matches(
                     shown(name), self._names - self._reserved, n=1, cutoff=0.7
                 )
-                raise JobFailure(
-                    "invalid_request",
+                raise _invalid(
                     f"`chat_template_kwargs` sets `{shown(name)}`, which this model's chat "
                     "template never reads. "
-                    + (f"Did you mean `{close[0]}`?" if close else "Drop it."),
+                    + (f"Did you mean `{close[0]}`?" if close else "Drop it.")
                 )
         # The parser's reasoning formats accept either name for the switch. If the job used a name
         # that the template does not read, set both, so that the template and the parser agree.
@@ -66,3 +62,7 @@ def _names_in(template: str) -> set[str]:
             if kind == "name" and before not in (".", "|")
         }
     return set()
+
+
+def _invalid(message: str) -> JobFailure:
+    return JobFailure("invalid_request", message)
