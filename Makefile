@@ -11,7 +11,7 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c co
 BENCHMARKS := pipeline parsing torch_engine torch_pipeline masking durability gateway batch scaling hold_up fsync \
 	affinity fairness listing subscriptions release logprobs
 
-.PHONY: demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose test-upgrade \
+.PHONY: marathon test-install demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose test-upgrade \
 	test-clients test-helm benchmarks constraints redis
 
 # On a machine without a GPU, this torch needs no CUDA libraries. It comes from PyTorch's own index,
@@ -32,7 +32,7 @@ NOT_QUICK = $(shell grep -rlE --include='test_*.py' '^pytestmark.*mark\.(model|s
 quick: export PYTHONDONTWRITEBYTECODE :=
 quick: lint redis
 	@$(BIN)/pytest -q --numprocesses 4 --dist worksteal $(addprefix --ignore=,$(NOT_QUICK)) \
-		-m 'not (model or slow or vllm or compose or upgrade or clients or helm)'
+		-m 'not (model or slow or vllm or compose or upgrade or install or clients or helm)'
 
 test: lint redis
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
@@ -58,6 +58,9 @@ fuzz: .venv/.dev redis
 
 test-vllm test-servers test-compose test-upgrade test-clients test-helm: .venv/.dev redis
 	bash scripts/$@.sh
+
+test-install: .venv/.dev redis
+	$(BIN)/pytest -q -m install tests/system/test_install.py
 
 benchmarks: .venv/.dev redis
 	$(INSTALL) --group benchmarks
