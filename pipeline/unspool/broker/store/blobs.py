@@ -11,6 +11,7 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from unspool.broker.driver.script import Script
+from unspool.broker.store.scripts import TENANTS, run
 from unspool.broker.store.shard import Shard
 from unspool_schemas import Job, JobNotFound
 from unspool_schemas.chat import ImageUrl, Message, Part, images_of
@@ -18,7 +19,7 @@ from unspool_schemas.images import data_url, read_data_url
 
 Blobs = Mapping[str, bytes]  # by digest
 
-_BLOB_USERS = Script("blob_users", "prelude", "tenants", "blobs")
+_BLOB_USERS = Script("blob_users", *TENANTS, "blobs")
 _STAGED_FOR_MS = 600_000  # in case the job that a blob was sent for never follows
 _BYTES_AT_ONCE = 512 << 10
 # Jobs that share a blob with this many others are no conversation. They are better spread out.
@@ -105,7 +106,7 @@ async def shard_with(shards: Sequence[Shard], tenant: str | None, blobs: Blobs) 
 
 
 async def _users(shard: Shard, tenant: str | None, digests: Collection[str]) -> list[int]:
-    return list(await shard.link.run(_BLOB_USERS, shard.base, [*digests], tenant=tenant or ""))
+    return list(await run(_BLOB_USERS, shard, rows=[*digests], tenant=tenant or ""))
 
 
 def _key(shard: Shard, tenant: str | None, digest: str) -> str:

@@ -1,13 +1,12 @@
 """One typed function for each script in ../lua/groups/. lua/lib/groups.lua has the design."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from unspool.broker.driver.script import Script
-from unspool.broker.store.scripts import GROUPS
+from unspool.broker.store.scripts import GROUPS, flat, ms, run
 from unspool.broker.store.shard import Shard
 from unspool_schemas.groups import Start, Subject
 from unspool_schemas.job_fields import Lane
@@ -67,8 +66,8 @@ async def join(shard: Shard, group: GroupId, new: StoredGroup | None) -> StoredG
     """
     settings = new.encoded() if new else b""
     while True:
-        reply = await shard.link.run(
-            JOIN, shard.base, group=group.stored, settings=settings, max_groups=group.limit
+        reply = await run(
+            JOIN, shard, group=group.stored, settings=settings, max_groups=group.limit
         )
         if reply in (None, b"too_many"):
             return None
@@ -77,12 +76,12 @@ async def join(shard: Shard, group: GroupId, new: StoredGroup | None) -> StoredG
 
 
 async def rewind(shard: Shard, group: GroupId) -> None:
-    await shard.link.run(REWIND, shard.base, group=group.stored)
+    await run(REWIND, shard, group=group.stored)
     await join(shard, group, None)
 
 
 async def remove(shard: Shard, group: GroupId) -> None:
-    await shard.link.run(REMOVE, shard.base, group=group.stored)
+    await run(REMOVE, shard, group=group.stored)
     await join(shard, group, None)
 
 
@@ -109,13 +108,8 @@ async def take(
 ) -> Taken | Missed | NothingNew | None:
     """None means that there is no such group, or none with these encoded `settings`."""
     while True:
-        match await shard.link.run(
-            TAKE,
-            shard.base,
-            group=group.stored,
-            settings=settings,
-            token=token,
-            lease=int(lease * 1000),
+        match await run(
+            TAKE, shard, group=group.stored, settings=settings, token=token, lease=ms(lease)
         ):
             case [b"taken", *fields]:
                 return Taken(*fields)
@@ -141,13 +135,13 @@ async def settle(
 
     Return the indexes of those that are no longer held, or None if there is no such group.
     """
-    lost: list[int] | None = await shard.link.run(
+    lost: list[int] | None = await run(
         SETTLE,
-        shard.base,
-        list(chain.from_iterable(deliveries)),
+        shard,
+        rows=flat(deliveries),
         group=group.stored,
         action=action,
-        ms=int(seconds * 1000),
+        ms=ms(seconds),
         reason=reason,
         retry_for=retry_for,
     )
@@ -162,12 +156,12 @@ class Parked(NamedTuple):
 
 
 async def parked(shard: Shard, group: GroupId, *, first: int, limit: int) -> list[Parked]:
-    rows = await shard.link.run(PARKED, shard.base, group=group.stored, first=first, limit=limit)
+    rows = await run(PARKED, shard, group=group.stored, first=first, limit=limit)
     return [Parked(*row) for row in rows]
 
 
 async def replay(shard: Shard, group: GroupId, entries: Sequence[bytes]) -> None:
-    await shard.link.run(REPLAY, shard.base, entries, group=group.stored)
+    await run(REPLAY, shard, rows=entries, group=group.stored)
 
 
 class GroupCensus(NamedTuple):
@@ -184,7 +178,7 @@ class GroupCensus(NamedTuple):
 
 async def census(shard: Shard, owner: str | None) -> list[GroupCensus]:
     """With None, the groups of all owners."""
-    rows = await shard.link.run(CENSUS, shard.base, owner="*" if owner is None else owner)
+    rows = await run(CENSUS, shard, owner="*" if owner is None else owner)
     return [
         GroupCensus(GroupId.parse(group), msgspec.json.decode(stored, type=StoredGroup), *figures)
         for group, stored, *figures in rows

@@ -17,6 +17,7 @@ import msgspec
 
 from unspool.broker.driver.script import Script
 from unspool.broker.store.deployment import Deployment
+from unspool.broker.store.scripts import ms, run
 from unspool.broker.store.shard import Shard, pool_for
 from unspool_schemas import Failed, Unavailable
 
@@ -65,7 +66,7 @@ async def ask(deployment: Deployment, model: str, question: Question) -> Answer 
         shard = await deployment.any_shard()
         key, wait = _question_key(shard, question_id), min(wait, left)
         try:
-            await shard.call("SET", key, encoded, "PX", int(ANSWER_WITHIN * 1000))
+            await shard.call("SET", key, encoded, "PX", ms(ANSWER_WITHIN))
             await _push(shard, _list_key(shard, model, has_images(question)), question_id)
             if data := await _pop(shard, f"{key}:answer", wait):
                 return msgspec.msgpack.decode(data, type=Answer)
@@ -111,7 +112,7 @@ def _list_key(shard: Shard, model: str, with_images: bool) -> str:
 
 
 async def _push(shard: Shard, key: str, item: str | bytes) -> None:
-    await shard.link.run(_PUSH, shard.base, list=key, item=item, ttl=int(ANSWER_WITHIN * 1000))
+    await run(_PUSH, shard, list=key, item=item, ttl=ms(ANSWER_WITHIN))
 
 
 async def _pop(shard: Shard, key: str, wait: float) -> bytes | None:

@@ -20,17 +20,18 @@ from time import monotonic
 
 from unspool.broker.driver.link import Link
 from unspool.broker.driver.script import Script
-from unspool.broker.store import deployment_scripts, scripts
+from unspool.broker.store import deployment_scripts
 from unspool.broker.store.group_scripts import StoredGroup
 from unspool.broker.store.layout import FORMAT_VERSION, Layout, read_layout, store_layout
+from unspool.broker.store.scripts import GROUPS, LIFECYCLE_AND_RETENTION, flat, run
 from unspool.broker.store.shard import Shard, pool_for
 from unspool_schemas import Unavailable
 
 log = logging.getLogger("unspool")
 
 _SHARD = Script("upgrade/shard", "prelude", "format1")
-_JOBS = Script("upgrade/jobs", *scripts.LIFECYCLE_AND_RETENTION, "format1")
-_GROUPS = Script("upgrade/groups", *scripts.GROUPS, "format1")
+_JOBS = Script("upgrade/jobs", *LIFECYCLE_AND_RETENTION, "format1")
+_GROUPS = Script("upgrade/groups", *GROUPS, "format1")
 _OLD_GROUP = StoredGroup(on="result", scopes=["*"], start="oldest", max_deliveries=5)
 _KEYS_PER_SCAN = 500
 _POLL_INTERVAL = 0.5
@@ -53,10 +54,10 @@ async def upgraded(link: Link, prefix: str, layout: Layout, *, wait_for: float) 
     log.warning("Upgrading the data under %r to format %d.", prefix, FORMAT_VERSION)
     models = [name.decode() for name in await shards[0].call("SMEMBERS", shards[0].base + "models")]
     for shard in shards:
-        await link.run(_SHARD, shard.base, [each for m in models for each in (m, pool_for(m))])
+        await run(_SHARD, shard, rows=flat((model, pool_for(model)) for model in models))
     for shard in shards:
         await _upgrade_jobs(shard)
-        while await link.run(_GROUPS, shard.base, settings=_OLD_GROUP.encoded()):
+        while await run(_GROUPS, shard, settings=_OLD_GROUP.encoded()):
             pass
     return await store_layout(link, prefix, done, in_place_of=marked)
 
@@ -87,6 +88,6 @@ async def _upgrade_jobs(shard: Shard) -> None:
             "SCAN", cursor, "MATCH", start + "*", "COUNT", _KEYS_PER_SCAN
         )
         if keys:
-            await shard.link.run(_JOBS, shard.base, [key[len(start) :] for key in keys])
+            await run(_JOBS, shard, rows=[key[len(start) :] for key in keys])
         if cursor == b"0":
             return
