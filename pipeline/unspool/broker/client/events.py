@@ -10,6 +10,7 @@ from unspool.broker.store import job_scripts
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import (
     PAGE,
+    Entry,
     StreamPosition,
     is_last,
     position_of,
@@ -52,10 +53,7 @@ class Events:
         checksum_seed, entries = opened.checksum_seed, opened.entries
         read_to, is_behind = StreamPosition(checksum_seed), len(entries) == PAGE
         if position:
-            if not entries or (position_of(entries[0]), int(entries[0][1][1])) != (
-                position,
-                checksum,
-            ):
+            if not entries or not _is_at(entries[0], position, checksum):
                 raise stream_lost(job_id)
             read_to, entry = StreamPosition(checksum, position), entries.pop(0)
             if is_last(entry):
@@ -92,8 +90,7 @@ class Events:
         shard = self._jobs.shard_of(job_id)
         opened = await job_scripts.open_events(shard, job_id, first=position, count=1)
         for entry in opened.entries if opened else ():
-            is_same_entry = (position_of(entry), int(entry[1][1])) == (position, checksum)
-            if is_same_entry and index < len(decode_events(entry[1][3])):
+            if _is_at(entry, position, checksum) and index < len(decode_events(entry[1][3])):
                 return
         raise stream_lost(job_id)
 
@@ -144,6 +141,10 @@ class Events:
 
 def cursor_of(entry: StreamPosition, index: int) -> str:
     return f"{entry.position}-{index}-{entry.checksum}"
+
+
+def _is_at(entry: Entry, position: int, checksum: int) -> bool:
+    return position_of(entry) == position and int(entry[1][1]) == checksum
 
 
 def _parse_cursor(cursor: str) -> tuple[int, int, int]:

@@ -20,6 +20,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
+from unspool.broker.driver.link import client_closed
 from unspool.broker.store import job_scripts
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import END, Entry, Reader, StreamPosition, is_last, position_of
@@ -69,7 +70,7 @@ class Follower:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._fail_all(Unavailable("This client has been closed."))
+        self._fail_all(client_closed())
 
     def _wait(
         self, job_id: str, checksum_seed: int, read_to: StreamPosition, after: int

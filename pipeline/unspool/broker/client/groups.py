@@ -71,7 +71,7 @@ class Groups:
             model=asked.model,
             lane=asked.lane,
             scopes=[asked.tenant] if asked.tenant else list(reached or ["*"]),
-            start=asked.start or "oldest" if asked.on == "result" else "new",
+            start=(asked.start or "oldest") if asked.on == "result" else "new",
             max_deliveries=asked.max_deliveries or DEFAULT_MAX_DELIVERIES,
         )
         # The first shard decides, if two subscribers make one group with different settings.
@@ -212,11 +212,9 @@ def _check_agreement(asked: GroupSettings, new: StoredGroup, stored: StoredGroup
     names += [name for name in ("start", "max_deliveries") if getattr(asked, name) is not None]
     for name in names:
         if getattr(new, name) != getattr(stored, name):
-            name, has = (
-                ("tenant", _tenant_of(stored))
-                if name == "scopes"
-                else (name, getattr(stored, name))
-            )
+            has = getattr(stored, name)
+            if name == "scopes":  # which a subscriber gives as `tenant`
+                name, has = "tenant", _tenant_of(stored)
             raise GroupConflict(
                 f"The group {asked.group!r} has {name}={has!r}, and this subscriber asks for "
                 f"{getattr(asked, name)!r}. Ask for the same, choose another name, or remove the "

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from unspool.broker.client.groups import Groups, group_not_found
+from unspool.broker.driver.link import client_closed
 from unspool.broker.store import group_scripts
 from unspool.broker.store.bodies import read_request
 from unspool.broker.store.group_scripts import Action, GroupId, Missed, NothingNew, Taken
@@ -151,4 +152,4 @@ class Receiver:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise Unavailable("This client has been closed.")
+            raise client_closed()

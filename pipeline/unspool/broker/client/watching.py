@@ -15,6 +15,7 @@ from time import monotonic
 import msgspec
 
 from unspool.broker.client.events import cursor_of
+from unspool.broker.driver.link import client_closed
 from unspool.broker.store import job_scripts
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
@@ -68,7 +69,7 @@ class Watcher:
         await asyncio.gather(*self._readers, return_exceptions=True)
         if self._pages.full():
             self._pages.get_nowait()
-        self._pages.put_nowait(Unavailable("This client has been closed."))
+        self._pages.put_nowait(client_closed())
         while self._registered:
             with suppress(Unavailable):  # its lease ends it then
                 await job_scripts.watch(self._registered.popitem()[1], self._filter, lease=0)

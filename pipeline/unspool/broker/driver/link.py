@@ -52,6 +52,10 @@ class CommandRefused(Unavailable):
     """Redis answered with an error that no retry can fix, such as a missing permission."""
 
 
+def client_closed() -> Unavailable:
+    return Unavailable("This client has been closed.")
+
+
 @dataclass(slots=True, eq=False)
 class _Limiter:
     """Limits one shard's commands in flight, and records when one last succeeded or failed."""
@@ -159,7 +163,7 @@ class Link:
                 if limiter in self._down:
                     self._note_back(limiter)
                 return reply
-        raise Unavailable("This client has been closed.")
+        raise client_closed()
 
     def has_answered(self, key: str, within: float) -> bool:
         """Whether the last command for this key's shard succeeded, at most `within` seconds ago."""
@@ -186,7 +190,7 @@ class Link:
 
     async def _send(self, key: str, command: tuple[Argument, ...], blocks_for: float) -> Any:
         if self._is_closed:
-            raise Unavailable("This client has been closed.")
+            raise client_closed()
         async with asyncio.timeout(REPLY_TIMEOUT + blocks_for):
             return await self._servers.execute(key, command)
 
