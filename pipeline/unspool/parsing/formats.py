@@ -25,6 +25,7 @@ from unspool.parsing.row import FormatRow, PromptWith
 from unspool.parsing.tool_formats import TOOL_FORMATS
 
 DECLARED = ("hf", "beam")  # the names of the format that a checkpoint's response template declares
+_RESERVED = {"none": "the choice of no format"} | dict.fromkeys(DECLARED, "response templates")
 
 _Format = TypeVar("_Format", bound=FormatRow)
 
@@ -130,9 +131,9 @@ def _named(name: str, rows: Mapping[str, _Format]) -> _Format | None:
 
 @cache
 def _reasoning_plugins() -> dict[str, ReasoningFormat]:
-    return load_rows("reasoning", ReasoningFormat, REASONING_FORMATS)
+    return load_rows("reasoning", ReasoningFormat, REASONING_FORMATS, _RESERVED)
 
 
 @cache
 def _tool_plugins() -> dict[str, ToolFormat]:
-    return load_rows("tool", ToolFormat, TOOL_FORMATS)
+    return load_rows("tool", ToolFormat, TOOL_FORMATS, _RESERVED)

@@ -161,18 +161,14 @@ def _unquoted(key: str) -> str:
 
 
 def _value_of(word: str, syntax: Syntax) -> str | None:
-    if not syntax.has_bare_strings:
-        return _scalar(word)
-    literal = _CONSTANTS.get(word, word)
-    return literal if is_json(literal) else encode_basestring(word)
-
-
-def _scalar(word: str) -> str | None:
+    """The JSON for a bare word, or None if the syntax gives it no meaning."""
     word = _CONSTANTS.get(word, word)
     if is_json(word):
         return word
+    if syntax.has_bare_strings:
+        return encode_basestring(word)
     with suppress(ValueError):
-        return str(int(word, 10 if word.lstrip("+-").isdigit() else 0))  # 0 refuses `007`
+        return str(int(word, 10 if word.lstrip("+-").isdigit() else 0))  # base 0 refuses `007`
     with suppress(ValueError):
         return json.dumps(float(word), allow_nan=False)
     return None

@@ -21,12 +21,15 @@ def origin_of(point: EntryPoint) -> str:
     return f"`{point.name} = {point.value}` in [{point.group}] of the package {package}"
 
 
-def load_rows(kind: str, base: type[_Format], table: Mapping[str, _Format]) -> dict[str, _Format]:
-    """The installed rows of one kind, "reasoning" or "tool". `table` has the built-in ones."""
+def load_rows(
+    kind: str, base: type[_Format], table: Mapping[str, _Format], reserved: Mapping[str, str]
+) -> dict[str, _Format]:
+    """The installed rows of one kind, "reasoning" or "tool".
+
+    `table` has the built-in rows. `reserved` has the other names that are taken, and by what.
+    """
     rows: dict[str, _Format] = {}
-    owners = {"none": "the choice of no format"} | dict.fromkeys(
-        ("hf", "beam"), "response templates"
-    )
+    owners = dict(reserved)
     for name, row in table.items():
         owners |= dict.fromkeys((name, *row.aliases), f"the built-in format `{name}`")
     for point in entry_points(group=f"unspool.{kind}_formats"):

@@ -25,6 +25,10 @@ def _on_unless_all_false(switches: Switches) -> bool:
     return any(_given(switches) or [True])
 
 
+def _on_unless_any_false(switches: Switches) -> bool:
+    return all(_given(switches))
+
+
 def _opens_reasoning(prompt_with: PromptWith) -> bool:
     return prompt_with().rstrip().endswith("<think>")
 
@@ -85,7 +89,7 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     "kimi_k3": ReasoningFormat(
         opener=kimi_k3_tag("open", "think"),
         closer=kimi_k3_tag("close", "think"),
-        is_on=lambda switches: all(_given(switches)),
+        is_on=_on_unless_any_false,
         skipped_by=kimi_k3_tag("open", "response"),
         wrapper=KIMI_K3_WRAPPER,
         marks_turns=True,
@@ -185,9 +189,7 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
         ended_by_call=True,
         signatures=in_template(r"\[THINK\]"),
     ),
-    "holo2": ReasoningFormat(
-        is_on=lambda switches: all(_given(switches)), signatures=(Signature(model="holo2"),)
-    ),
+    "holo2": ReasoningFormat(is_on=_on_unless_any_false, signatures=(Signature(model="holo2"),)),
     "hunyuan_a13b": ReasoningFormat(
         start="closed",
         answer_opener="<answer>",

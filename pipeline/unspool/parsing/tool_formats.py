@@ -339,7 +339,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         opener="<tool_calls>",
         closer="\n</tool_calls>",
         separator="\n",
-        signatures=(Signature(template=r"<beginning_of_sentence>.*<tool_calls>"),),
+        signatures=in_template("<beginning_of_sentence>.*<tool_calls>"),
     ),
     "hunyuan_a13b": JsonArray(
         opener="<tool_calls>",

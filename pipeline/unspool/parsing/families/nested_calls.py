@@ -23,6 +23,12 @@ class _Container:
     size: int = 0
 
 
+def _is_array(types: frozenset[str], first_key: str) -> bool:
+    if "object" in types:
+        return "array" in types and first_key == ITEM
+    return "array" in types or first_key == ITEM
+
+
 @dataclass(frozen=True, kw_only=True)
 class NestedTags(Tagged):
     """Every tag begins with `namespace`, so any other is data.
@@ -41,8 +47,7 @@ class NestedTags(Tagged):
         while True:
             types = types_in(schemas)
             if child := (yield from tape.match(self._opening)):
-                is_array = "array" in types or ("object" not in types and child["key"] == ITEM)
-                is_array &= child["key"] == ITEM or "object" not in types
+                is_array = _is_array(types, child["key"])
                 open_.append(_Container(schemas, is_array))
                 output.write("[" if is_array else "{")
             else:
