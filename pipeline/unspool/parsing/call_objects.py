@@ -107,18 +107,18 @@ def _scan_to_name(
     """Read up to the name. Return it ("" if none), and any id and arguments that preceded it."""
     call_id, early, shape = None, None, _FIRST_KEY
     while (key := (yield from _scan_key(tape, shape))) is not None and not tape.too_far_from_mark:
-        shape, notes = _NEXT_KEY, TextBuffer()
+        shape, value = _NEXT_KEY, TextBuffer()
         if key == name_key:
             name = _text_of((yield from tape.match(_STRING)))
             if name.isprintable() and not tape.too_far_from_mark:
                 return name, call_id, early
             break
-        if not (yield from copy_value(tape, notes)):
+        if not (yield from copy_value(tape, value)):
             break
         if key == "id":
-            call_id = "".join(notes.pieces)
+            call_id = "".join(value.pieces)
         elif key in keys and not early:
-            early = notes
+            early = value
     return "", None, None
 
 

@@ -10,8 +10,9 @@
 
 local DEFAULT_RETENTION_UNREAD = 604800 -- seconds, as in store/settings.py
 local MAX_EXPIRED_IDS, EXPIRED_IDS_TTL = 10000, 30 * 24 * 3600 * 1000
+local REMOVED_AT_ONCE = 500
 
--- These sorted sets have the same members: see `remains_of`.
+-- These sorted sets have the same members: see `member_of`.
 local ENDED = base .. 'ended' -- every job with a result, by the time of that in microseconds
 local UNREAD = base .. 'unread' -- those that nobody has read, by the same time in ms
 local EXPIRY = base .. 'expiry' -- all of them again, by `expires`
@@ -20,15 +21,16 @@ local function kept_key(id, order) return base .. 'kept:' .. order .. ':' .. id 
 
 local function retention_unread() return setting('retention_unread', DEFAULT_RETENTION_UNREAD) * 1000 end
 
--- What `remove_job` needs to know of an ended job, whose hash may have expired by then.
-local function remains_of(job)
+-- An ended job's member in those sets. It holds all that `remove_job` needs, because the job's hash
+-- may have expired by then.
+local function member_of(job)
   local size = redis.call('HGET', job_key(job.id), 'size')
   return table.concat({ job.id, job.order, job.tenant, size, job.listed_as }, ' ')
 end
 
--- The job that `remains` describes, or nil if it is gone. A later job may have its id.
-local function job_from(remains)
-  local id, order = remains:match('^(%S+) (%S+)')
+-- The job that `member` describes, or nil if it is gone. A later job may have its id.
+local function job_from(member)
+  local id, order = member:match('^(%S+) (%S+)')
   local job = job_of(id)
   return job and job.order == order and job or nil
 end
@@ -42,8 +44,8 @@ local function update_ttl(key)
   redis.call('PEXPIREAT', key, expires)
 end
 
-local function set_expiry(id, remains, expires)
-  redis.call('ZADD', EXPIRY, expires, remains)
+local function set_expiry(id, member, expires)
+  redis.call('ZADD', EXPIRY, expires, member)
   redis.call('ZADD', base .. 'dead', 'XX', expires, id)
   redis.call('HSET', job_key(id), 'expires', expires)
   update_ttl(job_key(id))
@@ -51,13 +53,13 @@ end
 
 -- Start the retention of a job that has just got its result, at the time `stamp` in microseconds.
 local function retain(job, stamp, retained_until, is_read)
-  local id, remains = job.id, remains_of(job)
+  local id, member = job.id, member_of(job)
   redis.call('HSET', job_key(id), 'retained_until', retained_until)
   redis.call('PEXPIREAT', tokens_key(id), retained_until)
   redis.call('PEXPIREAT', events_key(id), retained_until)
-  redis.call('ZADD', ENDED, stamp, remains)
-  if not is_read then redis.call('ZADD', UNREAD, now, remains) end
-  set_expiry(id, remains, is_read and retained_until or math.max(retained_until, now + retention_unread()))
+  redis.call('ZADD', ENDED, stamp, member)
+  if not is_read then redis.call('ZADD', UNREAD, now, member) end
+  set_expiry(id, member, is_read and retained_until or math.max(retained_until, now + retention_unread()))
 end
 
 -- A dead letter counts as unread until it is retried, so that an operator can still find it.
@@ -65,18 +67,18 @@ local function mark_read(job, is_retried)
   local retained_until, dead_cause =
     unpack(redis.call('HMGET', job_key(job.id), 'retained_until', 'dead_cause'))
   if not retained_until or (dead_cause and not is_retried) then return end
-  local remains = remains_of(job)
-  if redis.call('ZREM', UNREAD, remains) == 0 then return end
+  local member = member_of(job)
+  if redis.call('ZREM', UNREAD, member) == 0 then return end
   -- A result that is first read late gets a whole retention from now, as its reader may ask again.
   local is_late = retained_until + 0 <= now
-  set_expiry(job.id, remains, is_late and now + retained_until - job.ended or retained_until)
+  set_expiry(job.id, member, is_late and now + retained_until - job.ended or retained_until)
 end
 
-local function remove_job(remains)
-  if redis.call('ZREM', EXPIRY, remains) == 0 then return end
-  redis.call('ZREM', ENDED, remains)
-  redis.call('ZREM', UNREAD, remains)
-  local id, order, tenant, size, part = remains:match('^(%S+) (%S+) (%S*) (%S+) (.*)$')
+local function remove_job(member)
+  if redis.call('ZREM', EXPIRY, member) == 0 then return end
+  redis.call('ZREM', ENDED, member)
+  redis.call('ZREM', UNREAD, member)
+  local id, order, tenant, size, part = member:match('^(%S+) (%S+) (%S*) (%S+) (.*)$')
   for _, scope in ipairs(scopes_of(tenant)) do remove_from_index(scope, part, id, order) end
   add_tenant_bytes(tenant, 0 - size)
   refund_blobs(tenant, id, order)
@@ -99,14 +101,14 @@ end
 -- Returns whether more are left. The latest ids are kept, so that a client can tell an expired job
 -- from one that never existed.
 local function remove_expired_jobs()
-  local expired = redis.call('ZRANGEBYSCORE', EXPIRY, 0, now, 'LIMIT', 0, 500)
-  for _, remains in ipairs(expired) do
-    remove_job(remains)
-    redis.call('ZADD', base .. 'expired', now, remains:match('^%S+'))
+  local expired = redis.call('ZRANGEBYSCORE', EXPIRY, 0, now, 'LIMIT', 0, REMOVED_AT_ONCE)
+  for _, member in ipairs(expired) do
+    remove_job(member)
+    redis.call('ZADD', base .. 'expired', now, member:match('^%S+'))
   end
   if #expired > 0 then
     redis.call('ZREMRANGEBYRANK', base .. 'expired', 0, -MAX_EXPIRED_IDS - 1)
     redis.call('PEXPIRE', base .. 'expired', EXPIRED_IDS_TTL)
   end
-  return #expired == 500
+  return #expired == REMOVED_AT_ONCE
 end

@@ -12,11 +12,11 @@ local function upgrade(id)
   end
 
   local job = job_of(id)
-  local state, attempts, result = unpack(redis.call('HMGET', key, 'state', 'attempts', 'reference'))
+  local state, attempts, reference = unpack(redis.call('HMGET', key, 'state', 'attempts', 'reference'))
   set_state(job, state)
-  if result then
+  if reference then -- the job has a result
     -- Format 1 did not record reading, so its results keep the expiry that they were given.
-    retain(job, stamp_of(result), redis.call('PEXPIRETIME', key), true)
+    retain(job, stamp_of(reference), redis.call('PEXPIRETIME', key), true)
     return redis.call('HDEL', key, 'reference')
   end
 
