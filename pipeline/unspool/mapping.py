@@ -37,7 +37,7 @@ _FULL_QUEUE_PAUSE = 0.5
 
 
 class Source:
-    """The caller's jobs. If their iterable raises, they just end, so that the window is drained."""
+    """The caller's jobs. An error in iterating is kept until the window has been emptied."""
 
     def __init__(self, jobs: Iterable[Job] | AsyncIterable[Job]) -> None:
         self._jobs = jobs
@@ -69,7 +69,7 @@ class Source:
 
 
 class Window:
-    """`submit` takes a job that is valid already."""
+    """The submitted jobs whose results have yet to be taken. `submit` gets only checked jobs."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Window:
         while True:
             try:
                 return await self._result(job_id)
-            except (JobNotFound, StreamLost):  # such as an earlier run's, which has just expired
+            except (JobNotFound, StreamLost):  # an earlier run's job may have just expired
                 log.warning("Redis no longer has the job %s, so it runs again.", job_id)
                 job_id = await self._submit_when_there_is_room(job)
 

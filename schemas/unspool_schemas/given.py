@@ -20,7 +20,7 @@ else:
 
     class Accepting:
         def __class_getitem__(cls, types):
-            return types[0]  # all that msgspec sees
+            return types[0]  # so msgspec sees only the held type
 
 
 class _Function(TypedDict):

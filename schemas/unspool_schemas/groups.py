@@ -44,7 +44,7 @@ class GroupSettings(JobSelection, frozen=True, kw_only=True):
 
 
 class GroupStatus(msgspec.Struct, kw_only=True):
-    """A group's settings and figures. `missed` counts from the group's making."""
+    """A group's settings and figures. `missed` counts since the group was made."""
 
     group: str
     owner: str | None  # the tenant that made it, or None if an operator did

@@ -52,7 +52,7 @@ def parts_of(schema: Schema) -> Iterator[Schema]:
 
 
 def _can_be_shown(default: Any, has_sets: bool) -> bool:
-    """Whether a default is JSON, and the same in every process, which a set's order is not."""
+    """Whether a default is JSON, and the same in every process. A set's order can differ."""
     if isinstance(default, dict):
         return all(_can_be_shown(item, has_sets) for item in default.values())
     if isinstance(default, list | tuple):

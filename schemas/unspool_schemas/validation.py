@@ -169,7 +169,7 @@ def _check_prompt(job: JobFields) -> None:
         raise InvalidJob("Set `prompt` or `messages`, not both.")
     if not job.prompt:
         raise InvalidJob("`prompt` must not be empty.")
-    # Two of these are also read by a format, if the job names one.
+    # If the job names a reasoning or tool format, that reads the switches or the tools too.
     for name, is_unread in {
         "continue_final_message": job.continue_final_message,
         "chat_template_kwargs": job.chat_template_kwargs and not job.reasoning_parser,

@@ -20,8 +20,8 @@ _STRING = rf'{_PLAIN}(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{{4}}){_PLAIN})*'
 # Text outside strings. Invalid JSON here is copied to the arguments like the rest. But `<` and a
 # backtick stop the copy, because they may start a marker.
 _BARE = r'[^"\\\[\]{}<`]*'
-# A value that is only looked at may be read again. So its copy stops at any word that is not a
-# literal, which may be an opener such as `functools`. See `Tape.rewind`.
+# The same, for a value that is copied to a buffer and may be read again after `Tape.rewind`. That
+# copy stops at any word that is not a JSON literal, since it may be an opener such as `functools`.
 _BARE_LITERALS = r"[-+.0-9EFNTaeflnorstu\s,:]*"
 
 

@@ -52,7 +52,7 @@ PYTHON = Syntax(("'", '"'), "{}[](),:=", r"[-+.\w]+\s*", has_escapes=True)
 GEMMA = Syntax(
     ('<|"|>',), "{}[],:", r"[^\s{}\[\],:<][^{}\[\],:<]*", has_escapes=False, has_bare_strings=True
 )
-# Among loose quotes, the one that ends a string is told by what follows it.
+# With `has_loose_quotes`, a quote ends its string only if one of these shapes follows it.
 _AFTER_ARGUMENT = Shape(
     [SPACE, ",", SPACE, r"[\w.-]+", SPACE, "=", "[^=]"],
     [SPACE, ",?", SPACE, r"\)", SPACE, ",", SPACE, r"[\w.-]+", r"\("],
@@ -72,7 +72,7 @@ def copy_container(
 ) -> Scan[bool]:
     """Translate what a bracket holds, up to `closer`. The opening bracket has been read.
 
-    With `parameters`, a schema, the quoted values of its own keys get their types from that.
+    If the tool's `parameters` are given, quoted top-level values get their types from that schema.
     """
     output.write("{" if holds_keys else "[")
     nesting = [(closer, holds_keys)]  # for each open bracket: its closer, and whether it holds keys

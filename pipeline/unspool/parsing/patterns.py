@@ -168,7 +168,11 @@ def template(markup: str) -> list[str]:
 
 
 def _one_of(choice: str, atoms_of: Callable[[str], Atoms]) -> str:
-    """One atom for a list of spellings. It matches a cut one too, but what follows it cannot."""
+    """One atom for a list of spellings.
+
+    It also matches a spelling that the end of the text cuts short. That never gives a false whole
+    match, because the markup after the list then fails to match.
+    """
     return f"(?:{'|'.join(_or_cut(atoms_of(option)) for option in choice[1:-1].split(','))})"
 
 

@@ -12,11 +12,11 @@ _Format = TypeVar("_Format", bound=FormatRow)
 
 
 class BadPlugin(UnspoolError):
-    """An installed format cannot be used. The message names its package and the cure."""
+    """An installed format cannot be used. The message names its package, and what to do."""
 
 
 def origin_of(point: EntryPoint) -> str:
-    """An entry point in words, with all that is needed to find it."""
+    """Describe an entry point and its package, for error messages."""
     package = f"{point.dist.name} {point.dist.version}" if point.dist else "unknown"
     return f"`{point.name} = {point.value}` in [{point.group}] of the package {package}"
 

@@ -33,7 +33,7 @@ class ReasoningFormat(FormatRow):
     may_end_in_calls: bool = False
     # Reasoning is reported as content, markers included. It is still not searched for calls.
     stays_in_content: bool = False
-    # Plain text round the answer. It is dropped only at the start, and at the end or before a call.
+    # Plain text around the answer. It is dropped only at the start, and at the end or before a call.
     answer_opener: str = ""
     answer_closer: str = ""
     # Set if the reply is a series of messages with headers, as in Harmony. That row then reads it.
@@ -46,7 +46,7 @@ class ReasoningFormat(FormatRow):
 
     @cached_property
     def skip(self) -> Shape:
-        """No whitespace may precede it, since a grammar would then have to accept that too."""
+        """The shape of `skipped_by`. It allows no leading whitespace, so grammars need not."""
         return Shape(exactly(self.skipped_by))
 
     def start_state(self, switches: Switches, in_reasoning: bool | None) -> Start:
@@ -66,7 +66,7 @@ class ReasoningFormat(FormatRow):
         return last and last.lastgroup == "opener"
 
     def state_at_end(self, prompt: str) -> bool | None:
-        """The same, but None unless the prompt ends with one of the markers."""
+        """Like `state_after`, but None unless the prompt ends with one of the markers."""
         end = prompt.rstrip()[-MAX_MARKUP:]
         is_at_end = any(found.end() == len(end) for found in self._markers.finditer(end))
         return self.state_after(end) if is_at_end else None

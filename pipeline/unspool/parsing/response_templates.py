@@ -64,7 +64,7 @@ def _has_opener(field: Any) -> bool:
 
 
 def _reasoning_row(field: Field, wrapper: tuple[str, ...]) -> ReasoningFormat:
-    """A reply begins inside the field that has no opener."""
+    """If the reasoning field has no opener, a reply begins inside the reasoning."""
     opener, closer = _markers_of(field)
     if not closer or (_has_opener(field) and not opener):
         raise ValueError("its reasoning lacks an opener or a closer")
@@ -81,7 +81,7 @@ def _tool_row(field: Field, wrapper: tuple[str, ...]) -> ToolFormat:
     name, arguments = _paths_in(field.get("transform"))
     (opener, closer), body = _markers_of(field, name_group=name), field.get("content", "text")
     if opener.endswith("{name}") and re.search(r"\)(\\n|\n)$", field["open_pattern"]):
-        opener += "\n"  # it ends the name, and so is more than layout
+        opener += "\n"  # this newline ends the name, so it must not be stripped
     options = field.get("content_args", {})
     if not opener.partition("{name}")[0]:
         raise ValueError("its calls have no opener")

@@ -36,8 +36,8 @@ class Signature:
 class FormatRow:
     aliases: tuple[str, ...] = ()  # vLLM has more than one name for some formats
     signatures: tuple[Signature, ...] = ()  # if one matches, the format is chosen without a flag
-    # Control tokens round the answer or the whole turn. They are dropped wherever they stand in the
-    # content, also if reasoning is off.
+    # Control tokens around the answer or the whole turn. They are dropped wherever they are in the
+    # content, even if reasoning is off.
     wrapper: tuple[str, ...] = ()
     marks_turns: bool = False  # its control tokens also begin and end the turns of a prompt
 

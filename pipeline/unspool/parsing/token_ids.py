@@ -138,11 +138,11 @@ class ReasoningWatch:
         return self._check()
 
     def copy(self) -> "ReasoningWatch":
-        """One that can take other tokens from here on.
+        """A watch in the same state, which can be given different tokens from here on.
 
         A parser cannot be copied, so a new one reads the reasoning so far.
         """
-        if self.has_ended:  # so it never changes again
+        if self.has_ended:  # an ended watch never changes, so it can be shared
             return self
         other, start = self._tokens.watch(), 0
         for index in self._closers:

@@ -69,7 +69,8 @@ class Events:
                     events = decode_events(read_to.follow(entry))
                 except StreamLost:
                     raise stream_lost(job_id) from None
-                if is_last(entry):  # not after the loop below: readers often leave at that event
+                # Mark it before yielding, because readers often leave at the terminal event.
+                if is_last(entry):
                     self._jobs.read_marks.add(shard, job_id, checksum_seed)
                 for number, event in enumerate(events):
                     if event is not None:

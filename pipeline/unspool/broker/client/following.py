@@ -35,7 +35,7 @@ class _Waiter:
     job_id: str
     checksum_seed: int
     read_to: StreamPosition
-    after: int  # it wants the entries after this position, which is `END` for only the last
+    after: int  # it wants the entries after this position, or with `END` only the last entry
     entries: asyncio.Future[list[Entry]]
     is_idle: bool = False  # it was already waiting at the last probe
 

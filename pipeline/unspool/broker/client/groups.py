@@ -46,7 +46,7 @@ def group_not_found(group: GroupId) -> GroupNotFound:
 class Groups:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        self.process = secrets.token_hex(4)  # starts its subscribers' tokens: see groups.lua
+        self.process = secrets.token_hex(4)  # the start of its subscribers' tokens: see groups.lua
         self._waits: dict[tuple[Shard, GroupId], asyncio.Task[None]] = {}
 
     async def aclose(self) -> None:
@@ -103,9 +103,10 @@ class Groups:
         return await self.status(group, made)
 
     async def complete(self, group: GroupId) -> bool:
-        """Make a group on the shards that `create` passed over. Return whether they have it now.
+        """Make a group on the shards that `create` skipped. Return whether they have it now.
 
-        Any other group that a shard lacks is being removed, and must not be made again.
+        This applies only to a group that `create` marked as partial. If a shard lacks any other
+        group, that group is being removed, and must not be made again.
         """
         shards = await self.deployment.health.usable(self.deployment.shards)
         for shard in shards:
@@ -138,7 +139,7 @@ class Groups:
             await group_scripts.remove(shard, group)
 
     async def rewind(self, group: GroupId) -> None:
-        """Have the group get every result that is still stored once more."""
+        """Deliver every stored result to the group again."""
         if (await self.status(group)).on != "result":
             raise GroupConflict(
                 f"The group {group.name!r} is on events. Those are kept only until they are "
@@ -163,7 +164,7 @@ class Groups:
         await self.status(group)
         count, wanted = 0, None if job_ids is None else set(job_ids)
         for shard in self.deployment.shards:
-            # All are listed first, or one that is parked again at once would be replayed for ever.
+            # List them all first. Otherwise one that is parked again would be replayed for ever.
             entries = [
                 each.entry
                 async for each in _parked_on(shard, group)

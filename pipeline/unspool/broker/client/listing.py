@@ -17,8 +17,8 @@ from unspool_schemas.validation import TENANT_RULE, is_tenant_name
 
 STATES: tuple[str, ...] = get_args(JobState)
 _PAGE = 100
-# Jobs on different shards, or very seldom on one, can be submitted in the same microsecond. A page
-# starts at the time of the last job before it, so it asks for this many more to step over those.
+# A page starts at the submission time of the previous page's last job. Several jobs can share that
+# microsecond, so a page asks for this many extra jobs, and drops those that were already listed.
 _MAX_TIES = 4
 
 Position = tuple[int, str]  # a job's time of submission in microseconds, and its id

@@ -67,7 +67,7 @@ class Received(NamedTuple):
 
 
 class Receiver:
-    """Asks the shards in turn, and waits for those that have nothing. A slow one is passed over.
+    """Asks the shards in turn, and waits for those that have nothing. A slow one is skipped.
 
     `process` is 8 hex digits that name the subscriber's process. `prepare` is awaited before each
     request to a shard, and gives the settings that the group must have. `on_receipt` is called with
@@ -105,7 +105,7 @@ class Receiver:
             await asyncio.wait(tasks, timeout=min(left, 1), return_when=asyncio.FIRST_COMPLETED)
 
     async def aclose(self) -> None:
-        """Give back whatever the requests under way bring."""
+        """Stop, and hand back any delivery that an unfinished request has taken."""
         self._is_closed = True
         asking, self._asking = self._asking.values(), {}
         if asking:

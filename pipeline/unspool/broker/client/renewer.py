@@ -18,7 +18,7 @@ _SHORTEST_INTERVAL = 0.01
 
 
 class Renewer:
-    """Calls `renewals` several times a lease, and awaits all that it gives, side by side.
+    """Calls `renewals` several times a lease, and runs the awaitables that it returns as tasks.
 
     `renewals` runs on the thread, so it must use only the link that it is given.
     """

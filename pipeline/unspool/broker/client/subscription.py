@@ -30,7 +30,7 @@ class Delivery:
 
     Attributes:
         job_id: The job that it is about.
-        metadata: That job's own.
+        metadata: That job's metadata.
         result: In a group on results, the job's result. Otherwise None.
         event: In a group on events, the `Started` or `ToolCallEnd`. Otherwise None.
         count: How many times it has been delivered: 1 at first.
@@ -83,7 +83,7 @@ class Subscription:
         self._report: Receipt | None = None  # of missed deliveries, which `next` has raised
 
     async def start(self) -> None:
-        """Make the group. Before there is a layout too, so as not to miss the very first jobs."""
+        """Make the group, even if there is no layout yet, so that it gets the very first jobs."""
         deployment = self._groups.deployment
         for shard in await deployment.health.usable(deployment.shards):
             if shard not in self._joined:
@@ -128,7 +128,10 @@ class Subscription:
                 await self._groups.unless_away(shard, release)
 
     async def _confirm_report(self, retry_for: float | None = None) -> None:
-        """Only once the subscriber has had the error. If it dies before then, another gets it."""
+        """Acknowledge the report of missed deliveries that the last `next` raised.
+
+        This is left until now so that, if the subscriber dies first, another one gets the report.
+        """
         if self._report:
             await self._report.settle("ack", retry_for=retry_for)
             self.forget(self._report)

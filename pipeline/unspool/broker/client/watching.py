@@ -71,11 +71,11 @@ class Watcher:
             self._pages.get_nowait()
         self._pages.put_nowait(client_closed())
         while self._registered:
-            with suppress(Unavailable):  # its lease ends it then
+            with suppress(Unavailable):  # the registration still expires with its lease
                 await job_scripts.watch(self._registered.popitem()[1], self._filter, lease=0)
 
     async def start(self) -> None:
-        """Register. Before there is a layout too, so as not to miss the very first jobs."""
+        """Register, even if there is no layout yet, so as not to miss the very first jobs."""
         for shard in self._deployment.shards:
             if shard.base not in self._registered:
                 await job_scripts.watch(shard, self._filter, lease=_LEASE, is_new=True)

@@ -44,7 +44,7 @@ class Node:
             why = str(error).rpartition("() ")[2]
             raise ValueError(f"Check its options ({why}). The ssl_ ones need rediss.") from None
         self._idle: list[AbstractConnection] = []
-        self._wanted: set[AbstractConnection] = set()  # the idle ones, and those that will be
+        self._wanted: set[AbstractConnection] = set()  # idle, or to be reused after a command
         self.commands_under_way = 0
 
     async def execute(self, *command: Argument) -> Any:

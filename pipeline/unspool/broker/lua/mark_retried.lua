@@ -1,4 +1,4 @@
--- Record that an ended job has been submitted again as `new_id`. It is then no dead letter.
+-- Record that an ended job has been submitted again as `new_id`. It stops being a dead letter.
 local id, seed, new_id = unpack(ARGV)
 if redis.call('HGET', job_key(id), 'seed') ~= seed then return end
 redis.call('HSET', job_key(id), 'retried_as', new_id)

@@ -7,9 +7,9 @@ the last few assistant messages, and looks those hashes up. The generator that i
 that the job prefers, and lua/lib/choice.lua decides how long the job waits for it.
 
 Several questions about one long document are not turns of one conversation, but share most of
-their prompts too. So a long first user message also has an *opening*: a hash of all up to its first
-`_OPENING_LENGTH` characters. It is stored in the same way, and used if no earlier turn is found.
-lua/find_generator.lua ignores an opening that many jobs share.
+their prompts too. So a long first user message also has an *opening*: a hash of the prompt up to
+that message's first `_OPENING_LENGTH` characters. It is stored in the same way, and used if no
+earlier turn is found. lua/find_generator.lua ignores an opening that many jobs share.
 
 This is only a hint. If a key is lost or a shard is away, the cost is one prefill.
 """

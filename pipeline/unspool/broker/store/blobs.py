@@ -22,12 +22,12 @@ Blobs = Mapping[str, bytes]  # by digest
 _BLOB_USERS = Script("blob_users", *TENANTS, "blobs")
 _STAGED_FOR_MS = 600_000  # in case the job that a blob was sent for never follows
 _BYTES_AT_ONCE = 512 << 10
-# Jobs that share a blob with this many others are no conversation. They are better spread out.
+# A blob that this many jobs use is not from one conversation, so its jobs are spread over shards.
 _POPULAR = 64
 
 
 def split_blobs(job: Job) -> tuple[Job, Blobs]:
-    """The job as it is stored, and its blobs. A job that was split already has no more."""
+    """The job as it is stored, and its blobs. Splitting that job again gives no blobs."""
     blobs = {}
 
     def reference_for(image: ImageUrl) -> str:
@@ -79,13 +79,13 @@ async def with_images(shard: Shard, job: Job) -> Job:
 
 
 async def missing_blobs(shard: Shard, tenant: str | None, blobs: Blobs) -> Blobs:
-    """Those that the shard lacks."""
+    """The blobs that the shard lacks."""
     users = await _users(shard, tenant, blobs) if blobs else []
     return {digest: blobs[digest] for digest, count in zip(blobs, users, strict=True) if count < 0}
 
 
 async def stage_blobs(shard: Shard, tenant: str | None, blobs: Blobs) -> None:
-    """Send those that the shard lacks. submit.lua then keeps them."""
+    """Send the blobs that the shard lacks. They expire unless submit.lua stores their job."""
     missing = list((await missing_blobs(shard, tenant, blobs)).items())
     # Several are sent together, since each write may wait for the disk.
     at_once = max(_BYTES_AT_ONCE // max((len(data) for _, data in missing), default=1), 1)

@@ -36,7 +36,7 @@ class StoredBody(NamedTuple):
 
 
 def stored_form(job: Job, body: bytes) -> StoredBody:
-    """`body` is the job's JSON. It is also cut if it is so long that it would hold up Redis."""
+    """Cut `body`, the job's JSON, if later turns may repeat it or if it would hold up Redis."""
     may_repeat = len(body) > 2 * _SHORTEST_PIECE and len(job.messages) > 2
     if not (may_repeat or len(body) > _LONGEST_PIECE):
         return StoredBody(body, {})
@@ -71,7 +71,7 @@ async def whole_body(shard: Shard, stored: bytes) -> bytes:
 
 
 async def read_request(shard: Shard, stored: bytes, has_images: bool = True) -> Job:
-    """The job as it was submitted, or without `has_images` with only references to those."""
+    """The job as it was submitted. If `has_images` is false, its images stay references."""
     body = await whole_body(shard, stored)
     is_long = len(body) > _LONGEST_PIECE
     job = await asyncio.to_thread(decode_job, body) if is_long else decode_job(body)

@@ -43,7 +43,7 @@ class GroupId(NamedTuple):
 
     @property
     def limit(self) -> int:
-        """How many groups its owner may have. Every job of a tenant pays for each of them."""
+        """How many groups its owner may have. Each adds work to every job that it can see."""
         return MAX_TENANT_GROUPS if self.owner else MAX_GROUPS
 
 
@@ -177,7 +177,7 @@ class GroupCensus(NamedTuple):
 
 
 async def census(shard: Shard, owner: str | None) -> list[GroupCensus]:
-    """With None, the groups of all owners."""
+    """Describe the groups of one owner, or with None those of all."""
     rows = await run(CENSUS, shard, owner="*" if owner is None else owner)
     return [
         GroupCensus(GroupId.parse(group), msgspec.json.decode(stored, type=StoredGroup), *figures)

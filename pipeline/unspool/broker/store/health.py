@@ -14,7 +14,7 @@ _TRUSTED_FOR = 0.1  # seconds after a shard's last reply in which it is not prob
 class ShardHealth:
     """A shard has one probe at a time, which lasts until the shard answers.
 
-    So only the first callers after a shard goes away wait to find that out.
+    Callers share that probe, so only the first ones after a shard goes away have to wait.
     """
 
     def __init__(self) -> None:

@@ -53,7 +53,7 @@ async def read_layout(link: Link, prefix: str) -> Layout | None:
 async def store_layout(
     link: Link, prefix: str, layout: Layout, in_place_of: Layout | None = None
 ) -> Layout:
-    """Store `layout`, unless the stored one is not `in_place_of`. Return the one now stored."""
+    """Store `layout` only if the stored one is `in_place_of`. Return the one now stored."""
     expected = msgspec.json.encode(in_place_of) if in_place_of else b""
     stored = await deployment_scripts.layout(
         link, f"{prefix}:layout", msgspec.json.encode(layout), expected=expected

@@ -12,8 +12,8 @@ from unspool.broker.store.worker_scripts import Backlog, Offer
 
 _BATCH_SHARE_TOKENS = 256  # a batch job started as its lane's share keeps its slot for this many
 # Every new job wakes all of its pool's workers, and most of them then get nothing. Such a worker
-# ignores wake-ups from that shard for this long for each worker in the pool. So a shard gets a
-# bounded number of claims in vain, however large the fleet is.
+# ignores that shard's wake-ups for this many seconds, times the number of other workers. So the
+# rate of empty claims on a shard is bounded, however large the pool is.
 _QUIET_PER_WORKER = 0.002
 _QUIET_WHEN_FULL = 0.02
 
@@ -56,7 +56,7 @@ class Load:
 
     @property
     def takes_jobs(self) -> bool:
-        """On a suspect's last try no other job starts, so that its crash is not blamed on that."""
+        """No job starts during a suspect's last try, since the suspect is blamed for any crash."""
         return not (self.is_paused or (self.suspect and self.suspect.is_on_last_try))
 
 
@@ -72,7 +72,7 @@ def offer_for(load: Load, at_most: int) -> Offer:
 
 
 def nothing_of(offer: Offer) -> Offer:
-    """For a claim that only keeps the worker registered, and tells it what waits."""
+    """An offer for no jobs. Its claim keeps the worker registered, and returns the backlog."""
     return offer._replace(free=0, preemptible=0, takes_suspect=False)
 
 
@@ -157,7 +157,7 @@ class ShardView:
 
         Interactive jobs come first. Then shards take turns, whatever the age of their jobs, so
         that a tenant with one new job is not kept behind old jobs on other shards. A shard whose
-        next job prefers another generator misses its turns for as long as that job's lead.
+        next job prefers another generator counts as if its last turn came `lead_ms` later.
         """
         if was_woken and self.backlog.lane_rank < 2:  # the new job may be interactive
             return -2, self.last_job_at

@@ -21,8 +21,8 @@ class ToolFormat(FormatRow):
 
     opener: str = ""
     closer: str = ""
-    other_openers: tuple[str, ...] = ()  # of other models that share the format's name
-    # A call's own first tag starts it too, with no block. In a block, text may come before it.
+    other_openers: tuple[str, ...] = ()  # written by other models that use this format
+    # A call may also stand outside a block. Inside a block, text may come before the call.
     has_lone_calls: bool = False
     fixed_markup: ClassVar[tuple[str, ...]] = ()  # the family's markers that are not in a field
 
@@ -36,12 +36,12 @@ class ToolFormat(FormatRow):
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
-        """All that starts calls in the content."""
+        """The markers that start calls in the content."""
         return (*self.block_openers, self.call_lead) if self.has_lone_calls else self.block_openers
 
     @property
     def reasoning_enders(self) -> tuple[str, ...]:
-        """Those of them that end reasoning, in a reasoning format that is `ended_by_call`."""
+        """The markers that end reasoning, in a reasoning format that is `ended_by_call`."""
         return self.block_openers or self.openers
 
     @property

@@ -18,14 +18,14 @@ _LONGEST_HEADER = 200
 
 @dataclass(frozen=True, kw_only=True)
 class Messages(ToolFormat):
-    reasoning_format: str  # the name of the only one that goes with this row
-    # For grammars: how the model writes these.
+    reasoning_format: str  # the name of the only reasoning format that goes with this row
+    # The markup that grammars write.
     reasoning_header: ClassVar[str]
     answer_header: ClassVar[str]
     between_messages: ClassVar[str]
     after_last_message: ClassVar[str] = ""  # what may come before the model's stop token
     body_ends: ClassVar[tuple[str, ...]]  # the first ends a message that is not the last
-    # A pattern for any header that is not reasoning's, up to the end of the text.
+    # A regex for the header of any message but reasoning. It matches only at the end of the text.
     any_answer_header: ClassVar[str]
 
     def scan_messages(

@@ -63,7 +63,7 @@ class Muse(Messages):
     def _scan_body(
         self, tape: Tape, output: EventWriter, schemas: Schemas | None, recipient: str
     ) -> Scan[str]:
-        """Read up to the next header, or through an end. Return the recipient, if it goes on."""
+        """Read a body. Return `recipient` if it stopped at a header, or "" if the message ended."""
         body = {"self": output.reasoning, "developer": _Nowhere()}.get(recipient, output.content)
         has_calls = schemas is not None and recipient not in _NOT_TOOLS
         markers = markers_for(*_ENDS, _START, _TO, *(CALLS.openers if has_calls else ()))

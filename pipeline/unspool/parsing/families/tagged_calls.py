@@ -269,7 +269,7 @@ class Tagged(ToolFormat):
 
     @property
     def _line_starts(self) -> list[str]:
-        """Those that end a value whose own end is missing."""
+        """Markers that end a value whose `value_end` is missing."""
         return ["\n" + lead(m) for m in (self.parameter, self.call_end)] if self.line_based else []
 
 

@@ -1,8 +1,8 @@
 -- Blobs: large parts of requests, which are stored once for all of a tenant's jobs on this shard.
 --
--- A job's field `blobs` lists the digests of its own. Beside each blob is a sorted set of the jobs
+-- A job's field `blobs` lists its blobs' digests. Beside each blob is a sorted set of the jobs
 -- that use it, by the times at which their hashes expire. Both keys expire at the latest of those
--- times, so a blob goes with its last job even if no script is there to see that.
+-- times, so a blob expires with its last job even if no script runs.
 
 local NEVER = 2 ^ 52 -- the expiry of a job that has no result yet
 

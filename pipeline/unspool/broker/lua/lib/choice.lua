@@ -10,16 +10,16 @@
 --
 -- Rule 1 is in the keys: a worker reads only its own pool, and the queues of its own version.
 -- Lua needs a function to be defined before its use, so the rules follow from the last to the first.
--- Choosing takes no job. The `worker` is the table that claim.lua makes of its arguments.
+-- Choosing does not claim the job. `worker` is the table that claim.lua makes of its arguments.
 
 local BATCH_SHARE_EVERY = 10
--- A job that has outwaited its preferred generator counts, for the others, as this many waits
--- younger than it is. Without that lead, every job outwaits its generator in an overload, and
--- affinity is lost just when it matters most.
+-- Once a job's affinity wait is over, any generator may take it. But to all except the preferred
+-- one, it counts as this many affinity waits younger than it is. In an overload every job waits that
+-- long, so affinity would otherwise be lost just when it matters most.
 local LEAD_IN_WAITS = 6
 -- A short prompt is cheap to prefill again, so it waits for only a part of the affinity wait.
 local BYTES_FOR_A_FULL_WAIT, SHORTEST_WAIT = 16384, 0.05
-local MAX_TENANTS_PASSED = 64 -- in one queue, whose jobs all wait for other generators
+local MAX_TENANTS_PASSED = 64 -- tenants skipped in a queue because their jobs wait for other generators
 
 -- Note that a job which the worker cannot take now may be free for it in `ms`.
 local function retry_in(worker, ms)

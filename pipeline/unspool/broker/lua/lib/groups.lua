@@ -21,7 +21,7 @@ local GROUP_BYTES = base .. 'groups:bytes' -- a sorted set of groups, by the mem
 local GROUP_TASKS = base .. 'groups:tasks' -- a hash of unfinished work: see `continue_task`
 local DELIVERIES = base .. 'deliveries' -- "ENTRY GROUP" for all groups, by the time of its adding
 local MAX_MISSED_IDS = 100000 -- that one group has yet to be told of
-local BYTES_PER_DELIVERY = 400 -- for its own keys' entries
+local BYTES_PER_DELIVERY = 400 -- what it takes in the group's keys, apart from the job's data
 local SUSPECT_AFTER = 2 -- deliveries
 local CHUNK = 500 -- how many entries one call handles, so that no script holds Redis up
 local SETS = { 'pending', 'waiting', 'suspect', 'parked' }
@@ -118,8 +118,8 @@ end
 -- deliveries. `how` says how the last one ended.
 --
 -- Without a `delay`, its subscriber died or left. One bad delivery can crash a process that holds
--- many, and they would all be parked together. So from the second time on it is a suspect, and a
--- process holds only one of those at a time.
+-- many, and they would all be parked together. So one that was delivered twice becomes a suspect,
+-- and a process holds only one suspect at a time.
 local function deliver_again(group, delivery, how, delay)
   local count, max_deliveries = delivery.count, settings_of(group).max_deliveries
   if count >= max_deliveries then
@@ -144,7 +144,7 @@ local function remove_delivery(group, entry)
   return true
 end
 
--- groups/take.lua tells a subscriber of these.
+-- Record a delivery that expired unacknowledged. groups/take.lua reports these to a subscriber.
 local function note_missed(group, id)
   local missed = redis.call('HINCRBY', group_key('figures', group), 'missed', 1)
   local reported = redis.call('HGET', group_key('figures', group), 'reported') or 0
@@ -169,7 +169,7 @@ local function miss_overdue_deliveries()
     local retained_until, expires =
       unpack(key and redis.call('HMGET', key, 'retained_until', 'expires') or {})
     if retained_until and math.min(retained_until, expires) > now then
-      -- The lane's retention is longer, and nothing is gained while the job is stored anyway.
+      -- The lane's retention is longer. Keep the delivery until then, since the job is stored anyway.
       redis.call('ZADD', DELIVERIES, retained_until - kept_for, delivery)
     else
       miss(group, entry)

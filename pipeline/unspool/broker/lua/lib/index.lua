@@ -9,7 +9,7 @@ local function index_key(scope, part) return base .. 'index:' .. scope .. (part 
 
 local function scopes_of(tenant) return tenant == '' and { '' } or { tenant, '*' } end
 
--- The entry is named by its score, so that a later job with the same id keeps its own.
+-- The entry is removed only if its score is `order`, because a later job may have the same id.
 local function remove_from_index(scope, part, id, order)
   local set = index_key(scope, part)
   if tonumber(redis.call('ZSCORE', set, id)) ~= tonumber(order) then return end

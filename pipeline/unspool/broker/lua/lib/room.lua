@@ -1,4 +1,5 @@
--- Prepended to the scripts that decide whether there is room for new jobs. Needs lifecycle.lua.
+-- Prepended to the scripts that decide whether there is room for new jobs. Needs tenants.lua,
+-- index.lua and queues.lua.
 
 -- Even with no jobs, Redis uses memory for scripts, connections and unspool's permanent keys. That
 -- is estimated as this fraction of a lane's memory, after subtracting what an empty server uses. A
@@ -21,7 +22,7 @@ end
 -- One tenant's jobs can fill Redis up to a lane's limit. So that this does not lock the others out,
 -- a tenant that uses under SMALL_TENANT of maxmemory may also use HEADROOM of what lies above it.
 local SMALL_TENANT, HEADROOM = 0.02, 0.25
-local MAX_INDEX_SETS = 200 -- of one tenant, past which its jobs need a live generator
+local MAX_INDEX_SETS = 200 -- a tenant with this many may submit only to models that have a generator
 
 -- What may be filling Redis, for the refusal's message: how many results are unread, the group that
 -- keeps the most memory, and how much that is. A tenant learns the name only of its own group.

@@ -7,8 +7,8 @@
 -- estimate when it starts, and the difference is settled when it ends.
 --
 -- The lane's `clock` is the score at which its latest job started. A tenant that begins to wait is
--- raised to the clock, so that time spent idle earns it nothing. Tokens that no other tenant was
--- waiting for cost nothing either: they leave neither a debt nor a credit.
+-- raised to the clock, so that it gains nothing from having been idle. Tokens that it gets while no
+-- other tenant waits do not count against it later.
 
 local SHARE_TTL = 3600000 -- ms after which the scores of an idle lane are forgotten
 local BYTES_PER_TOKEN, USUAL_ANSWER = 4, 256 -- for the estimate of a tenant's first job
@@ -61,8 +61,8 @@ local function unblock_tenant(tenant)
   redis.call('DEL', blocked)
 end
 
--- Let a tenant start level with the others, in each lane where it may be behind them.
-local function clear_debts(tenant)
+-- Reset a tenant's score to the clock, in each lane where it has recently competed with others.
+local function reset_scores(tenant)
   for _, lane in ipairs(redis.call('SMEMBERS', tenant_key(tenant, 'lanes'))) do
     redis.call('HDEL', share_key(lane, tenant), 'served', 'credit')
     redis.call('ZADD', lane .. ':new', 'XX', redis.call('GET', lane .. ':clock') or 0, tenant)
@@ -78,7 +78,7 @@ local function set_policy(tenant, policy)
   else
     redis.call('HSET', base .. 'tenants', tenant, policy)
   end
-  if policy_of(tenant).weight > old_weight then clear_debts(tenant) end
+  if policy_of(tenant).weight > old_weight then reset_scores(tenant) end
   unblock_tenant(tenant)
 end
 
@@ -108,8 +108,8 @@ local function charge_estimate(job)
   credit = is_contended and tonumber(credit) or 0
   local due = math.max(estimate - credit, 1) -- every start counts, or the clock could stand still
   local served = job.served + due / weight
-  -- A lone tenant takes the clock along, which pays off what absent tenants owe. The clock stays one
-  -- token behind it, so that a newcomer goes first.
+  -- While only one tenant waits, the clock follows its score, and so passes the scores of idle
+  -- tenants. It stays one token below, so that the next tenant to arrive goes first.
   local lane_clock = is_contended and job.served or served - 1 / weight
   redis.call('SET', lane .. ':clock', math.max(redis.call('GET', lane .. ':clock') or 0, lane_clock))
   set_served(job, served, 'credit', math.max(credit + due - estimate, 0))
@@ -123,9 +123,9 @@ local function running_average(average, newest)
   return average and average + (newest - average) * NEWEST_JOB_WEIGHT or newest
 end
 
--- Settle an ended job's estimate against its real tokens. What was charged too much lowers the
--- tenant's score, but not to the clock, where it could pass a newcomer. The rest of it becomes credit
--- for the tenant's next jobs.
+-- Correct the tenant's score by the difference between an ended job's tokens and its estimate. If the
+-- estimate was too high, the score falls to no less than one token above the clock, so that a tenant
+-- that has just arrived still goes first. The remainder is `credit`, which lowers its next charges.
 local function charge_rest(job, prompt_tokens, completion_tokens)
   local lane, tenant, key = lane_key(job), job.tenant, job_key(job.id)
   local share, estimate = share_key(lane, tenant), redis.call('HGET', key, 'estimate')
