@@ -33,7 +33,7 @@ class ReasoningFormat(FormatRow):
     may_end_in_calls: bool = False
     # Reasoning is reported as content, markers included. It is still not searched for calls.
     stays_in_content: bool = False
-    # Plain text around the answer. It is dropped only at the start, and at the end or before a call.
+    # Plain text around the answer, dropped only at its start, and at its end or before a call.
     answer_opener: str = ""
     answer_closer: str = ""
     # Set if the reply is a series of messages with headers, as in Harmony. That row then reads it.
