@@ -49,7 +49,8 @@ async def test_no_key_outlives_its_job(fleet, client, server, deployment):
     await client.submit(echo_job("refused", logit_bias={1: 1}))
     await client.submit(echo_job("overdue", model="nobody's", lane="batch", timeout=0.1))
 
-    expected = {"unspool:layout", *(BASE + name for name in ("config", "counters", "models"))}
+    permanent = ("config", "counters", "models", "last_generators")
+    expected = {"unspool:layout", *(BASE + name for name in permanent)}
     await wait_until(lambda: lasting_keys(server) == expected)
     await wait_until(
         lambda: (
