@@ -52,7 +52,7 @@ PYTHON = Syntax(("'", '"'), "{}[](),:=", r"[-+.\w]+\s*", has_escapes=True)
 GEMMA = Syntax(
     ('<|"|>',), "{}[],:", r"[^\s{}\[\],:<][^{}\[\],:<]*", has_escapes=False, has_bare_strings=True
 )
-# Among loose quotes, the one that ends a string is told by what follows it.
+# With `has_loose_quotes`, a quote ends its string only if one of these shapes follows it.
 _AFTER_ARGUMENT = Shape(
     [SPACE, ",", SPACE, r"[\w.-]+", SPACE, "=", "[^=]"],
     [SPACE, ",?", SPACE, r"\)", SPACE, ",", SPACE, r"[\w.-]+", r"\("],
@@ -72,7 +72,7 @@ def copy_container(
 ) -> Scan[bool]:
     """Translate what a bracket holds, up to `closer`. The opening bracket has been read.
 
-    With `parameters`, a schema, the quoted values of its own keys get their types from that.
+    If the tool's `parameters` are given, quoted top-level values get their types from that schema.
     """
     output.write("{" if holds_keys else "[")
     nesting = [(closer, holds_keys)]  # for each open bracket: its closer, and whether it holds keys
@@ -161,18 +161,14 @@ def _unquoted(key: str) -> str:
 
 
 def _value_of(word: str, syntax: Syntax) -> str | None:
-    if not syntax.has_bare_strings:
-        return _scalar(word)
-    literal = _CONSTANTS.get(word, word)
-    return literal if is_json(literal) else encode_basestring(word)
-
-
-def _scalar(word: str) -> str | None:
+    """The JSON for a bare word, or None if the syntax gives it no meaning."""
     word = _CONSTANTS.get(word, word)
     if is_json(word):
         return word
+    if syntax.has_bare_strings:
+        return encode_basestring(word)
     with suppress(ValueError):
-        return str(int(word, 10 if word.lstrip("+-").isdigit() else 0))  # 0 refuses `007`
+        return str(int(word, 10 if word.lstrip("+-").isdigit() else 0))  # base 0 refuses `007`
     with suppress(ValueError):
         return json.dumps(float(word), allow_nan=False)
     return None

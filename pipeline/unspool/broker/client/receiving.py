@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from unspool.broker.client.groups import Groups, group_not_found
+from unspool.broker.driver.link import client_closed
 from unspool.broker.store import group_scripts
 from unspool.broker.store.bodies import read_request
 from unspool.broker.store.group_scripts import Action, GroupId, Missed, NothingNew, Taken
@@ -66,7 +67,7 @@ class Received(NamedTuple):
 
 
 class Receiver:
-    """Asks the shards in turn, and waits for those that have nothing. A slow one is passed over.
+    """Asks the shards in turn, and waits for those that have nothing. A slow one is skipped.
 
     `process` is 8 hex digits that name the subscriber's process. `prepare` is awaited before each
     request to a shard, and gives the settings that the group must have. `on_receipt` is called with
@@ -104,7 +105,7 @@ class Receiver:
             await asyncio.wait(tasks, timeout=min(left, 1), return_when=asyncio.FIRST_COMPLETED)
 
     async def aclose(self) -> None:
-        """Give back whatever the requests under way bring."""
+        """Stop, and hand back any delivery that an unfinished request has taken."""
         self._is_closed = True
         asking, self._asking = self._asking.values(), {}
         if asking:
@@ -151,4 +152,4 @@ class Receiver:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise Unavailable("This client has been closed.")
+            raise client_closed()

@@ -15,6 +15,7 @@ from time import monotonic
 import msgspec
 
 from unspool.broker.client.events import cursor_of
+from unspool.broker.driver.link import client_closed
 from unspool.broker.store import job_scripts
 from unspool.broker.store.deployment import Deployment
 from unspool.broker.store.shard import Shard
@@ -68,13 +69,13 @@ class Watcher:
         await asyncio.gather(*self._readers, return_exceptions=True)
         if self._pages.full():
             self._pages.get_nowait()
-        self._pages.put_nowait(Unavailable("This client has been closed."))
+        self._pages.put_nowait(client_closed())
         while self._registered:
-            with suppress(Unavailable):  # its lease ends it then
+            with suppress(Unavailable):  # the registration still expires with its lease
                 await job_scripts.watch(self._registered.popitem()[1], self._filter, lease=0)
 
     async def start(self) -> None:
-        """Register. Before there is a layout too, so as not to miss the very first jobs."""
+        """Register, even if there is no layout yet, so as not to miss the very first jobs."""
         for shard in self._deployment.shards:
             if shard.base not in self._registered:
                 await job_scripts.watch(shard, self._filter, lease=_LEASE, is_new=True)
