@@ -16,6 +16,7 @@ from tests.support.servers import ROOT, echo_job, wait_until
 from unspool import ModelInUse
 from unspool.broker.client.monitoring import Monitor
 from unspool_workers.gateway import histograms
+from unspool_workers.parser.endings import without_quotation
 
 pytestmark = pytest.mark.slow
 
@@ -130,6 +131,32 @@ async def test_a_failure_is_logged_with_its_cause_but_without_what_it_quotes(fle
     assert re.search(r"WARNING .* Failed \(timeout\) .* did not end within its `timeout`", log)
     assert "Unknown reasoning format" in log and "secret" in result.error.message
     assert "secret" not in log
+
+
+@pytest.mark.parametrize(
+    ("message", "kept"),
+    [
+        ("The processor Ban raised KeyError('secret').", "The processor Ban raised KeyError"),
+        ("regex parse error:\n    secret(\n", "regex parse error"),
+        ("'secret' is not a word.", ""),
+        ('It has word="secret".', "It has word="),
+        ("The job's tokens in Redis are damaged.", "The job's tokens in Redis are damaged."),
+    ],
+)
+def test_a_message_is_cut_before_what_it_quotes(message, kept):
+    assert without_quotation(message) == kept
+
+
+async def test_an_engines_last_words_reach_neither_other_jobs_nor_the_next_log(fleet, client):
+    fleet.parser()
+    first = fleet.faulty("generator", "raise", after=3)
+    job_id = await client.submit(echo_job("A bystander"))
+    await exited(first)
+    second = fleet.generator()
+    await client.result(job_id)
+    assert (await client.inspect(job_id)).attempts[0].detail == "lost its engine to RuntimeError"
+    assert "which lost its engine to RuntimeError." in second.log.read_text()
+    assert "fell off the bus" in first.log.read_text()
 
 
 async def test_a_preemption_and_a_clean_stop_are_no_takeovers(fleet, client, deployment):

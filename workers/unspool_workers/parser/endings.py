@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("unspool")
 
 # From here on a failure's message may quote the request, or an error that does.
-_QUOTATION = re.compile(r""": | ['"]| - at """)
-_SAFE_CODES = ("timeout", "too_many_attempts", "model_changed", "prompt_too_long")
+_QUOTATION = re.compile(r""":\s|[(\n]|(?<!\w)['"]| - at """)
+_SAFE_CODES = ("timeout", "model_changed", "prompt_too_long")
 
 
 class Ending(NamedTuple):
@@ -61,9 +61,13 @@ def log_ending(result: Result, story: Story) -> None:
         "attempts {attempts}."
     ).format_map(figures | {"status": result.status.capitalize()})
     if error := result.error:
-        why = error.message if error.code in _SAFE_CODES else _QUOTATION.split(error.message, 1)[0]
-        line += f" {why[:300].rstrip('.')}."
+        why = error.message if error.code in _SAFE_CODES else without_quotation(error.message)
+        line += f" {why[:300].rstrip('. ')}." if why else ""
     log.log(level, "%s", line, extra={"job_id": result.job_id, "figures": figures})
+
+
+def without_quotation(message: str) -> str:
+    return _QUOTATION.split(message, maxsplit=1)[0].rstrip()
 
 
 def trace_ending(tracer: "Tracer", ending: Ending, story: Story, parser: str) -> None:

@@ -194,7 +194,8 @@ local function note_attempt(id, written, cause, detail)
 end
 
 -- Take a job from its worker, and queue it again. `crash_reason` says how the worker died, if it
--- did, and otherwise `cause` says why it gave the job up. The job has made progress if its stream is longer than the `mark` of its claim.
+-- did, and otherwise `cause` says why it gave the job up. The job has made progress if its stream
+-- is longer than the `mark` of its claim.
 --
 -- One death says little about a job, since all of the worker's jobs share it. After a second death
 -- without progress, the job is a suspect. A worker runs one suspect at a time, so a job that merely
@@ -207,9 +208,11 @@ local function requeue(role, id, crash_reason, cause)
   deaths = tonumber(deaths) or 0
   local written = redis.call('XLEN', stream_of(role, id))
   local had_nothing_to_do = role == 'parser' and written == redis.call('XLEN', tokens_key(id))
+  -- An error's arguments may quote any job of the worker, whoever's it is. Only its type is told.
+  local how_lost = crash_reason and crash_reason:match('^[^(]*')
   leave_pool(role, job)
   if role == 'generator' then
-    note_attempt(id, written, crash_reason and 'lost' or cause or 'handed_back', crash_reason)
+    note_attempt(id, written, crash_reason and 'lost' or cause or 'handed_back', how_lost)
   end
   if crash_reason then count(id, 1, 'takeovers', role) end
   if written > tonumber(mark) or had_nothing_to_do then
@@ -218,16 +221,16 @@ local function requeue(role, id, crash_reason, cause)
     deaths = deaths + 1
   end
   if deaths >= MAX_DEATHS then
-    local cause = string.format(
+    local verdict = string.format(
       '%d %ss in a row died or stalled on this job without progress. The last, %s, %s.',
       deaths, role, owner, crash_reason)
-    redis.call('HSET', key, 'dead_cause', cause)
-    if role == 'generator' then return close(id, 'failed', 'too_many_attempts', cause) end
-    redis.call('HSET', key, 'parser_verdict', cause) -- the next parser fails it without parsing it
+    redis.call('HSET', key, 'dead_cause', verdict)
+    if role == 'generator' then return close(id, 'failed', 'too_many_attempts', verdict) end
+    redis.call('HSET', key, 'parser_verdict', verdict) -- the next parser fails it without parsing it
     deaths = 0
   end
   redis.call('HSET', key, role .. '_deaths', deaths, role .. '_left_at', now,
-    role .. '_lost', crash_reason and owner .. ', which ' .. crash_reason or '')
+    role .. '_lost', crash_reason and owner .. ', which ' .. how_lost or '')
   enqueue(role, job, deaths >= SUSPECT_DEATHS and 'suspect' or 'interrupted')
 end
 
