@@ -122,6 +122,30 @@ async def test_a_takeover_shows_everywhere(fleet, processes, client, receiver):
     assert not any("secret" in text for text in told)
 
 
+@pytest.mark.parametrize("sequel", ["takeover", "cancel"])
+async def test_an_attempt_is_lost_when_its_lease_runs_out_even_with_no_other_generator(
+    fleet, client, sequel
+):
+    fleet.parser()
+    only = fleet.faulty("generator", "hold", SHORT, after=6)
+    job_id = (await (await watch(client, echo_job(SECRET))).sees(6)).job_id
+    only.kill()
+
+    async def lost_attempt():
+        first = (await client.inspect(job_id)).attempts[0]
+        return first.end and first
+
+    lost = await wait_until(lost_attempt)
+    assert (lost.end, lost.detail, lost.tokens) == ("lost", "let its lease run out", 6)
+    if sequel == "takeover":
+        fleet.generator(lease=SHORT)
+    else:
+        await client.cancel(job_id)
+    await client.result(job_id)
+    first, *later = (await client.inspect(job_id)).attempts
+    assert (first, len(later)) == (lost, sequel == "takeover")
+
+
 async def test_a_failure_is_logged_with_its_cause_but_without_what_it_quotes(fleet, client):
     parser, _ = fleet.parser(), fleet.generator()
     await client.result(await client.submit(echo_job("Hi", model="unserved", timeout=0.1)))

@@ -63,7 +63,7 @@ local function requeue_expired()
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, requeue_up_to, 'LIMIT', 0, 1000)) do
     if redis.call('EXISTS', job_key(id)) == 1 then
       local was_held = redis.call('HEXISTS', job_key(id), role .. '_fence') == 1
-      requeue(role, id, was_held and 'let its lease run out')
+      requeue(role, id, was_held and SILENT)
     else -- Redis has evicted the job, and with it the name of its tenant
       redis.call('DEL', tokens_key(id), events_key(id))
       redis.call('ZREM', leases, id)

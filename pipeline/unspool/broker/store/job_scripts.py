@@ -18,14 +18,14 @@ from unspool.broker.store.scripts import (
 )
 from unspool.broker.store.settings import DEFAULTS, TenantPolicy
 from unspool.broker.store.shard import Shard, pool_for
-from unspool.broker.store.stories import Story
+from unspool.broker.store.stories import Loss, Story
 from unspool.broker.store.streams import Entry, StreamPosition
 from unspool_schemas import JobSummary
 
 ADMIT = Script("admit", *LIFECYCLE, "room")
 CANCEL = Script("cancel", *LIFECYCLE_AND_RETENTION)
 DELETE = Script("delete", *RETENTION)
-INSPECT = Script("inspect", "prelude", "story")
+INSPECT = Script("inspect", *LIFECYCLE, "story")
 LIST = Script("list", *INDEX)
 MARK_READ = Script("mark_read", *RETENTION)
 MARK_RETRIED = Script("mark_retried", *RETENTION)
@@ -163,8 +163,10 @@ async def mark_retried(shard: Shard, job_id: str, *, checksum_seed: int, new_id:
 
 
 async def inspect(shard: Shard, job_id: str) -> Story | None:
-    fields = await run(INSPECT, shard, id=job_id)
-    return Story.of(fields) if fields[0] else None
+    if not (reply := await run(INSPECT, shard, id=job_id)):
+        return None
+    fields, lost_at, how = reply
+    return Story.of(fields)._replace(loss=lost_at and Loss(lost_at / 1000, how.decode()))
 
 
 class Listed(NamedTuple):

@@ -13,6 +13,11 @@ from unspool_schemas.results import JobState
 _EarlierAttempt = tuple[str, float, float, int, int, AttemptEnd, str]
 
 
+class Loss(NamedTuple):
+    at: float
+    how: str
+
+
 class Story(NamedTuple):
     """Times are Unix seconds."""
 
@@ -27,6 +32,7 @@ class Story(NamedTuple):
     taken_at: float | None  # by that generator, unless the job has left it without ending
     records_before: int  # when it took the job
     trace: str  # a W3C `traceparent`, or ""
+    loss: Loss | None = None  # of the latest generator, while the job has not been queued again
 
     @classmethod
     def of(cls, fields: Sequence[Any]) -> Self:
@@ -77,5 +83,8 @@ class Story(NamedTuple):
                 tokens=tokens(self.records_before, None),
                 end=None if self.state == "queued" or self.state == "running" else self.state,
             )
+            if self.loss:
+                last_attempt.end = "lost"
+                last_attempt.ended_at, last_attempt.detail = self.loss
             attempts.append(last_attempt)
         return attempts

@@ -164,11 +164,38 @@ local function crc32(data, sum)
   return bit.bnot(sum) % 2 ^ 32
 end
 
+local SILENT = 'let its lease run out' -- what is known of a worker that was killed or has stalled
+
+-- When the lease of the job's generator ran out, or nil if it has not. Until another generator
+-- looks for work, such a job is still `running`.
+local function lease_ran_out_at(job)
+  local ends_at = tonumber(redis.call('ZSCORE', job.pool .. ':leases', job.id))
+  return ends_at and ends_at < now and ends_at or nil
+end
+
+-- Record a generator's attempt that is over although its job is not. See store/stories.py. The job
+-- must still be in its pool's leases.
+local function note_attempt(job, cause, detail)
+  local MAX_KEPT = 100
+  local id, key = job.id, job_key(job.id)
+  local stored, owner, taken, from =
+    unpack(redis.call('HMGET', key, 'earlier_attempts', 'generator_owner', 'taken', 'generator_from'))
+  if not taken then return end
+  local attempts = stored and cjson.decode(stored) or {}
+  local left, written = lease_ran_out_at(job) or now, redis.call('XLEN', tokens_key(id))
+  attempts[#attempts + 1] = { owner, taken + 0, left, from + 0, written, cause, detail or '' }
+  if #attempts > MAX_KEPT then table.remove(attempts, 2) end -- the first shows the wait
+  redis.call('HSET', key, 'earlier_attempts', cjson.encode(attempts))
+  redis.call('HDEL', key, 'taken')
+  if cause == 'preempted' then count(id, 1, 'num_preemptions', job.lane) end
+end
+
 -- End a job from outside its generator, by appending a closing record. Returns false if the job has
 -- already ended or does not exist.
 local function close(id, status, code, message)
   local job = job_of(id)
   if not job or job.ended then return false end
+  if lease_ran_out_at(job) then note_attempt(job, 'lost', SILENT) end
   local last = redis.call('XREVRANGE', tokens_key(id), '+', '-', 'COUNT', 1)[1]
   local sum_so_far = last and last[2][2] or redis.call('HGET', job_key(id), 'seed')
   local record = cmsgpack.pack({ 'close', status, code, message })
@@ -176,21 +203,6 @@ local function close(id, status, code, message)
   append_closing(job, redis.call('XLEN', tokens_key(id)) + 1, sum, record)
   set_state(job, status)
   return true
-end
-
--- Record a generator's attempt that is over although its job is not. See store/stories.py.
-local function note_attempt(id, written, cause, detail)
-  local MAX_KEPT = 100
-  local key = job_key(id)
-  local stored, owner, taken, from =
-    unpack(redis.call('HMGET', key, 'earlier_attempts', 'generator_owner', 'taken', 'generator_from'))
-  if not taken then return end
-  local attempts = stored and cjson.decode(stored) or {}
-  attempts[#attempts + 1] = { owner, taken + 0, now, from + 0, written, cause, detail or '' }
-  if #attempts > MAX_KEPT then table.remove(attempts, 2) end -- the first shows the wait
-  redis.call('HSET', key, 'earlier_attempts', cjson.encode(attempts))
-  redis.call('HDEL', key, 'taken')
-  if cause == 'preempted' then count(id, 1, 'num_preemptions', redis.call('HGET', key, 'lane')) end
 end
 
 -- Take a job from its worker, and queue it again. `crash_reason` says how the worker died, if it
@@ -210,10 +222,10 @@ local function requeue(role, id, crash_reason, cause)
   local had_nothing_to_do = role == 'parser' and written == redis.call('XLEN', tokens_key(id))
   -- An error's arguments may quote any job of the worker, whoever's it is. Only its type is told.
   local how_lost = crash_reason and crash_reason:match('^[^(]*')
-  leave_pool(role, job)
   if role == 'generator' then
-    note_attempt(id, written, crash_reason and 'lost' or cause or 'handed_back', how_lost)
+    note_attempt(job, crash_reason and 'lost' or cause or 'handed_back', how_lost)
   end
+  leave_pool(role, job)
   if crash_reason then count(id, 1, 'takeovers', role) end
   if written > tonumber(mark) or had_nothing_to_do then
     deaths = 0
