@@ -214,6 +214,7 @@ async def test_cancel_all_asks_first_and_keeps_to_its_filters(client, processes)
         last = await client.submit(echo_job("Hi", lane=lane))
     refused = processes.run("cancel", "--all", "--lane", "batch", stdin="n\n")
     assert (refused.returncode, "Cancel 250 " in refused.stderr) == (1, True)
+    assert processes.run("cancel", "--all", "--yes", "--model", "").returncode == 2
     done = processes.run("cancel", "--all", "--lane", "batch", stdin="y\n")
     assert done.stdout.strip().endswith("Cancelled 250 jobs.")
     assert [job.job_id async for job in client.jobs(state="queued")] == [last]

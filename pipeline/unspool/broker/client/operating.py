@@ -45,6 +45,8 @@ def live_filters(wanted: JobFilter) -> list[JobFilter]:
     """Those for the jobs that `wanted` matches and that have not ended."""
     if wanted.state not in (None, "queued", "running"):
         raise ValueError(f"Jobs that are {wanted.state} have ended. Choose queued or running.")
+    if wanted.model == "":  # as from an unset variable; a listing takes it for no filter at all
+        raise ValueError("`model` is empty. Name one, or leave it out to cancel for all models.")
     return [
         replace(wanted, state=each)
         for each in ("queued", "running")

@@ -119,7 +119,7 @@ async def cancel(
 
 async def _count_live(client: Client, filters: dict[str, Any]) -> int:
     count = 0
-    for each in live_filters(JobFilter(state=filters["state"])):
+    for each in live_filters(JobFilter(state=filters["state"], model=filters["model"])):
         asked: dict[str, Any] = filters | {"state": each.state}
         async for _ in client.jobs(**asked):
             count += 1
