@@ -26,6 +26,8 @@ ENDED = {'jobs_total{model="m", lane="batch", status="finished"}': "0+100x60"}
 FAILED = 'failures_total{model="m", code="engine_error"}'
 ANSWERED = {'http_requests_total{route="/v1/jobs", status="200"}': "0+100x60"}
 REFUSED = 'http_requests_total{route="/v1/jobs", status="503"}'
+POLLED = {'http_requests_total{route="/v1/status", status="200"}': "0+600x60"}
+UNANSWERED = 'refusals_total{model="m", code="no_generator"}'
 TAKEOVERS = 'takeovers_total{model="m", role="generator"}'
 CALLS = {'tool_calls_total{model="m", format="hermes"}': "0+100x60"}
 BROKEN = 'broken_tool_calls_total{model="m", format="hermes"}'
@@ -45,6 +47,13 @@ CASES = {
             {QUEUED: ZERO, GENERATORS: ZERO},  # scaled to zero
             {QUEUED: "0x54 1x5", GENERATORS: ZERO},  # and starting again
             {UNSERVED: ONE, 'workers{role="generator", model="(unserved)"}': ZERO},
+        ],
+    ),
+    "UnspoolRequestsRefused": (
+        [{UNANSWERED: "1x49 2x10", GENERATORS: ZERO}],
+        [
+            {UNANSWERED: "7x60", GENERATORS: ZERO},  # nobody asks any more
+            {UNANSWERED: "0+1x58 58", GENERATORS: "0x58 1 1"},
         ],
     ),
     "UnspoolUnknownModel": ([{UNSERVED: ONE}], [{QUEUED: ONE}, {UNSERVED: "0x49 1x10"}]),
@@ -84,7 +93,7 @@ CASES = {
         ],
     ),
     "UnspoolGatewayErrors": (
-        [ANSWERED | {REFUSED: "0+6x60"}],
+        [ANSWERED | {REFUSED: "0+6x60"}, ANSWERED | POLLED | {REFUSED: "0+6x60"}],
         [
             ANSWERED | {REFUSED: "0+4x60"},
             ANSWERED | {REFUSED.replace("503", "429"): "0+50x60"},

@@ -127,7 +127,7 @@ async def test_every_query_of_the_dashboard_has_data_under_load(
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         assert prometheus.values(f"count by ({label}) ({series})")
     # promtool's series are made up, so check that the alerts' names and labels are real.
-    rare = ('model="(unserved)"', 'status=~"5.."', "code!~")
+    rare = ('model="(unserved)"', 'status=~"5.."', "code!~", "unspool_refusals")
     for selector in re.findall(r"unspool_\w+\{.*?\}", ALERTS.read_text()):
         assert prometheus.values(selector) or any(each in selector for each in rare), selector
     rules = prometheus.get("rules")["groups"][0]["rules"]

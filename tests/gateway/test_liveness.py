@@ -50,6 +50,10 @@ async def test_only_plain_requests_stop_waiting_for_a_generator(
         for reply in (waited, at_once):
             assert (reply.status_code, reply.json()["error"]["code"]) == (503, "no_generator")
         await wait_for_state(client, waited.headers["x-request-id"], "cancelled")
+        result = await client.result(waited.headers["x-request-id"])
+        assert result.cancel_reason == "The gateway answered with no_generator."
+        counted = 'unspool_refusals_total{code="no_generator",model="echo"} 2.0'
+        assert counted in (await http.get("/metrics")).text
         assert "x-request-id" not in at_once.headers
         assert "No generator has served 'echo'" in caplog.text
         assert (await http.post("/v1/jobs", json=ask("Hi"))).status_code == 202

@@ -30,6 +30,17 @@ groups:
           summary: Jobs wait for {{ $labels.model }}, which has no generator.
           description: Start a generator, or see its log.
 
+      # A plain request that gets 503 leaves no job waiting, so the rule above does not see it.
+      - alert: UnspoolRequestsRefused
+        expr: >-
+          max by (namespace, job, model) (increase(unspool_refusals_total{job="unspool", code="no_generator"}[15m])) > 0
+          and max by (namespace, job, model) (unspool_workers{job="unspool", role="generator"}) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests for {{ $labels.model }} get 503, since it has no generator.
+          description: Start a generator, or see its log. If the model is retired, `unspool forget` it.
+
       - alert: UnspoolUnknownModel
         expr: max by (namespace, job) (unspool_queued_jobs{job="unspool", model="(unserved)"}) > 0
         for: 30m
@@ -95,10 +106,11 @@ groups:
           summary: Over 5% of the jobs for {{ $labels.model }} fail, through no fault of their own.
           description: "`unspool jobs --state failed` finds them, and `unspool inspect` says why."
 
+      # An open dashboard asks for the status and the models every second, which would hide the rest.
       - alert: UnspoolGatewayErrors
         expr: >-
-          sum by (namespace, job) (max by (namespace, job, route, status) (rate(unspool_http_requests_total{job="unspool", route=~"/v1/.*", status=~"5.."}[5m])))
-          / sum by (namespace, job) (max by (namespace, job, route, status) (rate(unspool_http_requests_total{job="unspool", route=~"/v1/.*"}[5m])))
+          sum by (namespace, job) (max by (namespace, job, route, status) (rate(unspool_http_requests_total{job="unspool", route=~"/v1/.*", route!~"/v1/(status|models)", status=~"5.."}[5m])))
+          / sum by (namespace, job) (max by (namespace, job, route, status) (rate(unspool_http_requests_total{job="unspool", route=~"/v1/.*", route!~"/v1/(status|models)"}[5m])))
           > 0.05
         for: 5m
         labels: {severity: critical}

@@ -42,6 +42,7 @@ _COUNTERS = {
     "takeovers": (["role"], "Jobs taken from a worker that died or stalled."),
     "num_preemptions": (["lane"], "Jobs that gave their slot to an interactive one."),
     "failures": (["code"], "Jobs that have failed."),
+    "refusals": (["code"], "Plain requests that got 503 because a worker was missing."),
     "tool_calls": (["format"], "Tool calls that models began."),
     "broken_tool_calls": (["format"], "Those that were malformed, rather than cut off."),
 }

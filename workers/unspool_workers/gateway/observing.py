@@ -24,16 +24,19 @@ class ResponseCounts:
     """They are added to totals in Redis, so that any gateway's metrics cover all gateways."""
 
     def __init__(self, monitor: Monitor) -> None:
-        self.unstored = Counter[tuple[str, int]]()
+        self.responses = Counter[tuple[str, int]]()  # by route and status
+        self.refusals = Counter[tuple[str, str]]()  # for want of a worker, by code and model
         self._monitor = monitor
 
     async def store(self) -> None:
-        if counts := self.unstored:
-            self.unstored = Counter()
+        responses, refusals = self.responses, self.refusals
+        if responses or refusals:
+            self.responses, self.refusals = Counter(), Counter()
             try:
-                await self._monitor.count_requests(counts)
+                await self._monitor.count_requests(responses, refusals)
             except Unavailable:  # an outage's own errors must not go uncounted
-                self.unstored += counts
+                self.responses += responses
+                self.refusals += refusals
 
     async def keep_storing(self) -> None:
         try:
@@ -61,14 +64,14 @@ class Observed:
             nonlocal status
             if "status" in message:
                 status = message["status"]
-                self._counts.unstored[route(), status] += 1
+                self._counts.responses[route(), status] += 1
             await send(message)
 
         try:
             await self._app(scope, receive, counting_send)
         finally:
             if status == _HUNG_UP:
-                self._counts.unstored[route(), status] += 1
+                self._counts.responses[route(), status] += 1
             if span:
                 span.update_name(f"POST {route()}")
                 span.set_attributes({"http.route": route(), "http.response.status_code": status})

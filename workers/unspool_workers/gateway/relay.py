@@ -82,6 +82,7 @@ async def submit(
         and not is_served
         and (refusal := backend.liveness.refusal(job.model, has_begun=False))
     ):
+        backend.response_counts.refusals[refusal.code, job.model] += 1
         raise refusal
     if request.note:
         submissions = [replace(each, note=request.note) for each in submissions]
@@ -144,7 +145,8 @@ class Relay(PendingResponse):
         if liveness.refusal(model, has_begun=False):
             has_begun = await self._backend.jobs.has_begun(self.job_id)
             if refusal := liveness.refusal(model, has_begun):
-                await self._abandon()
+                self._backend.response_counts.refusals[refusal.code, model] += 1
+                await self._abandon(f"The gateway answered with {refusal.code}.")
                 raise refusal
 
     def keep_alive(self) -> bytes:
@@ -170,11 +172,11 @@ class Relay(PendingResponse):
         job_log(self.job_id).info("The caller hung up.")
         await self._abandon()
 
-    async def _abandon(self) -> None:
+    async def _abandon(self, reason: str | None = None) -> None:
         """Cancel all choices, unless the caller chose their id and so can ask for them again."""
         if not (self._is_repeatable or self._request.is_background):
             with suppress(UnspoolError):
-                await self._backend.jobs.cancel(self.job_id, is_unwanted=True)
+                await self._backend.jobs.cancel(self.job_id, reason, is_unwanted=True)
 
     async def _whole(self) -> Response:
         events = self._backend.events

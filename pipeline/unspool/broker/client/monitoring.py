@@ -165,10 +165,18 @@ class Monitor:
             totals[name, label, model if model in known else UNSERVED] += total
         return totals
 
-    async def count_requests(self, counts: Mapping[tuple[str, int], int]) -> None:
-        """Add to the totals of HTTP responses, by route and status."""
-        fields = {f"{route}|{status}": count for (route, status), count in counts.items()}
-        await deployment_scripts.count_requests(await self._deployment.any_shard(), fields)
+    async def count_requests(
+        self, responses: Mapping[tuple[str, int], int], refusals: Mapping[tuple[str, str], int]
+    ) -> None:
+        """Add to the totals of responses by route and status, and of refusals by code and model."""
+        rows = [
+            *(
+                ("http_counters", f"{route}|{status}", n)
+                for (route, status), n in responses.items()
+            ),
+            *(("counters", f"refusals|{code}|{model}", n) for (code, model), n in refusals.items()),
+        ]
+        await deployment_scripts.count_requests(await self._deployment.any_shard(), rows)
 
     async def request_totals(self) -> Counter[tuple[str, ...]]:
         return await self._summed("http_counters")

@@ -1,3 +1,3 @@
--- Add a gateway's counts of HTTP responses. Each row is a field and an amount. This script is never
--- sent twice, so a lost call only loses its counts.
-for i = 1, #ARGV, 2 do redis.call('HINCRBY', base .. 'http_counters', ARGV[i], ARGV[i + 1]) end
+-- Add a gateway's counts. Each row is the name of a hash, a field and an amount. If the reply is
+-- lost, the gateway sends the counts again, so in an outage some may count twice.
+for i = 1, #ARGV, 3 do redis.call('HINCRBY', base .. ARGV[i], ARGV[i + 1], ARGV[i + 2]) end

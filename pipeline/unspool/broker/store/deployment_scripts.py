@@ -1,6 +1,6 @@
 """The scripts of the deployment as a whole: its layout, settings, workers and figures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from unspool.broker.driver.link import Link
@@ -108,5 +108,5 @@ async def census(shard: Shard, models: Sequence[str]) -> Census:
     return Census(lanes, others, waiting, longest_wait / 1000, records, dead, by_tenant, unread)
 
 
-async def count_requests(shard: Shard, counts: Mapping[str, int]) -> None:
-    await run(COUNT_REQUESTS, shard, rows=flat(counts.items()), retry_for=0)
+async def count_requests(shard: Shard, rows: Sequence[tuple[str, str, int]]) -> None:
+    await run(COUNT_REQUESTS, shard, rows=flat(rows), retry_for=0)
