@@ -30,7 +30,9 @@ generatorDefaults:
   loadSeconds: 1800
   # True starts a new pod before an old one stops, which needs spare GPUs. False stops one first.
   surge: true
-  cacheClaim: ""  # a PersistentVolumeClaim for /models; without one, each pod downloads anew
+  # A PersistentVolumeClaim for /models. Without one, each pod downloads anew. It must be
+  # ReadWriteMany for pods on two nodes, as with `surge` or several replicas.
+  cacheClaim: ""
   sharedMemory: 8Gi
   autoscaling:  # needs KEDA, and `keda.prometheusUrl`
     enabled: false
