@@ -16,6 +16,7 @@ from tests.support.servers import ROOT, echo_job, wait_until
 from unspool import ModelInUse
 from unspool.broker.client.monitoring import Monitor
 from unspool_workers.gateway import histograms
+from unspool_workers.parser.endings import without_quotation
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +122,30 @@ async def test_a_takeover_shows_everywhere(fleet, processes, client, receiver):
     assert not any("secret" in text for text in told)
 
 
+@pytest.mark.parametrize("sequel", ["takeover", "cancel"])
+async def test_an_attempt_is_lost_when_its_lease_runs_out_even_with_no_other_generator(
+    fleet, client, sequel
+):
+    fleet.parser()
+    only = fleet.faulty("generator", "hold", SHORT, after=6)
+    job_id = (await (await watch(client, echo_job(SECRET))).sees(6)).job_id
+    only.kill()
+
+    async def lost_attempt():
+        first = (await client.inspect(job_id)).attempts[0]
+        return first.end and first
+
+    lost = await wait_until(lost_attempt)
+    assert (lost.end, lost.detail, lost.tokens) == ("lost", "let its lease run out", 6)
+    if sequel == "takeover":
+        fleet.generator(lease=SHORT)
+    else:
+        await client.cancel(job_id)
+    await client.result(job_id)
+    first, *later = (await client.inspect(job_id)).attempts
+    assert (first, len(later)) == (lost, sequel == "takeover")
+
+
 async def test_a_failure_is_logged_with_its_cause_but_without_what_it_quotes(fleet, client):
     parser, _ = fleet.parser(), fleet.generator()
     await client.result(await client.submit(echo_job("Hi", model="unserved", timeout=0.1)))
@@ -130,6 +155,32 @@ async def test_a_failure_is_logged_with_its_cause_but_without_what_it_quotes(fle
     assert re.search(r"WARNING .* Failed \(timeout\) .* did not end within its `timeout`", log)
     assert "Unknown reasoning format" in log and "secret" in result.error.message
     assert "secret" not in log
+
+
+@pytest.mark.parametrize(
+    ("message", "kept"),
+    [
+        ("The processor Ban raised KeyError('secret').", "The processor Ban raised KeyError"),
+        ("regex parse error:\n    secret(\n", "regex parse error"),
+        ("'secret' is not a word.", ""),
+        ('It has word="secret".', "It has word="),
+        ("The job's tokens in Redis are damaged.", "The job's tokens in Redis are damaged."),
+    ],
+)
+def test_a_message_is_cut_before_what_it_quotes(message, kept):
+    assert without_quotation(message) == kept
+
+
+async def test_an_engines_last_words_reach_neither_other_jobs_nor_the_next_log(fleet, client):
+    fleet.parser()
+    first = fleet.faulty("generator", "raise", after=3)
+    job_id = await client.submit(echo_job("A bystander"))
+    await exited(first)
+    second = fleet.generator()
+    await client.result(job_id)
+    assert (await client.inspect(job_id)).attempts[0].detail == "lost its engine to RuntimeError"
+    assert "which lost its engine to RuntimeError." in second.log.read_text()
+    assert "fell off the bus" in first.log.read_text()
 
 
 async def test_a_preemption_and_a_clean_stop_are_no_takeovers(fleet, client, deployment):
@@ -163,6 +214,7 @@ async def test_cancel_all_asks_first_and_keeps_to_its_filters(client, processes)
         last = await client.submit(echo_job("Hi", lane=lane))
     refused = processes.run("cancel", "--all", "--lane", "batch", stdin="n\n")
     assert (refused.returncode, "Cancel 250 " in refused.stderr) == (1, True)
+    assert processes.run("cancel", "--all", "--yes", "--model", "").returncode == 2
     done = processes.run("cancel", "--all", "--lane", "batch", stdin="y\n")
     assert done.stdout.strip().endswith("Cancelled 250 jobs.")
     assert [job.job_id async for job in client.jobs(state="queued")] == [last]
