@@ -1,9 +1,10 @@
 """Writing jobs' token records to one shard, in as few calls as possible.
 
 The engine never waits for Redis. Tokens collect in each job's decoder, and a flush takes what the
-decoders have and writes it all in one call. Flushes go by load, and not by the clock. `Pacer`
-times those of the tokens in mid-answer. A job's opening, first token and end are urgent: they leave
-at once, unless many jobs run and a flush has only just left.
+decoders have and writes it all in one call. Flushes go by load, and not by the clock.
+
+Tokens in mid-answer leave when their lane's `Pacer` says so. A job's opening, first token and end
+are urgent: they leave at once, unless many jobs run and a flush has only just left.
 """
 
 import asyncio
@@ -17,15 +18,15 @@ from unspool_schemas.tokens import Closing
 from unspool_workers.generator.decoder import OutputDecoder
 from unspool_workers.runtime.errors import JobFailure
 
-# Redis, parsers and consumers all pay for each stream entry, and for each call as for a few
-# entries. A lane spends the first of these rates for as long as its tokens then wait too briefly
-# for a reader to notice. It spends more to keep to that wait, but no more than the second rate.
+# Redis, parsers and consumers all pay for each stream entry, so a lane limits how many it writes a
+# second. `interval_after` says which limit applies when.
 _EASY_ENTRIES_PER_SECOND, _MOST_ENTRIES_PER_SECOND = 1100, 2600
-_ENTRIES_PER_CALL = 4
-_UNNOTICED_INTERVAL, _LONGEST_INTERVAL = 0.045, 0.2
+_ENTRIES_PER_CALL = 4  # a call to Redis costs about as much as this many entries
+_UNNOTICED_INTERVAL = 0.045  # text that comes this often still looks smooth to a reader
+_LONGEST_INTERVAL = 0.2
 _BATCH_INTERVAL = 1.0
 # Every flush makes a parser and the consumers read all the streams that they follow. So urgent
-# records wait this long after a flush for each running job, and share the next one.
+# records wait a little after a flush, and share the next one. The wait grows with the running jobs.
 _URGENT_WAIT_PER_JOB, _LONGEST_URGENT_WAIT = 80e-6, 0.02
 
 
@@ -62,6 +63,13 @@ class Pacer:
 
 
 def interval_after(entries: int, calls: int) -> float:
+    """Seconds from a flush of this size to the lane's next. As the load grows, the interval:
+
+    1. grows, to hold the lane to the easy rate;
+    2. stays at the unnoticed interval, while the rate rises;
+    3. grows again, to hold the lane to the highest rate;
+    4. stays at the longest interval, whatever the rate.
+    """
     cost = entries + _ENTRIES_PER_CALL * calls
     easy = min(cost / _EASY_ENTRIES_PER_SECOND, _UNNOTICED_INTERVAL)
     return min(max(easy, cost / _MOST_ENTRIES_PER_SECOND), _LONGEST_INTERVAL)
@@ -94,7 +102,7 @@ class Publisher:
     def publish_now(self, claim: Claim, decoder: OutputDecoder) -> None:
         self._pacers[claim.is_batch].waiting.pop(claim, None)
         self.due[claim] = decoder
-        if (wait := self._quiet_until - monotonic()) < 0.001:  # which no timer could keep
+        if (wait := self._quiet_until - monotonic()) < 0.001:  # too short for a timer
             self.has_work.set()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(wait, self.has_work.set)
@@ -138,8 +146,9 @@ class Publisher:
         try:
             lost += await self._outbox.flush()
             await self._queue.release(leaving, crash_reason=crash_reason)
-        except Unavailable:
+        except Unavailable:  # their records may be unwritten, and the decoders have let go of them
             lost += due
-        # They are kept until now, in case this flush is cancelled and a later one must do it.
+        # Leaving claims stay listed until here, so that if this flush is cancelled, the next one
+        # releases them.
         del self._leaving[: len(leaving)]
         return lost

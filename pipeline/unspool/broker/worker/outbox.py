@@ -25,8 +25,8 @@ _FOR_GROUPS = frozenset({Started, ToolCallEnd})
 class Note(msgspec.Struct):
     """What emit.lua must know of an entry, so that it need not decode the entry's events."""
 
-    # Those that groups can subscribe to, each as its type, a field for it in the job's hash, and
-    # its JSON. JSON is passed as text, because Lua would change the numbers in it.
+    # The events that groups can subscribe to, each as (type, field in the job's hash, JSON).
+    # JSON is passed as text, because Lua would change the numbers in it.
     events: list[tuple[str, str, str]]
     metadata: str
     summary: dict[str, str | int] | None = None  # for the counters, with the terminal event
@@ -48,7 +48,8 @@ class _Outbox(ABC):
     async def flush(self) -> list[Claim]:
         """Write all that is queued, in one call. Return the claims that turned out to be lost.
 
-        If the flush is cancelled, its entries stay queued for the next one.
+        If the flush is cancelled, its entries stay queued for the next one. If it raises
+        `Unavailable`, they are dropped, and the caller must give up their claims.
         """
         claims, writes = self._claims, self._writes
         if not writes:
