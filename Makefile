@@ -35,7 +35,7 @@ quick: lint redis
 		-m 'not (model or slow or vllm or compose or upgrade or install or clients or helm)'
 
 test: lint redis
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -56,3 +56,9 @@ def validations(monkeypatch):
     spy = Mock(wraps=validation.typed_job)
     monkeypatch.setattr(validation, "typed_job", spy)
     return spy
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no process is left with one at the end."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)

@@ -11,9 +11,10 @@ from unspool.broker.client.groups import checked
 from unspool.broker.client.listing import JobFilter, list_all
 from unspool.broker.client.subscription import Delivery, Subscription
 from unspool.broker.client.watching import Watcher
+from unspool.broker.driver.link import client_closed
 from unspool.broker.store.deployment import Deployment
 from unspool.mapping import DEFAULT_CONCURRENCY, Source, Window, progress_bar
-from unspool_schemas import Event, Inspection, Job, JobSummary, Result, StreamLost, Unavailable
+from unspool_schemas import Event, Inspection, Job, JobSummary, Result, StreamLost
 from unspool_schemas.groups import (
     DEFAULT_REDELIVER_AFTER,
     GroupSettings,
@@ -273,7 +274,7 @@ class Client:
     async def _started(self, start: Awaitable[_Follower]) -> _Follower:
         await asyncio.wait([task := asyncio.ensure_future(start)])
         if task.cancelled():
-            raise Unavailable("This client has been closed.")
+            raise client_closed()
         return task.result()
 
     async def _deliveries(self, start: Awaitable[Subscription]) -> AsyncGenerator[Delivery]:
@@ -305,7 +306,7 @@ class Client:
     async def _connect(self) -> Connection:
         async with self._connecting:
             if self._is_closed:
-                raise Unavailable("This client has been closed.")
+                raise client_closed()
             if self._connection is None:
                 deployment = await Deployment.connect(
                     self._url, self._prefix, retry_for=self._reconnect_for, shards=None

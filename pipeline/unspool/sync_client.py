@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import uvloop
 
 from unspool.broker.client.subscription import Delivery
+from unspool.broker.driver.link import client_closed
 from unspool.client import Client
 from unspool.mapping import DEFAULT_CONCURRENCY, Source, progress_bar
 from unspool_schemas import Event, Inspection, Job, JobSummary, Result, Unavailable
@@ -19,8 +20,6 @@ from unspool_schemas.job_fields import Lane
 from unspool_schemas.results import JobState
 
 _Value = TypeVar("_Value")
-
-_CLOSED = "This client has been closed."
 
 
 class SyncDelivery:
@@ -222,12 +221,12 @@ class SyncClient:
         with self._closing:
             if self._is_closed:
                 work.close()
-                raise Unavailable(_CLOSED)
+                raise client_closed()
             future = asyncio.run_coroutine_threadsafe(self._call(work), self._loop)
         try:
             return future.result()
         except CancelledError:
-            raise Unavailable(_CLOSED) from None
+            raise client_closed() from None
         finally:
             future.cancel()  # stops the work if Ctrl-C interrupted the wait
 

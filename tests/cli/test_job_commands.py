@@ -244,7 +244,7 @@ def test_control_characters_never_reach_a_terminal(shell):
     for arguments in (["tail", job_id], ["tail", job_id, "--json"], ["result", job_id]):
         with in_terminal(shell, *arguments) as (_, screen):
             shown = unstyled(read_until(screen))
-        assert "title" in shown and shown.replace("\n", "").isprintable(), shown
+        assert "tide" in shown and shown.replace("\n", "").isprintable(), shown
     assert json.loads(shown)["content"] == f"a{CONTROLS}a"
 
 

@@ -53,8 +53,9 @@ async def test_serve_keeps_jobs_across_a_restart_and_secrets_out_of_its_log(tmp_
     await wait_until(lambda: not is_listening(home / "unspool/redis.sock"))
 
     log = first.log.read_text()
-    printed, *lines = log.splitlines()
-    assert printed == f"Redis is at unix://{home}/unspool/redis.sock"
+    printed = ("Redis is at", "The dashboard is at", "Try `unspool chat`", "  curl ")
+    lines = [line for line in log.splitlines() if line and not line.startswith(printed)]
+    assert log.startswith(f"Redis is at unix://{home}/unspool/redis.sock\n")
     assert {job["id"], chat.json()["id"]} <= {json.loads(line).get("job_id") for line in lines}
     for secret in ("private", "key-sesame", "key-wrong", job["events_url"].partition("=")[2]):
         assert secret not in log

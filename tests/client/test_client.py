@@ -269,7 +269,7 @@ def test_the_two_clients_have_the_same_methods_and_arguments():
     assert surface(SyncClient) == surface(Client)
     errors = [getattr(unspool, name) for name in unspool.__all__]
     errors = [kind for kind in errors if isinstance(kind, type) and issubclass(kind, Exception)]
-    assert len(errors) == 10 and all(issubclass(kind, unspool.UnspoolError) for kind in errors)
+    assert len(errors) == 11 and all(issubclass(kind, unspool.UnspoolError) for kind in errors)
 
 
 async def test_sync_client_does_it_all_from_many_threads(pipeline, sync):

@@ -20,6 +20,7 @@ async def main(url, group, on, model):
             try:
                 async for delivery in client.subscribe(group, on, model=model, redeliver_after=1):
                     if random.random() < 0.01:
+                        del delivery  # it stays ours for as long as we hold a reference
                         continue
                     got = msgspec.to_builtins(delivery.result or delivery.event)
                     print(json.dumps({"job_id": delivery.job_id, "got": got}), flush=True)

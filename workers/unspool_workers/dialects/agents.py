@@ -35,7 +35,7 @@ def image_part(url: str) -> dict[str, Any]:
 
 
 def result_image_part(url: str) -> dict[str, Any]:
-    """A link is never fetched, and an agent would send a refused result again for ever."""
+    """A link becomes a note. Refusing it would fail every later turn, whose history holds it."""
     if url[:5].lower() == "data:":
         return image_part(url)
     return {"type": "text", "text": "[A link to an image was here. This model cannot open it.]"}
@@ -49,7 +49,7 @@ def content_of(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
 
 
 def drop_tools_images(job: Job) -> None:
-    """For a model that cannot see. An agent would send a refused result again for ever."""
+    """For a model that cannot see. Refusing them would fail every later turn of the agent."""
     for message in job.messages:
         if message["role"] == "tool" and images_of(message):
             parts = message["content"]

@@ -110,8 +110,7 @@ class Publisher:
     def fail(self, claim: Claim, failure: JobFailure) -> None:
         """End the job with an error. What its decoder still holds is not published."""
         self.forget(claim)
-        message = str(failure)[:2000].encode(errors="replace").decode()
-        self._outbox.put_record(claim, Closing("failed", failure.code, message))
+        self._outbox.put_record(claim, Closing("failed", failure.code, failure.message))
         self.has_work.set()
 
     def hand_back(self, claim: Claim, decoder: OutputDecoder | None) -> None:

@@ -103,7 +103,7 @@ def instructions_from_system(turns: list[Turn]) -> list[Turn]:
 
 
 def without_developer_role(turns: list[Turn]) -> list[Turn]:
-    """As above, but a late developer message merges nothing, which would change the prefix."""
+    """Give developer messages the system's role. A late one causes no merge, to keep the prefix."""
     is_at_start = any(t["role"] == "developer" for t in turns[: _first_of_conversation(turns)])
     return instructions_from_system(turns) if is_at_start else _as_system(turns)
 

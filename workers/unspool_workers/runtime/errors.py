@@ -11,6 +11,11 @@ class JobFailure(Exception):
         super().__init__(message)
         self.code = code
 
+    @property
+    def message(self) -> str:
+        """Cut to a length that can be stored, and valid as UTF-8."""
+        return str(self)[:2000].encode(errors="replace").decode()
+
 
 class SetupError(UnspoolError):
     """A worker cannot start. The message says what to do."""

@@ -79,7 +79,7 @@ class Worker(ABC):
         """Call this when a claim says that `unspool drain` has named this worker."""
         if not self.is_draining:
             self.is_draining = True
-            log.info("Draining: %s takes no more jobs, and exits after its %d.", self.name, held)
+            log.info("Draining: %s takes no more jobs. Left to finish: %d.", self.name, held)
 
     def note_takeover(self, job_id: str, lost_worker: str) -> None:
         if lost_worker:
@@ -87,7 +87,6 @@ class Worker(ABC):
 
     def stop(self) -> None:
         if self._deadline and not self.is_stopping:
-            log.info("Stopping: %s hands its jobs to the others.", self.name)
             self._deadline.reschedule(asyncio.get_running_loop().time() + _STOP_TIMEOUT)
         self.is_stopping = True
 
@@ -113,8 +112,13 @@ class Worker(ABC):
 
 async def run_until_signalled(worker: Worker) -> None:
     """Run a worker that has this process to itself."""
+
+    def stop() -> None:
+        log.info("Stopping: %s hands its jobs back to the queue.", worker.name)
+        worker.stop()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, worker.stop)
+        asyncio.get_running_loop().add_signal_handler(number, stop)
     async with watched(worker.lease):
         await worker.run()
 

@@ -42,7 +42,7 @@ async def inspect(jobs: Jobs, job_id: str) -> Inspection:
 
 
 def live_filters(wanted: JobFilter) -> list[JobFilter]:
-    """Those for the jobs that `wanted` matches and that have not ended."""
+    """Narrow `wanted` to jobs that have not ended: one filter for each such state."""
     if wanted.state not in (None, "queued", "running"):
         raise ValueError(f"Jobs that are {wanted.state} have ended. Choose queued or running.")
     if wanted.model == "":  # as from an unset variable; a listing takes it for no filter at all

@@ -1,4 +1,4 @@
-"""Commands for operators: dead letters, settings and retired models."""
+"""Commands for operators: dead letters, settings, drains and retired models."""
 
 import asyncio
 import socket

@@ -62,7 +62,8 @@ async def _chosen_model(connection: Connection, named: str | None) -> str:
         return named or live[0]
     if not live:
         raise click.ClickException("No model is being served. Run `unspool serve MODEL` first.")
-    raise click.UsageError(f"Choose a --model: {', '.join(map(repr, live))}.")
+    cause = f"No generator has served {named!r}. " if named else ""
+    raise click.UsageError(f"{cause}Choose a --model: {', '.join(map(repr, live))}.")
 
 
 def _lines() -> Iterator[str]:

@@ -58,7 +58,7 @@ async def health(role: str | None, redis_url: str, prefix: str) -> None:
     deployment = await Deployment.connect(redis_url, prefix, retry_for=0, shards=None)
     async with aclosing(deployment):
         workers = await deployment.workers()
-    ours = [w for w in workers if w.name.rpartition("-")[0] == host and role in (None, w.role)]
+    ours = [w for w in workers if w.host == host and role in (None, w.role)]
     if not ours:
         raise click.ClickException(
             f"No {role or 'worker'} on {host} is alive. If one is starting, wait; else see its log."

@@ -209,7 +209,7 @@ def _part_of(block: RequestBlock, is_in_a_result: bool = False) -> dict[str, Any
         source: ImageSource = _converted(block.source, ImageSource, "image")
         url = source.url or f"data:{source.media_type};base64,{source.data}"
         return result_image_part(url) if is_in_a_result else image_part(url)
-    if is_in_a_result:  # an agent would send a refused result again for ever
+    if is_in_a_result:  # refusing it would fail every later turn of the agent
         note = block.tool_name or f"[A {block.type} was here. This model cannot read it.]"
         return {"type": "text", "text": note}
     raise InvalidJob(

@@ -129,7 +129,7 @@ def _parts_of(content: str | list[InputPart] | None, is_an_output: bool = False)
             parts.append({"type": "text", "text": part.text or part.refusal})
         elif part.type == "input_image" and part.image_url:
             parts.append((result_image_part if is_an_output else image_part)(part.image_url))
-        elif is_an_output:  # an agent would send a refused output again for ever
+        elif is_an_output:  # refusing it would fail every later turn of the agent
             parts.append({"type": "text", "text": "[A file was here. This model cannot read it.]"})
         else:
             raise InvalidJob(

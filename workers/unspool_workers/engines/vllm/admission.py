@@ -7,7 +7,7 @@ from typing import Any
 _STEPS_AHEAD = 2
 _FULL_CACHE = 0.9
 # Only a first token shows how much of a prompt was cached. After long uncached prompts, this many
-# may still try, so that a burst of cached ones is soon seen for what it is.
+# jobs may still start, so that the estimate falls quickly if cached prompts follow.
 _SMALLEST_WINDOW = 8
 
 

@@ -35,8 +35,7 @@ class BridgedRow:
         self.length += len(token_ids)
 
     def fail(self, failure: JobFailure) -> None:
-        message = str(failure)[:2000].encode(errors="replace").decode()
-        self.failure = FailureReport(failure.code, message)
+        self.failure = FailureReport(failure.code, failure.message)
 
 
 class Place(NamedTuple):
