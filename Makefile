@@ -5,14 +5,16 @@ export PATH := $(BIN):$(CURDIR)/.tools/redis/bin:$(PATH)
 export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
+# Many tests start a process, which is much slower without cached bytecode.
+export PYTHONDONTWRITEBYTECODE :=
 
 UV_VERSION := 0.13.15
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
 BENCHMARKS := pipeline parsing torch_engine torch_pipeline masking durability gateway batch scaling hold_up fsync \
 	affinity fairness listing subscriptions release logprobs
 
-.PHONY: marathon test-install demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose test-upgrade \
-	test-clients test-helm benchmarks constraints redis
+.PHONY: demo demo-failover quick test lint soak fuzz test-vllm test-servers test-compose test-upgrade \
+	test-clients test-helm test-install test-long marathon benchmarks constraints redis
 
 # On a machine without a GPU, this torch needs no CUDA libraries. It comes from PyTorch's own index,
 # so where only a mirror of the usual one can be reached, the usual torch is installed.
@@ -26,16 +28,17 @@ demo-failover: .venv/.runtime redis
 	@$(BIN)/python examples/failover.py
 
 # A file that is marked as a whole is not even imported, which spares every process loading torch.
-# There are more processes than cores, because many tests wait. Bytecode is cached, because many
-# tests start a process.
+# There are more processes than cores, because many tests wait.
 NOT_QUICK = $(shell grep -rlE --include='test_*.py' '^pytestmark.*mark\.(model|slow|vllm|compose|clients|helm)' tests)
-quick: export PYTHONDONTWRITEBYTECODE :=
 quick: lint redis
 	@$(BIN)/pytest -q --numprocesses 4 --dist worksteal $(addprefix --ignore=,$(NOT_QUICK)) \
-		-m 'not (model or slow or vllm or compose or upgrade or install or clients or helm)'
+		-m 'not (model or slow or vllm or compose or upgrade or install or long or clients or helm)'
 
 test: lint redis
 	$(BIN)/pytest -q --numprocesses 4 --dist loadfile --no-loadscope-reorder
+
+test-long: .venv/.dev redis
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m 'long and not vllm'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

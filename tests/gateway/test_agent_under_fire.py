@@ -57,6 +57,7 @@ async def hostile_requests(openai):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 async def test_five_turns_end_although_the_generator_is_killed_in_the_third(tmp_path, monkeypatch):
     calls, turns, hostile, killed = [], [], [], None
 

@@ -43,6 +43,7 @@ async def let_a_replaced_generator_overtake(rig):
 
 
 @pytest.mark.parametrize("program", [UNSPOOL, UNFENCED], ids=["fenced", "unfenced"])
+@pytest.mark.long
 async def test_the_checker_goes_red_without_the_fence(tmp_path, program):
     async with local_rig(tmp_path, program=program) as rig:
         load = Load(rig.url, seed=2, jobs=16, size=250)
@@ -63,6 +64,7 @@ async def take_a_generator_from_its_jobs(rig):
 
 
 @pytest.mark.parametrize("program", [WORKER, UNPINNED], ids=["pinned", "unpinned"])
+@pytest.mark.long
 async def test_the_checker_goes_red_if_any_version_may_continue_a_job(tmp_path, program):
     async with local_rig(tmp_path, program=program) as rig:
         load = Load(rig.url, seed=2, jobs=24, size=150)
@@ -72,6 +74,7 @@ async def test_the_checker_goes_red_if_any_version_may_continue_a_job(tmp_path, 
     assert broken == ({"Promise 10"} if program is UNPINNED else set()), report
 
 
+@pytest.mark.long
 async def test_the_checker_goes_red_if_a_delete_takes_a_job_from_its_groups(tmp_path):
     async with local_rig(tmp_path, program=UNKEPT) as rig:
         report = await Load(rig.url, seed=2, jobs=12).run()

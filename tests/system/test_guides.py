@@ -80,8 +80,8 @@ async def following(name):
     [
         "queue.md",
         "fleet.md",
-        pytest.param("agent.md", marks=pytest.mark.model),
-        pytest.param("evaluation.md", marks=pytest.mark.model),
+        pytest.param("agent.md", marks=pytest.mark.long),
+        pytest.param("evaluation.md", marks=pytest.mark.long),
     ],
 )
 async def test_the_guide_prints_what_it_says(name):

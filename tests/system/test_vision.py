@@ -53,6 +53,7 @@ def start_generator(request, processes, tmp_path):
         yield start
 
 
+@pytest.mark.long
 async def test_it_names_colours_and_goes_on_after_a_kill(
     start_generator, processes, server, client
 ):

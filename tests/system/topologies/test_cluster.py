@@ -26,6 +26,7 @@ from unspool.broker.store.deployment import Deployment
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 async def test_every_promise_holds_through_an_automatic_failover(tmp_path):
     async with (
         running_cluster(tmp_path, has_replicas=True) as cluster,

@@ -20,6 +20,7 @@ from unspool import Client, StreamLost
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 async def test_every_promise_holds_through_an_automatic_failover_over_tls(tmp_path):
     async with (
         running_sentinels(tmp_path, tls=make_certificate(tmp_path)) as rig,
