@@ -72,6 +72,7 @@ def measured_on(source: object, has_logprobs: bool) -> list[float]:
 def main() -> int:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--rounds", type=int, default=5)
+    options.add_argument("--before", default=BEFORE, help="the commit to compare a plain job with")
     options.add_argument("--one", type=int, help=argparse.SUPPRESS)
     given = options.parse_args()
     if given.one is not None:
@@ -79,7 +80,7 @@ def main() -> int:
         return 0
     print_machine()
     with TemporaryDirectory() as old:
-        archive = subprocess.check_output(["git", "archive", BEFORE, *_PACKAGES], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", given.before, *_PACKAGES], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         sides = {"plain, before": (old, False), "plain": (ROOT, False), "logprobs: 5": (ROOT, True)}
         rounds = [[measured_on(*side) for side in sides.values()] for _ in range(given.rounds)]

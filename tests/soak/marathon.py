@@ -28,8 +28,9 @@ from tests.support.servers import ROOT, RedisServer
 
 RETENTION = 150  # seconds: longer than one soak takes, and short enough for memory to level off
 OLD_JOBS, SOAK_JOBS, SHARDS = 2000, 500, 2
-_BULK_GENERATOR = ("generator", bulk.MODEL, "--engine", "echo", "--echo-rate", 150)
+_BULK_GENERATOR = ("generator", bulk.MODEL, "--engine", "echo", "--echo-rate", 1000)
 _JOBS_KEYS = ("job", "tokens", "events", "blob", "kept", "ended", "expiry", "unread", "index")
+_SOAK_PAUSE = 40  # seconds in which the short jobs have the CPU to themselves
 _GROWTH = 1.15  # the most that memory may grow from the run's second quarter to its last
 
 
@@ -73,6 +74,7 @@ class Marathon:
             self._note(await old)
             while not short_jobs.done():
                 await self._run_soak()
+                await asyncio.wait([short_jobs], timeout=_SOAK_PAUSE)
             for task in chores:
                 task.cancel()
 
