@@ -338,6 +338,8 @@ async def test_logprobs_are_the_models_raw_ones(driver, shaping):
     has_a_model(driver)
     request = driver.request(logprobs=3, max_tokens=4, **shaping)
     reply, plain = await driver.run(request, driver.request(max_tokens=2))
+    if request.params.constraint and is_refused(driver, reply, "`logprobs` under a constraint"):
+        return
     expected = forward_logprobs([*request.prompt.ids, *reply.ids])[len(request.prompt.ids) - 1 :]
     assert_scores_are_raw(reply.scores, reply.ids, expected, 3)
     assert plain.scores == []

@@ -93,17 +93,19 @@ async def test_later_turns_hit_the_cache_of_their_generator_and_no_other_tenant_
         job = Job(model="small", messages=messages, max_tokens=2, temperature=0, tenant=tenant)
         return await client.result(await client.submit(job))
 
-    async def converse(number):
-        messages, turns = [], []
-        for _ in range(3):
-            messages.append({"role": "user", "content": f"{number}: the tide turns. " * 12})
-            turns.append(await ask(messages))
-            messages.append(turns[-1].to_message())
-        return messages, turns
+    async def take_turn(number):
+        messages, turns = conversations[number]
+        messages.append({"role": "user", "content": f"{number}: the tide turns. " * 12})
+        turns.append(await ask(messages))
+        messages.append(turns[-1].to_message())
 
     processes.start("parser")
     await asyncio.gather(start_generator(processes), start_generator(processes))
-    conversations = await asyncio.gather(*map(converse, range(4)))
+    conversations = [([], []) for _ in range(4)]
+    await asyncio.gather(*map(take_turn, range(4)))
+    # Later turns go one at a time, since a short one soon leaves a generator that is busy.
+    for number in [*range(4)] * 2:
+        await take_turn(number)
 
     assert len({turns[0].generator for _, turns in conversations}) == 2
     for _, turns in conversations:

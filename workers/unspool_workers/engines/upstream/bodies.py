@@ -25,6 +25,10 @@ def support_over_http(tokenizer: Tokenizer) -> Support:
             "a constraint beside tools (a forced call, a `strict` tool, or an answer's form)": (
                 lambda params: params.constraint and params.constraint.tools
             ),
+            # The server masks the logits first, so its logprobs would not be the model's raw ones.
+            "`logprobs` under a constraint": (
+                lambda params: params.constraint and params.logprobs is not None
+            ),
             "a constraint while the model's thinking is on": (
                 lambda params: params.constraint and is_thinking(params)
             ),
