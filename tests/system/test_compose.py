@@ -246,7 +246,7 @@ async def test_gateways_share_one_address_and_need_a_key_unless_it_is_loopback(t
             await project.compose("run", "--rm", "--no-deps", "-T", "gateway")
         await project.compose("up", "--detach", "--no-deps", "proxy")  # the keyless gateway stays
         await asyncio.sleep(3)
-        with pytest.raises(OSError, match=r"reset|closed"):
+        with pytest.raises(OSError, match=r"reset|closed|Broken pipe"):
             await chat(project, "echo", "a stranger's")
 
         project.set(UNSPOOL_GATEWAY_API_KEY=KEY)
