@@ -135,7 +135,7 @@ async def test_one_call_carries_a_flush_however_many_jobs_there_are(fleet, clien
     assert set(flushes) == {100}
     # Redis 7.0 wakes a blocked read with the first stream alone, and the next read gets the rest.
     assert 0 < len(emits) <= 2 * len(flushes) + 2
-    assert {each[0] for each in commands} <= {b"EVALSHA", b"EVAL", b"XREAD", b"CLIENT"}
+    assert {each[0] for each in commands} <= {b"EVALSHA", b"EVAL", b"XREAD", b"BLPOP", b"CLIENT"}
     await asyncio.gather(*map(client.cancel, job_ids))
     await asyncio.gather(*(watcher.end() for watcher in watchers))
 

@@ -107,7 +107,8 @@ class Followers:
             try:
                 lines_left = self._rng.randint(30, 300)
                 async for line in process.stdout:
-                    self._note(json.loads(line), on)
+                    if line.endswith(b"\n"):  # a kill can cut a line, whose delivery comes again
+                        self._note(json.loads(line), on)
                     if (lines_left := lines_left - 1) == 0 and self._is_killing:
                         self.kills += 1
                         process.kill()
