@@ -1,7 +1,8 @@
 """What logprobs cost, and that a plain job does not pay for them: `python -m benchmarks.logprobs`.
 
 The plain job is compared with the last commit that had no logprobs, images or raw prompts, so this
-needs the whole git history. The sides take turns, and each figure is the median of the rounds.
+needs the whole git history. Those two sides run at the same time, since the speed of a shared
+machine drifts by more than the target allows. Each ratio is the median of the rounds.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from tempfile import TemporaryDirectory
 
@@ -83,7 +85,11 @@ def main() -> int:
         archive = subprocess.check_output(["git", "archive", given.before, *_PACKAGES], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         sides = {"plain, before": (old, False), "plain": (ROOT, False), "logprobs: 5": (ROOT, True)}
-        rounds = [[measured_on(*side) for side in sides.values()] for _ in range(given.rounds)]
+        with ThreadPoolExecutor(2) as pool:
+            rounds = [
+                list(pool.map(lambda side: measured_on(*side), sides.values()))
+                for _ in range(given.rounds)
+            ]
     rows = {
         name: [median(each[side][figure] for each in rounds) for figure in range(2)]
         for side, name in enumerate(sides)
@@ -91,11 +97,14 @@ def main() -> int:
     print_table(
         f"For each token: {JOBS} jobs of {TOKENS}, at {RATE} a second", ("CPU µs", "bytes"), rows
     )
-    before, plain, scored = rows.values()
+
+    def ratio(side: int, figure: int) -> float:
+        return median(each[side][figure] / each[side - 1][figure] for each in rounds)
+
     verdicts = [
-        print_ceiling("A plain job's CPU", plain[0] / before[0], 1.03),
-        print_ceiling("A plain job's bytes in Redis", plain[1] / before[1], 1.03),
-        print_ceiling("CPU with logprobs", scored[0] / plain[0], 3),
+        print_ceiling("A plain job's CPU", ratio(1, 0), 1.03),
+        print_ceiling("A plain job's bytes in Redis", ratio(1, 1), 1.03),
+        print_ceiling("CPU with logprobs", ratio(2, 0), 3),
     ]
     return not all(verdicts)
 
