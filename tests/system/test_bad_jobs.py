@@ -75,7 +75,8 @@ async def test_a_dead_letter_names_what_the_engine_raised(fleet, client):
     )
 
     assert result.error.code == "too_many_attempts"
-    assert "the device fell off the bus" in result.error.message
+    assert "RuntimeError" in result.error.message
+    assert "fell off" not in result.error.message  # an engine's error can quote any tenant's job
 
 
 @pytest.mark.slow

@@ -235,7 +235,7 @@ local function requeue(role, id, crash_reason, cause)
   if deaths >= MAX_DEATHS then
     local verdict = string.format(
       '%d %ss in a row died or stalled on this job without progress. The last, %s, %s.',
-      deaths, role, owner, crash_reason)
+      deaths, role, owner, how_lost)
     redis.call('HSET', key, 'dead_cause', verdict)
     if role == 'generator' then return close(id, 'failed', 'too_many_attempts', verdict) end
     redis.call('HSET', key, 'parser_verdict', verdict) -- the next parser fails it without parsing it
