@@ -29,7 +29,10 @@ from tests.support.servers import ROOT, RedisServer
 RETENTION = 150  # seconds: longer than one soak takes, and short enough for memory to level off
 OLD_JOBS, SOAK_JOBS, SHARDS = 2000, 500, 2
 _BULK_GENERATOR = ("generator", bulk.MODEL, "--engine", "echo", "--echo-rate", 1000)
-_JOBS_KEYS = ("job", "tokens", "events", "blob", "kept", "ended", "expiry", "unread", "index")
+# The kinds of key that belong to a job, and those that list jobs.
+_JOBS_KEYS = ("job", "tokens", "events", "blob", "kept", "turn")
+_JOBS_KEYS += ("ended", "expiry", "unread", "index", "deliveries", "timeouts", "queue_timeouts")
+_LONGEST_EXPIRY = 600  # seconds, of a `turn` key
 _SOAK_PAUSE = 40  # seconds in which the short jobs have the CPU to themselves
 _GROWTH = 1.15  # the most that memory may grow from the run's second quarter to its last
 
@@ -49,8 +52,12 @@ def leaks_in(samples):
     ]
 
 
+def kinds_of_key_in(server):
+    return Counter(key.decode().split(":")[2] for key in server.redis.scan_iter("*:{*}:*", 1000))
+
+
 def leftovers_in(server):
-    kinds = Counter(key.decode().split(":")[2] for key in server.redis.scan_iter("*:{*}:*", 1000))
+    kinds = kinds_of_key_in(server)
     return [
         f"Promise 8: {kinds[k]} `{k}` keys are left after expiry." for k in _JOBS_KEYS if kinds[k]
     ]
@@ -149,7 +156,10 @@ async def marathon(options, folder):
             await rig.deployment.configure(**{f"retention_{kind}": RETENTION for kind in kinds})
             run = Marathon(rig, options.seed, options.jobs)
             await run.run(inheritance)
-            await asyncio.sleep(2 * RETENTION + 10)  # a result that is read late is kept twice
+            print(f"The jobs have ended. Waiting {_LONGEST_EXPIRY} s for their keys to expire.")
+            await asyncio.sleep(_LONGEST_EXPIRY + 10)
+            size = server.redis.info("memory")["used_memory"] / 1e6
+            print(f"Redis now has {size:.1f} MB, and these keys: {dict(kinds_of_key_in(server))}")
             violations = run.violations + leaks_in(run.samples) + leftovers_in(server)
     print(f"Short: {run.bulk_jobs:,}. Soak jobs: {dict(run.endings)}, {run.continued} continued.")
     print(f"Faults: {rig.faults.total():,}, {dict(rig.faults)}")
