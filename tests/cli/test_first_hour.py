@@ -44,7 +44,8 @@ async def test_the_request_that_serve_prints_works(processes):
 
 async def test_chat_keeps_its_history_but_not_a_refused_turn(server, processes):
     assert "unspool serve" in processes.run("chat", stdin="").stderr
-    lines = "\ufeffOne\r\n\n" + "a" * 99 + "\n<think>Hm.</think>Two\n/new\nThree\n"
+    lines = "\ufeffOne\r\n\n" + "a" * 99 + "\n<think>Hm.</think>Two\n"
+    lines += "/help\n/new\nThree\n/exit\nFour\n"
     async with scripted_pipeline(server.url, ScriptedModel(context_length=50)) as model:
         done = await asyncio.to_thread(processes.run, "chat", "--system", "Be brief.", stdin=lines)
     assert (done.returncode, done.stdout) == (0, "One\nTwo\nThree\n")

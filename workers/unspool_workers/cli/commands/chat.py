@@ -16,6 +16,8 @@ from unspool_workers.cli.common import async_command
 from unspool_workers.cli.display import Display
 from unspool_workers.runtime.escaping import one_line
 
+_HELP = "Ctrl-C stops an answer, /new starts again, and /exit or Ctrl-D leaves."
+
 
 @click.command()
 @click.option("--model", help="By default, the only one that is being served.")
@@ -30,16 +32,22 @@ async def chat(
 ) -> int:
     """Talk to a model that `unspool serve` or a fleet is serving.
 
-    Ctrl-C stops an answer, /new starts again, and Ctrl-D leaves. Piped in, each line is a turn.
+    Ctrl-C stops an answer, /new starts again, and /exit or Ctrl-D leaves. Piped in, each line is a
+    turn.
     """
     start: list[Message] = [{"role": "system", "content": system}] if system else []
     history, has_failed = start, False
     async with connected(redis_url, prefix) as connection:
         model = await _chosen_model(connection, model)
-        click.echo(one_line(f"Talking to {model}. /new starts again, and Ctrl-D leaves."), err=True)
+        click.echo(one_line(f"Talking to {model}. {_HELP}"), err=True)
         for line in _lines():
             if line == "/new":
                 history = start
+                continue
+            if line in ("/exit", "/quit"):
+                break
+            if line == "/help":
+                click.echo(_HELP, err=True)
                 continue
             asked: list[Message] = [*history, {"role": "user", "content": line}]
             job = Job.from_openai({"model": model, "messages": asked, **settings})
