@@ -17,8 +17,8 @@ import uvloop
 from redis.asyncio import ConnectionPool, Redis
 
 from unspool import Event, Finished, Job
+from unspool.broker.driver.local import default_url
 from unspool.broker.driver.node import CLIENT_OPTIONS
-from unspool.broker.driver.servers import default_url
 from unspool.parsing import Parser
 from unspool_schemas.chat import text_of
 

@@ -6,8 +6,8 @@ from contextlib import aclosing
 from typing import Any, Self, TypeVar
 
 from unspool.broker.client import operating
+from unspool.broker.client.arguments import checked
 from unspool.broker.client.connection import Connection
-from unspool.broker.client.groups import checked
 from unspool.broker.client.listing import JobFilter, list_all
 from unspool.broker.client.subscription import Delivery, Subscription
 from unspool.broker.client.watching import Watcher
@@ -145,8 +145,7 @@ class Client:
         reason: str | None = None,
     ) -> int:
         """Cancel every live job that matches the filters, and return how many there were."""
-        tenants = None if tenant is None else [tenant]
-        wanted = JobFilter(state=state, model=model, lane=lane, tenants=tenants)
+        wanted = _job_filter(state, model, lane, tenant)
         connection = await self._connect()
         return await operating.cancel_all(connection.deployment, connection.jobs, wanted, reason)
 
@@ -180,8 +179,7 @@ class Client:
         tenant: str | None = None,
     ) -> AsyncGenerator[JobSummary]:
         """Yield a summary of each job that is kept and matches the filters, newest first."""
-        tenants = None if tenant is None else [tenant]
-        wanted = JobFilter(state=state, model=model, lane=lane, tenants=tenants)
+        wanted = _job_filter(state, model, lane, tenant)
         async for summary in list_all((await self._connect()).deployment, wanted):
             yield summary
 
@@ -315,3 +313,10 @@ class Client:
             connection = self._connection
         await connection.deployment.look_for_layout()
         return connection
+
+
+def _job_filter(
+    state: JobState | None, model: str | None, lane: Lane | None, tenant: str | None
+) -> JobFilter:
+    tenants = None if tenant is None else [tenant]
+    return JobFilter(state=state, model=model, lane=lane, tenants=tenants)

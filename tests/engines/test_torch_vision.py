@@ -15,7 +15,8 @@ from unspool_workers.engines.loading import load_engine
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.engines.torch import vision
 from unspool_workers.engines.torch.vision import SEEING_MODELS
-from unspool_workers.generator.plan import decode_plan, encode_plan, image_files, make_plan
+from unspool_workers.generator.plan import image_files, make_plan
+from unspool_workers.generator.stored_plan import decode_plan, encode_plan
 from unspool_workers.models.base import ImageFile
 from unspool_workers.models.hf_model import HfModel
 from unspool_workers.models.images import decode

@@ -6,7 +6,7 @@ import httpx2
 import pytest
 
 from tests.support.gateway import ask, running_gateway, wait_for_state
-from tests.support.servers import echo_generator, echo_pipeline, wait_until
+from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
 from unspool_workers.gateway import liveness, pending
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
@@ -39,6 +39,20 @@ async def test_ready_names_what_is_missing(http, deployment):
             assert await readiness(model="other") == (503, "No generator of this model is alive.")
             assert (await http.get("/v1/models/echo")).json()["live"] is True
     assert (await http.get("/v1/models/echo")).json()["live"] is False
+
+
+async def test_a_draining_generator_is_not_ready(http, deployment, client):
+    async def is_draining():
+        return any(worker.is_draining for worker in await deployment.workers())
+
+    generator = echo_generator(deployment, rate=20)
+    async with running(generator), running(ParserWorker(deployment)):
+        job_id = await client.submit(echo_job("a" * 2000))
+        await wait_for_state(client, job_id, "running")
+        assert (await http.get("/ready")).status_code == 200
+        await deployment.drain(generator.name)
+        await wait_until(is_draining)
+        assert (await http.get("/ready")).json()["error"]["code"] == "no_generator"
 
 
 async def test_only_plain_requests_stop_waiting_for_a_generator(

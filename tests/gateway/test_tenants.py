@@ -14,7 +14,7 @@ from tests.support.fleet import BASE, logged
 from tests.support.gateway import ask, running_gateway, url_of
 from tests.support.servers import echo_job, free_port, wait_until
 from unspool.broker.store.settings import TenantPolicy
-from unspool_workers.gateway.tenants import read_tenants
+from unspool_workers.gateway.tenants_file import read_tenants
 from unspool_workers.runtime.errors import SetupError
 
 TENANTS = f"""

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.servers import ROOT, echo_job
 from unspool_schemas.job_fields import SETTINGS
-from unspool_workers.generator.plan import Plan, decode_plan, encode_plan, make_plan
+from unspool_workers.generator.plan import Plan, make_plan
+from unspool_workers.generator.stored_plan import decode_plan, encode_plan
 from unspool_workers.models.base import Prompt
 from unspool_workers.models.byte_model import ByteModel
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams

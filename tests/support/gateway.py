@@ -8,8 +8,8 @@ from contextlib import aclosing, asynccontextmanager
 from tests.support.servers import wait_until
 from unspool.broker.store.deployment import Deployment
 from unspool_workers.gateway.app import Access
+from unspool_workers.gateway.keys import Keys
 from unspool_workers.gateway.server import Gateway, bound_socket
-from unspool_workers.gateway.tenants import Keys
 
 
 @asynccontextmanager

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from unspool_workers.cli.common import options
+from unspool_workers.gateway.caller import API_KEY_RULE, is_api_key
 from unspool_workers.gateway.liveness import DEFAULT_WORKER_WAIT
 from unspool_workers.runtime.errors import SetupError
 
@@ -46,10 +47,10 @@ def _read_keys(context: object, option: object, given: tuple[str, ...]) -> tuple
     names = names or [name for name in [_VLLM_KEY_VARIABLE] if name in os.environ]
     keys = [("It", key) for key in given] or [(name, os.environ[name]) for name in names]
     for source, key in keys:
-        if not re.fullmatch(r"[!-~]{1,1024}", key):
+        if not is_api_key(key):
             raise click.BadParameter(
-                f"{source} is {'not a valid key' if key else 'empty'}. A key has 1 to 1,024 ASCII "
-                "characters, and no spaces. To have no key, leave it unset."
+                f"{source} is {'not a valid key' if key else 'empty'}. A key has {API_KEY_RULE}. "
+                "To have no key, leave it unset."
             )
     return tuple(key for _, key in keys)
 
@@ -134,7 +135,7 @@ def access_for(listener: socket.socket, given: dict[str, Any]) -> "Access":
     An address that other machines can reach needs a key or --allow-anonymous.
     """
     from unspool_workers.gateway.access import Access, host_name, is_loopback
-    from unspool_workers.gateway.tenants import Keys
+    from unspool_workers.gateway.keys import Keys
 
     keys = Keys(given["api_key"], given["tenants"])
     address = listener.getsockname()[0]

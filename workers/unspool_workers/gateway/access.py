@@ -10,7 +10,8 @@ from starlette.requests import Request
 from unspool.broker.client.jobs import Jobs, not_found
 from unspool_schemas import JobNotFound
 from unspool_workers.dialects.errors import ApiError
-from unspool_workers.gateway.tenants import ANONYMOUS, Caller, Keys
+from unspool_workers.gateway.caller import ANONYMOUS, Caller
+from unspool_workers.gateway.keys import Keys
 
 
 class NoSuchJob(JobNotFound):

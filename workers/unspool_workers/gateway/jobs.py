@@ -1,6 +1,5 @@
 """The /v1/jobs routes, with which a caller can submit a job, disconnect, and read it later."""
 
-import re
 from contextlib import aclosing
 
 import msgspec
@@ -87,9 +86,7 @@ async def list_jobs(backend: Backend, request: Request) -> Response:
     tenants = reached
     if tenant := asked.get("tenant"):
         tenants = [tenant] if reached is None or tenant in reached else []
-    limit = asked.get("limit") or str(DEFAULT_PAGE)
-    if not (re.fullmatch("[0-9]{1,9}", limit) and 1 <= int(limit) <= MAX_PAGE):
-        raise InvalidJob(f"`limit` must be a whole number from 1 to {MAX_PAGE}.")
+    limit = wire.read_number(request, "limit", DEFAULT_PAGE, range(1, MAX_PAGE + 1))
     try:
         filters = {name: asked.get(name) or None for name in ("state", "model", "lane")}
         wanted = JobFilter(**filters, tenants=tenants)

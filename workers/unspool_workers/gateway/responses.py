@@ -1,7 +1,6 @@
 """The routes of /v1/responses. A stored response is a job with a note, so any gateway has it."""
 
 import asyncio
-import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -86,7 +85,7 @@ async def get_response(backend: Backend, request: Request) -> Response | Pending
     stored = await _from_path(backend, request)
     if request.query_params.get("stream", "").lower() not in ("true", "1"):
         return wire.json_response(await stored.response())
-    after = _number_in(request, "starting_after", -1, range(-1, 10**18))
+    after = wire.read_number(request, "starting_after", -1, range(-1, 10**18))
     read = replace(await stored.request(), is_streamed=True, starting_after=after)
     return Relay(RESPONSES, backend, Accepted(read, [stored.id], is_repeatable=True))
 
@@ -107,7 +106,7 @@ async def delete_response(backend: Backend, request: Request) -> Response:
 
 async def list_input_items(backend: Backend, request: Request) -> Response:
     """List a stored response's input, earlier turns included. The newest comes first."""
-    limit = _number_in(request, "limit", DEFAULT_PAGE, range(1, MAX_PAGE + 1))
+    limit = wire.read_number(request, "limit", DEFAULT_PAGE, range(1, MAX_PAGE + 1))
     if (order := request.query_params.get("order", "desc")) not in ("asc", "desc"):
         raise InvalidJob("`order` must be `asc` or `desc`.")
     items = await (await _from_path(backend, request)).input()
@@ -227,10 +226,3 @@ def _origins_of(item_ids: Iterable[str | None]) -> set[Origin]:
             "items, or take their ids from the last response's `input_items`."
         )
     return origins
-
-
-def _number_in(request: Request, name: str, default: int, allowed: range) -> int:
-    text = request.query_params.get(name, str(default))
-    if not (re.fullmatch("-?[0-9]{1,18}", text) and int(text) in allowed):
-        raise InvalidJob(f"`{name}` must be a whole number from {allowed[0]} to {allowed[-1]:,}.")
-    return int(text)

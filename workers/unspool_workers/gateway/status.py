@@ -11,7 +11,7 @@ from unspool_schemas.groups import GroupStatus
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.gateway.access import caller_of
 from unspool_workers.gateway.backend import Backend
-from unspool_workers.gateway.tenants import Caller
+from unspool_workers.gateway.caller import Caller
 from unspool_workers.gateway.wire import json_response
 
 
@@ -28,7 +28,9 @@ async def health(backend: Backend, request: Request) -> Response:
 
 async def ready(backend: Backend, request: Request) -> Response:
     """Say whether Redis, a parser and a generator are alive. `model` asks for one of that model."""
-    workers, model = await backend.deployment.workers(), request.query_params.get("model")
+    model = request.query_params.get("model")
+    # A draining worker takes no new job, so it could not answer a request.
+    workers = [each for each in await backend.deployment.workers() if not each.is_draining]
     lacks = {}
     if not any(w.role == "generator" and model in (None, "", w.model) for w in workers):
         lacks["no_generator"] = f"No generator {'of this model ' if model else ''}is alive."

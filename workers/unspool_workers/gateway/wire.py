@@ -1,6 +1,7 @@
 """Reading requests and writing responses, errors included."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -65,6 +66,14 @@ async def read_struct(request: Request, kind: type[_T]) -> _T:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         raise InvalidJob(shown(error, 300)) from None
+
+
+def read_number(request: Request, name: str, default: int, allowed: range) -> int:
+    """A whole number from the URL's query. An empty value counts as none."""
+    text = request.query_params.get(name) or str(default)
+    if not (re.fullmatch("-?[0-9]{1,18}", text) and int(text) in allowed):
+        raise InvalidJob(f"`{name}` must be a whole number from {allowed[0]} to {allowed[-1]:,}.")
+    return int(text)
 
 
 async def _receive(request: Request, limit: int) -> bytearray:

@@ -1,11 +1,6 @@
-"""A job's plan: its prompt and settings, fixed at the first claim and stored beside it.
-
-Whoever continues the job uses the plan as it is. Rendering again could give another prompt, since
-templates can hold today's date, and another generator may have other defaults.
-"""
+"""A job's plan: its prompt and settings, which the first generator that claims it fixes."""
 
 import secrets
-from collections.abc import Sequence
 from hashlib import blake2b
 
 import msgspec
@@ -22,8 +17,6 @@ from unspool_workers.models.base import (
     ImageFile,
     Model,
     Prompt,
-    PromptImage,
-    TokenIds,
     prompt_too_long,
 )
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
@@ -42,19 +35,6 @@ class Plan(msgspec.Struct, frozen=True):
     returns_token_ids: bool = False
 
 
-class _StoredPlan(msgspec.Struct, omit_defaults=True):
-    """A plan as it is kept in Redis."""
-
-    fingerprint: str
-    prompt_ids: TokenIds
-    stop_strings: list[str]
-    params: SamplingParams
-    shown_control_ids: list[int] | None = None
-    # With images, `prompt_ids` has their placeholders, because vLLM would expand it a second time.
-    images: list[tuple[str, int, int]] = []  # each one's digest, start and end
-    expanded_length: int = 0
-
-
 def make_plan(job: Job, model: Model, expanded: Prompt | None = None) -> Plan:
     """Render the prompt and resolve the settings. Raises `JobFailure` if the job cannot run.
 
@@ -67,58 +47,8 @@ def make_plan(job: Job, model: Model, expanded: Prompt | None = None) -> Plan:
     return Plan(model.fingerprint, prompt, job.stop_strings, params, shown_ids, *own)
 
 
-def encode_plan(plan: Plan) -> bytes:
-    prompt = plan.prompt.unexpanded or plan.prompt
-    # The echo engine's prompt is the job's own text as bytes, so it is not stored a second time.
-    ids = b"" if isinstance(prompt.ids, bytes) else prompt.ids
-    stored = _StoredPlan(
-        plan.fingerprint, ids, plan.stop_strings, plan.params, plan.shown_control_ids
-    )
-    if prompt.images:
-        stored.images = [(file.digest, start, end) for file, start, end in prompt.images]
-        stored.expanded_length = len(plan.prompt.ids)
-    return msgspec.json.encode(stored)
-
-
 def image_files(job: Job, blobs: Blobs) -> list[ImageFile]:
     return [ImageFile(digest, blobs[digest]) for digest in map(digest_in, job.images)]
-
-
-def unexpanded_prompt(data: bytes, model: Model, images: Sequence[ImageFile]) -> Prompt:
-    """The stored prompt of a begun job that has images, for the engine to expand again."""
-    stored = msgspec.json.decode(data, type=_StoredPlan)
-    if stored.fingerprint != model.fingerprint or len(images) > model.max_images:
-        raise _model_changed()
-    files = {file.digest: file for file in images}
-    placed = tuple(PromptImage(files[digest], *place) for digest, *place in stored.images)
-    return Prompt(stored.prompt_ids, images=placed)
-
-
-def decode_plan(
-    data: bytes, job: Job, model: Model, tokens_so_far: int, expanded: Prompt | None = None
-) -> Plan:
-    """Read the plan of a begun job. Raises `JobFailure` if this model cannot continue it."""
-    stored = msgspec.json.decode(data, type=_StoredPlan)
-    if stored.fingerprint != model.fingerprint:
-        raise _model_changed()
-    is_prompt_left_out = isinstance(stored.prompt_ids, bytes)
-    prompt = expanded or (model.render(job) if is_prompt_left_out else Prompt(stored.prompt_ids))
-    room = model.context_length - len(prompt.ids)
-    if room <= tokens_so_far or stored.expanded_length not in (0, len(prompt.ids)):
-        raise _model_changed()
-    params = msgspec.structs.replace(stored.params, max_tokens=min(stored.params.max_tokens, room))
-    own = job.stop_token_ids, job.return_token_ids
-    return Plan(
-        stored.fingerprint, prompt, stored.stop_strings, params, stored.shown_control_ids, *own
-    )
-
-
-def _model_changed() -> JobFailure:
-    return JobFailure(
-        "model_changed",
-        "The job was begun on a model with another tokenizer, a longer context or other options "
-        "for images, under the same name, so it cannot be continued. Submit it again.",
-    )
 
 
 def _check_prompt(job: Job, model: Model, prompt: Prompt) -> None:

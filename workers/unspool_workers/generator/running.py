@@ -23,15 +23,10 @@ from unspool_schemas.tokens import Delta, decode_record
 from unspool_workers.engines.base import Engine, EngineDied, Output, Request
 from unspool_workers.engines.expansion import Expansion
 from unspool_workers.generator.decoder import OutputDecoder
-from unspool_workers.generator.plan import (
-    decode_plan,
-    encode_plan,
-    image_files,
-    make_plan,
-    unexpanded_prompt,
-)
+from unspool_workers.generator.plan import image_files, make_plan
 from unspool_workers.generator.publisher import publishers_for
 from unspool_workers.generator.run import Run, RunState
+from unspool_workers.generator.stored_plan import decode_plan, encode_plan, unexpanded_prompt
 from unspool_workers.models.base import Model, Prompt
 from unspool_workers.runtime import large_json
 from unspool_workers.runtime.errors import JobFailure

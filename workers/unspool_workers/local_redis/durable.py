@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from unspool.broker.driver.servers import local_socket
+from unspool.broker.driver.local import local_socket
 from unspool_workers.local_redis.folder import make_private
 from unspool_workers.local_redis.messages import Message, read_message
 from unspool_workers.local_redis.process import find_program, is_listening

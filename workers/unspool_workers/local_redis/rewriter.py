@@ -15,7 +15,7 @@ from time import monotonic
 import msgspec
 
 from unspool.broker.driver.link import Link
-from unspool.broker.driver.servers import default_url
+from unspool.broker.driver.local import default_url
 from unspool.broker.store.settings import DEFAULTS
 from unspool_schemas import Unavailable
 from unspool_workers.runtime.logs import set_up_logging

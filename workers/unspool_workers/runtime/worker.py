@@ -16,7 +16,7 @@ from time import monotonic
 import msgspec
 
 from unspool.broker.store.deployment import Announcement, Deployment
-from unspool.broker.store.settings import tick_for
+from unspool.broker.store.worker_scripts import tick_for
 from unspool_schemas import Unavailable
 from unspool_workers.runtime.logs import job_log
 from unspool_workers.runtime.watchdog import watched

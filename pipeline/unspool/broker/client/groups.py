@@ -5,9 +5,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Collection, Coroutine, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any
 
 from unspool.broker.store import group_scripts
 from unspool.broker.store.deployment import Deployment
@@ -21,19 +19,9 @@ from unspool_schemas.groups import (
     ParkedDelivery,
 )
 
-_T = TypeVar("_T")
 # A lease that runs out does not end a blocked read, so reads time out this soon.
 _LOOK_AGAIN_AFTER = 0.5
 _PAGE = 500
-
-
-def checked(kind: type[_T], name: str, value: object) -> _T:
-    """Check an argument against its type and bounds. Raises `ValueError`."""
-    try:
-        msgspec.json.encode(value)  # which refuses a lone surrogate
-        return msgspec.convert(value, kind)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"Bad {name}: {error}") from None
 
 
 def group_not_found(group: GroupId) -> GroupNotFound:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from unspool.broker.client.admission import Admission
-from unspool.broker.client.groups import checked
+from unspool.broker.client.arguments import checked
 from unspool.broker.client.read_marks import ReadMarks
 from unspool.broker.client.submission import Submission, Submitter, choice_id
 from unspool.broker.store import job_scripts

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from unspool.broker.client.groups import Groups, checked
+from unspool.broker.client.arguments import checked
+from unspool.broker.client.groups import Groups
 from unspool.broker.client.receiving import Receipt, Receiver, contents_of
 from unspool.broker.client.renewer import Renewer
 from unspool.broker.driver.link import Link

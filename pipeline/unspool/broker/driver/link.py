@@ -24,9 +24,10 @@ from typing import Any
 from redis import exceptions
 
 from unspool.broker.driver.cluster import Cluster
+from unspool.broker.driver.local import local_url
 from unspool.broker.driver.node import Argument
 from unspool.broker.driver.script import Script
-from unspool.broker.driver.servers import OneServer, local_url, servers_at
+from unspool.broker.driver.servers import OneServer, servers_at
 from unspool.broker.driver.urls import without_password
 from unspool_schemas import Unavailable
 

@@ -1,10 +1,6 @@
 """Choosing, from a URL, how commands are routed: to one server, a cluster or Sentinel."""
 
-import os
-from pathlib import Path
 from typing import Any, Protocol
-
-from platformdirs import user_data_path
 
 from unspool.broker.driver.cluster import Cluster
 from unspool.broker.driver.node import Argument, Node
@@ -44,16 +40,3 @@ def servers_at(url: str) -> Servers:
         return Sentinels(parts) if parts.topology == "sentinel" else OneServer(parts)
     except ValueError as error:
         raise Unavailable(f"Cannot use the Redis URL {without_password(url)!r}: {error}") from None
-
-
-def local_socket() -> Path:
-    """The socket of the Redis that `unspool serve` starts."""
-    return user_data_path("unspool") / "redis.sock"
-
-
-def local_url() -> str:
-    return f"unix://{local_socket()}"
-
-
-def default_url() -> str:
-    return os.environ.get("UNSPOOL_REDIS_URL") or local_url()

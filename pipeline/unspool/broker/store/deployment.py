@@ -14,8 +14,8 @@ from zlib import crc32
 import msgspec
 
 from unspool.broker.driver.link import Link
+from unspool.broker.driver.local import default_url
 from unspool.broker.driver.server_info import ServerInfo
-from unspool.broker.driver.servers import default_url
 from unspool.broker.store import deployment_scripts, group_scripts
 from unspool.broker.store.health import ShardHealth
 from unspool.broker.store.layout import (

@@ -22,7 +22,7 @@ from unspool.broker.store.stories import Loss, Story
 from unspool.broker.store.streams import Entry, StreamPosition
 from unspool_schemas import JobSummary
 
-ADMIT = Script("admit", *LIFECYCLE, "room")
+ADMIT = Script("admit", *INDEX, "queues", "room")
 CANCEL = Script("cancel", *LIFECYCLE_AND_RETENTION)
 DELETE = Script("delete", *RETENTION)
 INSPECT = Script("inspect", *LIFECYCLE, "story")

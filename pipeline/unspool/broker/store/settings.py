@@ -51,8 +51,3 @@ class TenantPolicy(msgspec.Struct, frozen=True, kw_only=True):
         if self.max_running is not None:
             policy["max_running"] = ceil(self.max_running / shards)
         return msgspec.json.encode(policy)
-
-
-def tick_for(lease: float) -> float:
-    """How often a worker renews its leases and looks for expired ones."""
-    return min(lease / 4, 0.4)

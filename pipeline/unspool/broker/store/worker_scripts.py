@@ -118,6 +118,11 @@ async def find_generator(shard: Shard, turns: Sequence[str], *, opening: str, tt
     return name.decode()
 
 
+def tick_for(lease: float) -> float:
+    """How often a worker renews its leases and looks for expired ones."""
+    return min(lease / 4, 0.4)
+
+
 async def renew(
     shard: Shard, jobs: Iterable[tuple[str, str, int]], *, role: Role, pool: str, lease: float
 ) -> tuple[int, list[int]]:

@@ -13,10 +13,9 @@ from time import monotonic
 
 from unspool.broker.store import worker_scripts
 from unspool.broker.store.bodies import whole_body
-from unspool.broker.store.settings import tick_for
 from unspool.broker.store.shard import Shard
 from unspool.broker.store.streams import Reader, StreamPosition, read_all
-from unspool.broker.store.worker_scripts import Claimant, ClaimedJob, Offer
+from unspool.broker.store.worker_scripts import Claimant, ClaimedJob, Offer, tick_for
 from unspool.broker.worker.outages import Outages
 from unspool.broker.worker.policy import ShardView
 from unspool_schemas import StreamLost, Unavailable

@@ -1,11 +1,7 @@
-"""Who a request's key belongs to, and the tenants file that says so."""
+"""Reading the tenants file, with errors that give a line and never repeat a key."""
 
-import asyncio
-import logging
 import re
 import tomllib
-from collections.abc import Sequence
-from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,82 +9,16 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from unspool.broker.client.submission import Submitter
 from unspool.broker.store.settings import TenantPolicy
 from unspool_schemas.json_checks import shown
 from unspool_schemas.validation import TENANT_RULE, is_tenant_name
+from unspool_workers.gateway.caller import API_KEY_RULE, Caller, is_api_key
 from unspool_workers.runtime.errors import SetupError
 from unspool_workers.runtime.text_files import read_text
 
-log = logging.getLogger("unspool")
-
-MAX_FILE_BYTES = 16 << 20
+_MAX_FILE_BYTES = 16 << 20
 _ABOUT_DOTS = 'Write [NAME] with nothing before it, and a name with a dot in quotes: ["a.b"].'
-_KEY = re.compile(r"[!-~]{1,1024}")
 _DIGEST = re.compile(r"sha256:([0-9a-fA-F]{64})")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Caller:
-    tenant: str | None  # None on a gateway that has no keys
-    is_operator: bool = False  # reaches every tenant's jobs and figures
-    reaches_unowned: bool = False  # also reaches the jobs that have no tenant
-    models: frozenset[str] | None = None  # None allows all
-    policy: TenantPolicy | None = None
-
-    @property
-    def submitter(self) -> Submitter:
-        return Submitter(self.policy, self.reaches_unowned)
-
-    @property
-    def job_tenants(self) -> list[str] | None:
-        """The tenants whose jobs it reaches, where "" means none. None means all."""
-        if self.is_operator or self.tenant is None:
-            return None
-        return [self.tenant, ""] if self.reaches_unowned else [self.tenant]
-
-    def may_use(self, model: str) -> bool:
-        return self.models is None or model in self.models
-
-
-ANONYMOUS = Caller(tenant=None, is_operator=True, reaches_unowned=True)
-
-
-class Keys:
-    """The gateway's keys: each `--api-key`, and those in its tenants file.
-
-    They are looked up by their digests, so the time that this takes says nothing about a key.
-    """
-
-    def __init__(self, api_keys: Sequence[str] = (), file: Path | None = None) -> None:
-        self.file = file
-        self.has_changed = asyncio.Event()
-        self.are_required = bool(api_keys or file)
-        self._of_flags = {
-            digest: Caller(tenant=f"key-{digest.hex()[:12]}", reaches_unowned=True)
-            for digest in (sha256(key.encode()).digest() for key in api_keys)
-        }
-        self._of_file = read_tenants(file) if file else {}
-
-    def caller_for(self, key: bytes) -> Caller | None:
-        digest = sha256(key).digest()
-        return self._of_file.get(digest) or self._of_flags.get(digest)
-
-    def policies(self) -> dict[str, TenantPolicy]:
-        return {c.tenant: c.policy for c in self._of_file.values() if c.tenant and c.policy}
-
-    def reload(self) -> None:
-        """Read the file again. If it is bad, this logs why and changes nothing."""
-        assert self.file
-        try:
-            self._of_file = read_tenants(self.file)
-        except SetupError as error:
-            log.error("%s The tenants from before stay in force.", error)
-        else:
-            log.info("Read %s again.", self.file)
-            self.has_changed.set()
-
-
 _Limit = Annotated[int, Meta(ge=1, le=10**9)]
 
 
@@ -108,8 +38,8 @@ class _Fault(Exception):
 
 
 def read_tenants(path: Path) -> dict[bytes, Caller]:
-    """The callers in a tenants file, by the digests of their keys. No error repeats a key."""
-    text = read_text(path, MAX_FILE_BYTES, called=f"the tenants file {path}")
+    """The callers in a tenants file, by the digests of their keys."""
+    text = read_text(path, _MAX_FILE_BYTES, called=f"the tenants file {path}")
     try:
         tables = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -166,8 +96,8 @@ def _digest_of(key: str) -> bytes:
         if not (digest := _DIGEST.fullmatch(key.lower())):
             raise _Fault("`sha256:` must be followed by 64 hexadecimal digits.", "keys")
         return bytes.fromhex(digest[1])
-    if not _KEY.fullmatch(key):
-        raise _Fault("A key has 1 to 1,024 ASCII characters, and no spaces.", "keys")
+    if not is_api_key(key):
+        raise _Fault(f"A key has {API_KEY_RULE}.", "keys")
     return sha256(key.encode()).digest()
 
 
