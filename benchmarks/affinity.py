@@ -20,7 +20,7 @@ import uvloop
 
 from benchmarks.affinity_trace import BLOCK, read_trace
 from benchmarks.affinity_trace import Request as Traced
-from benchmarks.report import percentile, print_ceiling, print_machine, print_table, print_verdict
+from benchmarks.report import percentile, print_ceiling, print_floor, print_machine, print_table
 from tests.support.servers import fresh_redis
 from unspool import Client, Job, Result
 from unspool.broker.store.deployment import Deployment
@@ -174,9 +174,7 @@ def report(given: argparse.Namespace) -> bool:
     verdicts = []
     for load, (_, target) in LOADS.items():
         on, off = figures[f"{load}, affinity on"], figures[f"{load}, affinity off"]
-        verdicts.append(
-            print_verdict(f"Hits of the shared cache's, {load}", on.hits / ideal, target)
-        )
+        verdicts.append(print_floor(f"Hits of the shared cache's, {load}", on.hits / ideal, target))
         verdicts.append(print_ceiling(f"p99 against affinity off, {load}", on.p99 / off.p99, 1))
     return all(verdicts)
 

@@ -27,7 +27,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 from vllm.v1.structured_output.utils import apply_grammar_bitmask
 
 from benchmarks.report import print_ceiling, print_machine, print_table
-from tests.support.json_schemas import array, record
+from benchmarks.samples import NESTED_SCHEMA
 from tests.support.small_model import config_for, small_model
 from tests.support.vllm_slots import Runner
 from unspool_workers.engines.checks import ParamsChecker
@@ -37,11 +37,6 @@ from unspool_workers.engines.vllm.reports import ReportFolder
 from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 
 ROWS, VOCABULARY, STEPS = 256, 151_936, 40
-TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
-SCHEMA = record(
-    harbour=record(name=TEXT, berths=NUMBER),
-    tides=array(record(kind={"enum": ["high", "low"]}, minute=NUMBER, note=TEXT), 1, 8),
-)
 TIDE = {"kind": "high", "minute": 310, "note": "Deep enough for the ferry to leave on time."}
 DOCUMENT = {"harbour": {"name": "Gull Point North", "berths": 42}, "tides": [TIDE] * 4}
 
@@ -61,7 +56,7 @@ class Ours:
         self.runner = Runner(bridge, ROWS + 1)
         for slot, output in enumerate(outputs):
             self.runner.add(
-                slot, SamplingParams(constraint=Constraint(answer={"json": SCHEMA})), output
+                slot, SamplingParams(constraint=Constraint(answer={"json": NESTED_SCHEMA})), output
             )
         self._context = self.runner.context_for(dict.fromkeys(range(ROWS), ()))
 
@@ -92,7 +87,7 @@ class Theirs:
         self._manager.backend = backend(config, tokenizer=tokenizer, vocab_size=VOCABULARY)
         self._requests = {}
         for row, output in enumerate(outputs):
-            kind, schema = StructuredOutputOptions.JSON, json.dumps(SCHEMA)
+            kind, schema = StructuredOutputOptions.JSON, json.dumps(NESTED_SCHEMA)
             grammar = self._manager.backend.compile_grammar(kind, schema)
             assert grammar.accept_tokens("", output)
             own = Fields(grammar=grammar, reasoning_ended=True)
@@ -136,7 +131,10 @@ async def first_steps(bridge, reports, config):
     trivial, earlier = SamplingParams(constraint=Constraint(answer={"regex": "a"})), []
     for number in range(20):
         tools = [
-            {"type": "function", "function": {"name": f"tool_{number}_{n}", "parameters": SCHEMA}}
+            {
+                "type": "function",
+                "function": {"name": f"tool_{number}_{n}", "parameters": NESTED_SCHEMA},
+            }
             for n in range(40)
         ]
         params = SamplingParams(

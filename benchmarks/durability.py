@@ -10,10 +10,9 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic, process_time
 
-import psutil
 import uvloop
 
-from benchmarks.report import print_ceiling, print_machine
+from benchmarks.report import cpu_seconds, print_ceiling, print_machine
 from tests.support.servers import Processes, RedisServer, echo_job, fresh_redis, wait_until
 from unspool import Client, Content
 from unspool.broker.store.deployment import Deployment
@@ -46,9 +45,9 @@ class Bench:
 
     async def has_results(self, count):
         """Return how many there are, once there are that many."""
-        key = self.deployment.shards[0].base + "results"
+        key = self.deployment.shards[0].base + "ended"
         async with asyncio.timeout(600):
-            while (found := self.server.redis.xlen(key)) < count:
+            while (found := self.server.redis.zcard(key)) < count:
                 await asyncio.sleep(0.05)
         return found
 
@@ -146,26 +145,23 @@ async def backlog(depths=(5_000, 50_000), sample=4_000):
 
 
 async def _cpu_per_job(depth, sample):
-    def cpu(process):
-        return sum(psutil.Process(process.pid).cpu_times()[:2])
-
     job = echo_job("a short answer, so that the queue's share is large", lane="batch")
     async with fresh_bench() as bench:
         await bench.submit(job, depth - sample)
-        client_before, redis_before = process_time(), cpu(bench.server.process)
+        client_before, redis_before = process_time(), cpu_seconds(bench.server.process.pid)
         await bench.submit(job, sample)
         cost = {
             "client": (process_time() - client_before) / sample,
-            "redis": (cpu(bench.server.process) - redis_before) / sample,
+            "redis": (cpu_seconds(bench.server.process.pid) - redis_before) / sample,
         }
         workers = {"redis": bench.server.process, "parser": bench.processes.start("parser")}
         await bench.name_of(workers["parser"])
         workers["generator"] = bench.generator()
         first = await bench.has_results(1)
-        before = {name: cpu(process) for name, process in workers.items()}
+        before = {name: cpu_seconds(process.pid) for name, process in workers.items()}
         finished = await bench.has_results(sample) - first
         for name, process in workers.items():
-            cost[name] = cost.get(name, 0) + (cpu(process) - before[name]) / finished
+            cost[name] = cost.get(name, 0) + (cpu_seconds(process.pid) - before[name]) / finished
     return cost
 
 

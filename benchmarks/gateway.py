@@ -13,7 +13,7 @@ import msgspec
 import psutil
 import uvloop
 
-from benchmarks.report import print_machine
+from benchmarks.report import cpu_seconds, print_ceiling, print_floor, print_machine
 from tests.support.gateway import ask, url_of
 from tests.support.servers import Processes, RedisServer, fresh_redis, wait_until
 
@@ -109,7 +109,7 @@ async def measure(
 
     tally, connections = Tally(), 0
     memory = idle_memory = gateway.memory_info().rss
-    idle_cpu = sum(gateway.cpu_times()[:2])
+    idle_cpu = cpu_seconds(gateway.pid)
     texts = [(f"{n} " * options.tokens)[: options.tokens - 1] + "." for n in range(options.streams)]
     streams = asyncio.gather(*(read_stream(port, path, text, tally) for text in texts))
     while not streams.done():
@@ -122,25 +122,19 @@ async def measure(
         peers = [each.raddr.port for each in gateway.net_connections("tcp4") if each.raddr]
         connections = max(connections, peers.count(server.port))
     await streams
-    cpu = sum(gateway.cpu_times()[:2]) - idle_cpu
+    cpu = cpu_seconds(gateway.pid) - idle_cpu
 
     if tally.lost:
         print("A lost stream ended with:", tally.last_words)
-    verdicts = {
-        f"Streams open at once: {tally.most_open:,} (target {STREAMS_TARGET:,})": (
-            tally.most_open >= STREAMS_TARGET
-        ),
-        f"Streams lost or wrong: {tally.lost} (target 0)": tally.lost == 0,
-        f"Redis connections: {connections} (target {CONNECTIONS_TARGET} at most)": (
-            connections <= CONNECTIONS_TARGET
-        ),
-    }
-    for figure, is_met in verdicts.items():
-        print(figure, "met" if is_met else "MISSED")
+    verdicts = [
+        print_floor("Streams open at once", tally.most_open, STREAMS_TARGET, ""),
+        print_ceiling("Streams lost or wrong", tally.lost, 0, ""),
+        print_ceiling("Redis connections", connections, CONNECTIONS_TARGET, ""),
+    ]
     print(f"CPU per chunk: {cpu / tally.chunks * 1e6:.0f} µs, over {tally.chunks:,} chunks")
     print(f"Memory per stream: {(memory - idle_memory) / options.streams / 1024:.0f} KiB", end="")
     print(f", on top of {idle_memory / 2**20:.0f} MiB")
-    return all(verdicts.values()), cpu / tally.chunks
+    return all(verdicts), cpu / tally.chunks
 
 
 def main() -> None:
@@ -158,10 +152,11 @@ def main() -> None:
         with fresh_redis() as (server, processes):
             is_met, cost = uvloop.run(measure(server, processes, options, path))
         costs.append(cost)
-        verdicts.append(is_met and cost <= CPU_TARGET * costs[0])
+        verdicts.append(is_met)
         if len(costs) > 1:
-            verdict = "met" if cost <= CPU_TARGET * costs[0] else "MISSED"
-            print(f"Over chat's CPU: {cost / costs[0]:.2f}x (target {CPU_TARGET}x) {verdict}")
+            verdicts.append(
+                print_ceiling("CPU per chunk, over chat's", cost / costs[0], CPU_TARGET)
+            )
     raise SystemExit(not all(verdicts))
 
 

@@ -15,12 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from tempfile import TemporaryDirectory
 
-import psutil
 import uvloop
 
 from benchmarks.pipeline import collect, make_job, summary, until_up
-from benchmarks.report import print_ceiling, print_machine, print_table
-from tests.support.servers import ROOT, fresh_redis
+from benchmarks.report import cpu_seconds, print_ceiling, print_machine, print_table
+from tests.support.servers import ROOT, fresh_redis, wait_until
 from unspool import Client
 
 BEFORE = "71fd397"
@@ -45,12 +44,13 @@ async def measure(has_logprobs: bool) -> list[float]:
         pids = generator.pid, server.process.pid, processes.start("parser").pid, os.getpid()
 
         def figures() -> tuple[float, int]:
-            cpu = sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+            cpu = sum(map(cpu_seconds, pids))
             memory = server.redis.info("memory")
             buffers = memory["mem_clients_normal"] + memory["mem_not_counted_for_evict"]
             return cpu * 1e6, memory["used_memory"] - buffers
 
         async with Client(server.url) as client:
+            await wait_until(lambda: len(server.redis.keys("*:worker:*")) == 2)
             await until_up(server, client.stream)
             before = figures()
             replies = await asyncio.gather(*(collect(client.stream, job) for job in work))

@@ -1,17 +1,13 @@
 """An echo generator that gives as many alternatives as a model would, with as many digits."""
 
 import sys
-from contextlib import aclosing
 from random import Random
 
 import uvloop
 
-from unspool.broker.store.deployment import Deployment
+from benchmarks.echo_generator import serve_until_signalled
 from unspool_workers.engines.base import Output, Request, Score
 from unspool_workers.engines.echo import EchoEngine
-from unspool_workers.generator.worker import Generator
-from unspool_workers.models.byte_model import ByteModel
-from unspool_workers.runtime.worker import run_until_signalled
 
 _RANDOM = Random(0)
 _TOPS = [
@@ -25,13 +21,5 @@ class ScoringEngine(EchoEngine):
         output.scores = [Score(_TOPS[each][0][1], _TOPS[each][:count]) for each in output.token_ids]
 
 
-async def serve(rate: float, slots: int) -> None:
-    async with aclosing(await Deployment.connect(None, None)) as deployment:
-        engine = ScoringEngine(rate)
-        await run_until_signalled(
-            Generator(deployment, ByteModel(), engine, served_name="echo", slots=slots)
-        )
-
-
 if __name__ == "__main__":
-    uvloop.run(serve(float(sys.argv[1]), int(sys.argv[2])))
+    uvloop.run(serve_until_signalled(ScoringEngine(float(sys.argv[1])), int(sys.argv[2])))

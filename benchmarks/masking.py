@@ -12,8 +12,8 @@ from statistics import median
 import torch
 from lmformatenforcer import JsonSchemaParser, TokenEnforcer, TokenEnforcerTokenizerData
 
-from benchmarks.report import print_machine, print_table, print_verdict
-from tests.support.json_schemas import array, record
+from benchmarks.report import print_floor, print_machine, print_table
+from benchmarks.samples import NESTED_SCHEMA
 from tests.support.small_model import config_for, small_model
 from unspool_workers.logits import BatchUpdate, SamplingParams
 from unspool_workers.logits.constraint_processor import ConstraintProcessor, vocabulary_for
@@ -21,12 +21,7 @@ from unspool_workers.logits.constraint_state import ConstraintState, allows
 from unspool_workers.params import Constraint
 
 ROUNDS = 9
-TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
-SCHEMA = record(
-    harbour=record(name=TEXT, berths=NUMBER),
-    tides=array(record(kind={"enum": ["high", "low"]}, minute=NUMBER, note=TEXT), 1, 8),
-)
-PARAMS = SamplingParams(constraint=Constraint(answer={"json": SCHEMA}))
+PARAMS = SamplingParams(constraint=Constraint(answer={"json": NESTED_SCHEMA}))
 DOCUMENT = {
     "harbour": {"name": "Gull Point North", "berths": 42},
     "tides": [
@@ -63,7 +58,7 @@ def applied_pass(ids, config):
 
 
 def peer_pass(ids, tables):
-    enforcer, seconds = TokenEnforcer(tables, JsonSchemaParser(SCHEMA)), 0
+    enforcer, seconds = TokenEnforcer(tables, JsonSchemaParser(NESTED_SCHEMA)), 0
     for position, token_id in enumerate(ids):
         began = time.thread_time()
         allowed = enforcer.get_allowed_tokens(ids[:position])
@@ -101,7 +96,7 @@ def main():
     rows = {name: [median(each), each[0]] for name, each in costs.items()}
     print_table(f"Microseconds of CPU a token, over {len(ids)}", ["median", "first pass"], rows)
     ours, _, *peers = (row[0] for row in rows.values())
-    raise SystemExit(not print_verdict("Cheaper than the peer's best", min(peers) / ours, 10))
+    raise SystemExit(not print_floor("Cheaper than the peer's best", min(peers) / ours, 10))
 
 
 if __name__ == "__main__":

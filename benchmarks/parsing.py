@@ -1,7 +1,6 @@
 """Time the parser beside whichever peers are installed: `python -m benchmarks.parsing`."""
 
 import argparse
-import os
 import platform
 import time
 from collections import deque
@@ -27,12 +26,6 @@ GROWTH_TARGET = 1.3  # cost of a token in the longer call, over that in the shor
 _TOKENS_IN_A_SAMPLE = 4_000  # shorter streams are repeated, to outlast the clock's grain
 _ENOUGH = 1.0  # CPU seconds after which a contender gets no more samples of a stream
 _GIVE_UP = 5.0  # CPU seconds for one pass; some peers' cost grows with the square of the length
-OFFLINE = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 
 
 @dataclass
@@ -139,7 +132,6 @@ def main() -> None:
     options.add_argument("--rounds", type=int, default=15)
     options.add_argument("--peers", nargs="*", choices=names, default=names)
     arguments = options.parse_args()
-    os.environ.update(OFFLINE)
 
     print(f"Python {platform.python_version()} on {platform.machine()}")
     tokenizer = load_tokenizer()

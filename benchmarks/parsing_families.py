@@ -1,10 +1,9 @@
 """Time one format of each other family beside vLLM's: `python -m benchmarks.parsing_families`."""
 
-import os
 import re
 from typing import Any
 
-from benchmarks.parsing import OFFLINE, load_peers, measure
+from benchmarks.parsing import load_peers, measure
 from benchmarks.parsing_peers import Unspool
 from benchmarks.parsing_streams import SHORT_CALLS, Stream, load_tokenizer, long_call
 from tests.support.call_writers import WRITERS
@@ -33,7 +32,6 @@ def streams_for(tokenizer: Any) -> list[Stream]:
 
 
 def main() -> None:
-    os.environ.update(OFFLINE)
     tokenizer = load_tokenizer()
     tokenizer.add_tokens(sorted(set(re.findall(_ONE_TOKEN, markup_of(*FORMATS)))))
     contenders = [Unspool(tokenizer), *load_peers(tokenizer, ["vllm"])]

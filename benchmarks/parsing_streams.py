@@ -4,13 +4,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from tests.support.servers import SMALL_MODEL
+
 Call = tuple[str, dict[str, Any]]
 Parsed = tuple[str, list[Call]]  # content, without the whitespace round it, and calls
 
 FORMATS = ("hermes", "minimax_m2")
 SHORTER, LONGER = "1,000-token call", "16,000-token call"
 
-_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # One token each in the models that write these formats.
 _ADDED_TOKENS = [
     f"<{slash}{name}>"
@@ -71,7 +72,7 @@ class Stream:
 def load_tokenizer() -> Any:
     from transformers import AutoTokenizer
 
-    tokenizer: Any = AutoTokenizer.from_pretrained(_TOKENIZER, model_max_length=1 << 20)
+    tokenizer: Any = AutoTokenizer.from_pretrained(SMALL_MODEL, model_max_length=1 << 20)
     tokenizer.add_tokens(_ADDED_TOKENS)
     return tokenizer
 

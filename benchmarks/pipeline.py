@@ -6,6 +6,7 @@ Redis, the generator and the parser are processes of their own. This one is the 
 import argparse
 import asyncio
 import json
+import os
 import random
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -14,13 +15,13 @@ from time import monotonic
 from typing import Any
 
 import msgspec
-import psutil
 import uvloop
 from redis.utils import HIREDIS_AVAILABLE
 
 from benchmarks import pipeline_naive
 from benchmarks.pipeline_stamps import Stamps
-from benchmarks.report import percentile, print_machine, print_table, print_verdict
+from benchmarks.report import cpu_seconds, percentile, print_floor, print_machine, print_table
+from benchmarks.samples import WORDS
 from tests.support.servers import echo_job, fresh_redis
 from unspool import Client, Content, Event, Job, Usage
 from unspool_schemas.results import build_result
@@ -28,7 +29,6 @@ from unspool_schemas.results import build_result
 CPU_TARGET = 20  # times less than the naive design
 STAGES = ("generator", "Redis", "parser", "consumer")
 _MODULE = [sys.executable, "-m"]
-_WORDS = "the tide turns at noon and the boats leave before it falls again".split()  # noqa: SIM905
 
 Stream = Callable[[Job], AsyncIterator[Event]]
 
@@ -39,7 +39,7 @@ def make_job(tokens: int, seed: int) -> tuple[Job, object]:
     layout = '{}</think>{}<tool_call>{{"name": "note", "arguments": {{"text": "{}"}}}}</tool_call>'
     room = max(tokens - len(layout.format("", "", "")), 4)
     thought, answer, note = (
-        " ".join(rng.choices(_WORDS, k=size))[: size - 1] + "."
+        " ".join(rng.choices(WORDS, k=size))[: size - 1] + "."
         for size in (room - 2 * (room // 4), room // 4, room // 4)
     )
     job = echo_job(
@@ -74,14 +74,13 @@ async def measure_cpu(is_naive: bool, jobs: int, tokens: int, rate: float) -> li
             options = ("--engine", "echo", "--echo-rate", rate, "--max-num-seqs", jobs)
             generator = processes.start("generator", "echo", *options)
             parser = processes.start("parser", "--max-jobs", jobs)
-        stages = [psutil.Process(each.pid) for each in (generator, server.process, parser)]
-        stages.append(psutil.Process())
+        stages = generator.pid, server.process.pid, parser.pid, os.getpid()
         async with Client(server.url) as client:
             stream = partial(pipeline_naive.stream, server.url) if is_naive else client.stream
             await until_up(server, stream)
-            before, began = [sum(stage.cpu_times()[:2]) for stage in stages], monotonic()
+            before, began = list(map(cpu_seconds, stages)), monotonic()
             replies = await asyncio.gather(*(collect(stream, job) for job in work))
-            after, took = [sum(stage.cpu_times()[:2]) for stage in stages], monotonic() - began
+            after, took = list(map(cpu_seconds, stages)), monotonic() - began
     if tuple(map(summary, replies)) != expected:
         raise RuntimeError("A job did not come out exact.")
     costs = [
@@ -145,7 +144,7 @@ async def report_cpu(jobs: int, tokens: int, rate: float) -> bool:
         (*STAGES, "total", "tokens/s"),
         {"unspool": ours, "naive": naive},
     )
-    return print_verdict("Less CPU than the naive design", naive[-2] / ours[-2], CPU_TARGET)
+    return print_floor("Less CPU than the naive design", naive[-2] / ours[-2], CPU_TARGET)
 
 
 async def report_delays(jobs: int, tokens: int, rate: float, seconds: float) -> None:

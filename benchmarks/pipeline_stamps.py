@@ -1,19 +1,15 @@
 """An echo generator that notes when its engine had each token, and saves that as it stops."""
 
 import sys
-from contextlib import aclosing
 from pathlib import Path
 from time import monotonic
 
 import msgspec
 import uvloop
 
-from unspool.broker.store.deployment import Deployment
+from benchmarks.echo_generator import serve_until_signalled
 from unspool_workers.engines.base import Output, Request
 from unspool_workers.engines.echo import EchoEngine
-from unspool_workers.generator.worker import Generator
-from unspool_workers.models.byte_model import ByteModel
-from unspool_workers.runtime.worker import run_until_signalled
 
 
 class Stamps(msgspec.Struct):
@@ -43,9 +39,7 @@ class StampingEngine(EchoEngine):
 
 async def serve(rate: float, slots: int, path: Path) -> None:
     engine = StampingEngine(rate)
-    async with aclosing(await Deployment.connect(None, None)) as deployment:
-        generator = Generator(deployment, ByteModel(), engine, served_name="echo", slots=slots)
-        await run_until_signalled(generator)
+    await serve_until_signalled(engine, slots)
     by_job = {name.partition("/")[0]: stamps for name, stamps in engine.stamps.items()}
     path.write_bytes(msgspec.json.encode(by_job))
 

@@ -1,9 +1,11 @@
-"""How benchmarks print: the machine, tables, and figures against their targets."""
+"""What benchmarks share to make figures, and to print them against their targets."""
 
 import math
 import os
 import platform
 from collections.abc import Sequence
+
+import psutil
 
 
 def print_machine() -> None:
@@ -21,13 +23,18 @@ def print_table(title: str, header: Sequence[str], rows: dict[str, Sequence[floa
         print(f"{name:{width}}" + "".join(f"{figure:>11,.1f}" for figure in figures))
 
 
-def print_verdict(what: str, ratio: float, at_least: float) -> bool:
-    return _judge(f"{what}: {ratio:.2f}x; the target is {at_least:g}x", ratio >= at_least)
+def print_floor(what: str, figure: float, at_least: float, unit: str = "x") -> bool:
+    line = f"{what}: {_shown(figure)}{unit}; the target is at least {at_least:g}{unit}"
+    return _judge(line, figure >= at_least)
 
 
 def print_ceiling(what: str, figure: float, at_most: float, unit: str = "x") -> bool:
-    line = f"{what}: {figure:.2f}{unit}; the target is at most {at_most:g}{unit}"
+    line = f"{what}: {_shown(figure)}{unit}; the target is at most {at_most:g}{unit}"
     return _judge(line, figure <= at_most)
+
+
+def _shown(figure: float) -> str:
+    return str(figure) if isinstance(figure, int) else f"{figure:.2f}"
 
 
 def _judge(line: str, is_met: bool) -> bool:
@@ -38,3 +45,9 @@ def _judge(line: str, is_met: bool) -> bool:
 def percentile(values: Sequence[float], percent: float) -> float:
     """By nearest rank, so it is always a value that was measured."""
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+
+
+def cpu_seconds(pid: int | None = None) -> float:
+    """The CPU time that a process has used so far; by default, this one."""
+    times = psutil.Process(pid).cpu_times()
+    return times.user + times.system

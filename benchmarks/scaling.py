@@ -17,7 +17,7 @@ from time import monotonic
 
 import uvloop
 
-from benchmarks.report import print_machine, print_table, print_verdict
+from benchmarks.report import print_floor, print_machine, print_table
 from tests.support.servers import echo_job, fresh_redis, wait_until
 from unspool import Client, Content
 from unspool.broker.store.deployment import Deployment
@@ -130,11 +130,11 @@ async def report(given: argparse.Namespace) -> bool:
     print(f"Redis memory for ended jobs of {_MEMORY_TOKENS} tokens: {memory:.0f} bytes a token")
     linear = {count: full[count].rate() / (count * full[1].rate()) for count in (2, 4)}
     verdicts = [
-        print_verdict(f"{count} generators, against linear", ratio, LINEAR_TARGET)
+        print_floor(f"{count} generators, against linear", ratio, LINEAR_TARGET)
         for count, ratio in linear.items()
     ]
     verdicts += [
-        print_verdict(f"Least loaded {role} of the mean ({name})", run.evenness(role), EVEN_TARGET)
+        print_floor(f"Least loaded {role} of the mean ({name})", run.evenness(role), EVEN_TARGET)
         for name, run in list(runs.items())[2:]
         for role in ("generator", "parser")
     ]

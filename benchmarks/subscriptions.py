@@ -14,7 +14,7 @@ from time import monotonic
 import redis.asyncio
 import uvloop
 
-from benchmarks.report import print_ceiling, print_machine, print_verdict
+from benchmarks.report import print_ceiling, print_floor, print_machine
 from tests.support.servers import RedisServer, echo_job, fresh_redis, wait_until
 from unspool import Client, Content, Finished, ToolCallEnd
 
@@ -124,7 +124,7 @@ async def report() -> bool:
     verdicts = [print_ceiling(what, subscribed / own, 2)]
     ours, bare = await deliveries_a_second()
     what = f"One subscriber takes {ours:,.0f} a second, and XREADGROUP and XACK {bare:,.0f}"
-    verdicts.append(print_verdict(what, ours / bare, 0.5))
+    verdicts.append(print_floor(what, ours / bare, 0.5))
     what = f"Of {WATCHED:,} four-token jobs, a watcher missed"
     return all([*verdicts, print_ceiling(what, await jobs_that_a_watcher_missed(), 0, "")])
 

@@ -18,7 +18,8 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3ForCausalLM
 
-from benchmarks.report import print_ceiling, print_machine, print_table, print_verdict
+from benchmarks.report import print_ceiling, print_floor, print_machine, print_table
+from benchmarks.samples import TOPICS, long_questions
 from tests.support.servers import SMALL_MODEL
 from tests.support.small_model import config_for, question, short_question, small_model, weights
 from unspool_workers.engines.base import Request
@@ -35,7 +36,6 @@ SETTINGS = {
     "temperature alone": {"temperature": 1},
 }
 LOADS = {"long": [8000], "short": [200] * 63, "together": [8000] + [200] * 63}
-TOPICS = ["tides", "bread", "glaciers", "the postal service"]
 numbers = count()
 
 
@@ -87,10 +87,7 @@ async def finish(engine, prompts, settings, tokens):
 
 
 def questions(jobs):
-    asked = [
-        f"List {n + 20} facts about {TOPICS[n % 4]}{', please' * (n % 3)}." for n in range(jobs)
-    ]
-    return [small_model().render(short_question(text)).ids for text in asked]
+    return [small_model().render(short_question(text)).ids for text in long_questions(jobs)]
 
 
 @cache
@@ -152,7 +149,7 @@ def sampling():
         greedy = times.pop("greedy")
         for name, each in times.items():
             ratio = median(base / ours for base, ours in zip(greedy, each, strict=True))
-            verdicts.append(print_verdict(f"Speed of {name} over greedy", ratio, 0.95))
+            verdicts.append(print_floor(f"Speed of {name} over greedy", ratio, 0.95))
     return verdicts
 
 
@@ -180,7 +177,7 @@ def prefixes():
     }
     print_table(f"A conversation of {size:,} tokens", ["first, s", "cached"], rows)
     print(f"The same greedy tokens: {warm[0] == cold[0]}")
-    return [warm[0] == cold[0], print_verdict("First token, cold over warm", cold[1] / warm[1], 5)]
+    return [warm[0] == cold[0], print_floor("First token, cold over warm", cold[1] / warm[1], 5)]
 
 
 def generate():
@@ -212,7 +209,7 @@ def generate():
             rows[f"{jobs} {name}"] = [median(each) for each in rates.values()]
     print_table("Tokens a second, prefill included", ["generate", "engine"], rows)
     return [
-        print_verdict(f"Engine over generate, {name}", ours / theirs, 0.9)
+        print_floor(f"Engine over generate, {name}", ours / theirs, 0.9)
         for name, (theirs, ours) in rows.items()
     ]
 

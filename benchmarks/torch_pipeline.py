@@ -12,14 +12,14 @@ from statistics import median
 import torch
 import uvloop
 
-from benchmarks.report import print_machine, print_table, print_verdict
+from benchmarks.report import print_floor, print_machine, print_table
+from benchmarks.samples import long_questions
 from tests.support.servers import SMALL_MODEL, fresh_redis
 from tests.support.small_model import question, small_model, weights
 from unspool import Client
 
 JOBS, TOKENS, ROUNDS = 16, 48, 4
-TOPICS = ["tides", "bread", "glaciers", "the postal service"]
-ASKED = [f"List {n + 20} facts about {TOPICS[n % 4]}{', please' * (n % 3)}." for n in range(JOBS)]
+ASKED = long_questions(JOBS)
 FACT = {"type": "object", "properties": {"fact": {"type": "string"}}, "required": ["fact"]}
 LONG_LIST = {"json": {"type": "array", "items": FACT, "minItems": 20}}
 
@@ -74,8 +74,8 @@ def main():
     print_table(f"Tokens a second, {JOBS} jobs of {TOKENS}", ["median", "min", "max"], rows)
     bare, plain, constrained = (row[0] for row in rows.values())
     verdicts = [
-        print_verdict("Pipeline over bare generate", plain / bare, 0.9),
-        print_verdict("Constrained over unconstrained", constrained / plain, 0.9),
+        print_floor("Pipeline over bare generate", plain / bare, 0.9),
+        print_floor("Constrained over unconstrained", constrained / plain, 0.9),
     ]
     raise SystemExit(not all(verdicts))
 

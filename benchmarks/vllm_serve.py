@@ -25,13 +25,20 @@ import torch
 import uvloop
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.report import percentile, print_ceiling, print_machine, print_table, print_verdict
+from benchmarks.report import (
+    cpu_seconds,
+    percentile,
+    print_ceiling,
+    print_floor,
+    print_machine,
+    print_table,
+)
+from benchmarks.samples import WORDS
 from tests.support.real_vllm import START_TIMEOUT, VllmServe
 from tests.support.servers import SMALL_MODEL, free_port, fresh_redis, wait_until
 
 TARGET, CPU_TARGET = 0.95, 1.5
 TURNS, PREFIX_TOKENS = 200, 10_000
-_WORDS = "the tide turns at noon and the boats leave before it falls again".split()  # noqa: SIM905
 _ON_A_CPU = (
     *("--dtype", "float32", "--enforce-eager", "--gpu-memory-utilization", "0.1"),
     *("--kv-cache-memory-bytes", str(512 << 20)),
@@ -51,7 +58,7 @@ class Side:
 
     def cpu(self) -> Counter[str]:
         groups = {"serving": [self.front, *self.helpers], "engine": self.front.children(True)}
-        return Counter({k: sum(sum(p.cpu_times()[:2]) for p in v) for k, v in groups.items()})
+        return Counter({k: sum(cpu_seconds(p.pid) for p in v) for k, v in groups.items()})
 
     def figures(self) -> list[float]:
         tokens = self.totals["tokens"]
@@ -93,7 +100,7 @@ async def ask(session: aiohttp.ClientSession, side: Side, body: dict) -> tuple[f
 
 async def run_round(side: Side, given: argparse.Namespace, seed: int, requests: int) -> None:
     rng = random.Random(seed)
-    prompts = iter([" ".join(rng.choices(_WORDS, k=given.prompt_words)) for _ in range(requests)])
+    prompts = iter([" ".join(rng.choices(WORDS, k=given.prompt_words)) for _ in range(requests)])
     body = {"model": given.model, "temperature": given.temperature, "top_p": 0.9, "stream": True}
     body |= {"min_tokens": given.tokens, "max_tokens": given.tokens}
     body |= {"stream_options": {"include_usage": True}}
@@ -117,7 +124,7 @@ async def run_round(side: Side, given: argparse.Namespace, seed: int, requests: 
 
 async def seconds_for_turns(side: Side, given: argparse.Namespace, seed: int) -> float:
     """Short jobs, all at once, after a long prefix that is cached."""
-    prefix = " ".join(random.Random(0).choices(_WORDS, k=given.prefix))
+    prefix = " ".join(random.Random(0).choices(WORDS, k=given.prefix))
 
     def body_for(number: int) -> dict:
         messages = [{"role": "system", "content": prefix}]
@@ -228,7 +235,7 @@ def main(folder: str) -> int:
     ratios = [our / their for our, their in zip(ours.rates, theirs.rates, strict=True)]
     print(f"\nBy round: {', '.join(f'{r:.2f}x' for r in ratios)}; median {median(ratios):.2f}x")
     ratio = ours.figures()[0] / theirs.figures()[0]
-    is_fast = print_verdict("Tokens a second, against vllm serve", ratio, TARGET)
+    is_fast = print_floor("Tokens a second, against vllm serve", ratio, TARGET)
     cpu = ours.figures()[3] / theirs.figures()[3]
     return not (print_ceiling("Serving CPU a token, against it", cpu, CPU_TARGET) and is_fast)
 
