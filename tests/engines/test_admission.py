@@ -7,17 +7,17 @@ import pytest
 from unspool_workers.engines.vllm.admission import AdmissionWindow
 
 
-def backlog_after(*reports, cache_tokens=1 << 20):
+def admission_after(*reports, cache_tokens=1 << 20):
     """One report for each engine: its waiting requests, and the share of its cache in use."""
     config = Figures(
         parallel_config=Figures(data_parallel_size=len(reports)),
         scheduler_config=Figures(max_num_batched_tokens=2048),
         cache_config=Figures(kv_cache_size_tokens=cache_tokens),
     )
-    backlog = AdmissionWindow(config)
+    admission = AdmissionWindow(config)
     for engine, (waiting, in_use) in enumerate(reports):
-        backlog.note_step(engine, Figures(num_waiting_reqs=waiting, kv_cache_usage=in_use))
-    return backlog
+        admission.note_step(engine, Figures(num_waiting_reqs=waiting, kv_cache_usage=in_use))
+    return admission
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def backlog_after(*reports, cache_tokens=1 << 20):
     ],
 )
 def test_vllm_is_full_only_with_a_queue_and_over_nine_tenths_of_its_cache_in_use(reports, is_full):
-    assert backlog_after(*reports).is_full() is is_full
+    assert admission_after(*reports).is_full() is is_full
 
 
 @pytest.mark.parametrize(
@@ -47,20 +47,20 @@ def test_vllm_is_full_only_with_a_queue_and_over_nine_tenths_of_its_cache_in_use
     ],
 )
 def test_the_window_is_what_two_steps_and_the_cache_have_room_for(reports, cache_tokens, window):
-    assert backlog_after(*reports, cache_tokens=cache_tokens).window() == window
+    assert admission_after(*reports, cache_tokens=cache_tokens).window() == window
 
 
 def test_long_prompts_narrow_the_window_unless_they_were_cached():
-    backlog = backlog_after((0, 0.0))
+    admission = admission_after((0, 0.0))
     for _ in range(50):
-        backlog.note_prefill(10_000)
-    assert backlog.window() == 8
+        admission.note_prefill(10_000)
+    assert admission.window() == 8
     for _ in range(32):  # four such windows
-        backlog.note_prefill(16)
-    assert backlog.window() > 200
+        admission.note_prefill(16)
+    assert admission.window() > 200
 
 
 def test_the_last_figures_of_an_idle_vllm_no_longer_count():
-    backlog = backlog_after((3, 1.0))
-    backlog.note_idle()
-    assert (backlog.is_full(), backlog.window()) == (False, 16)
+    admission = admission_after((3, 1.0))
+    admission.note_idle()
+    assert (admission.is_full(), admission.window()) == (False, 16)

@@ -24,7 +24,7 @@ END, WIDTH = 2, 400
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    reports = ReportFolder(tmp_path_factory.mktemp("mailbox"))
+    reports = ReportFolder(tmp_path_factory.mktemp("reports"))
     reports.put_settings(config_for(), [Obedient])
     return reports
 
@@ -38,15 +38,12 @@ def bridge(reports):
 def new_row(reports):
     def new_row(has_native_penalties=False, **settings):
         params = SamplingParams(stop_token_ids=[END], **settings)
-        row = BridgedRow(
-            BridgeRequest(
-                boxes.enter_context(reports.request_folder()), params, 2, has_native_penalties
-            )
-        )
+        folder_name = folders.enter_context(reports.request_folder())
+        row = BridgedRow(BridgeRequest(folder_name, params, 2, has_native_penalties))
         row.extend([7, 8])
         return row
 
-    with ExitStack() as boxes:
+    with ExitStack() as folders:
         yield new_row
 
 

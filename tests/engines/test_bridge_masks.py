@@ -25,7 +25,7 @@ from unspool_workers.params import Constraint, ReplyFormat, SamplingParams
 
 pytestmark = pytest.mark.model
 
-END = 2
+END, WIDTH = 2, 49152  # the small model's stop token, and the size of its vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_random_choices_under_the_masks_fit_their_schemas(bridge, draft_tokens, 
     config, rng, noise = config_for(), random.Random(0), torch.Generator().manual_seed(0)
     words, runner = vocabulary_for(config), Runner(bridge, 9, draft_tokens, has_hook)
     waiting, running, accepted = list(SCHEMAS), {}, 0
-    runner.add(8, None)
+    runner.add(8, None)  # a request that does not use the bridge
 
     def choose(scores):
         return int((scores + torch.rand(len(scores), generator=noise)).argmax())
@@ -101,7 +101,7 @@ def test_random_choices_under_the_masks_fit_their_schemas(bridge, draft_tokens, 
 def test_a_job_that_was_taken_over_goes_on_from_its_published_tokens(bridge):
     runner, words = Runner(bridge, 1), vocabulary_for(config_for())
     runner.add(0, params_for({"regex": "tide[0-2]"}), published=words.spell("tide"))
-    runner.slots.apply(logits := torch.zeros(1, 49152), runner.context_for({0: []}))
+    runner.slots.apply(logits := torch.zeros(1, WIDTH), runner.context_for({0: []}))
     assert allowed_texts(logits[0]) == {"0", "1", "2"}
 
 
@@ -110,7 +110,7 @@ def test_min_tokens_holds_at_each_draft_position_unless_only_the_end_is_allowed(
     runner.add(0, params_for({"regex": "1*"}, min_tokens=2))
     runner.add(1, params_for({"regex": "1"}, min_tokens=5))
     context = runner.context_for({0: [one, one], 1: [one]})
-    runner.slots.apply(logits := torch.zeros(5, 49152), context)
+    runner.slots.apply(logits := torch.zeros(5, WIDTH), context)
     assert logits[:, END].isfinite().tolist() == [False, False, True, False, True]
 
 
@@ -119,7 +119,7 @@ def test_a_row_whose_grammar_fails_ends_alone(bridge, reports):
     with reports.request_folder() as name:
         runner.add(0, params_for({"regex": "1"}), published=[500], folder_name=name)
         runner.add(1, params_for({"regex": "1"}))
-        runner.slots.apply(logits := torch.zeros(2, 49152), runner.context_for({0: [], 1: []}))
+        runner.slots.apply(logits := torch.zeros(2, WIDTH), runner.context_for({0: [], 1: []}))
         assert reports.take(name, 1).code == "invalid_request"
     assert [allowed_texts(scores) for scores in logits] == [{"<|im_end|>"}, {"1"}]
 
@@ -146,7 +146,7 @@ def test_a_step_has_one_copy_each_way_and_never_reads_its_logits(reports, rows):
     runner = Runner(Bridge(reports, torch.device("meta")), rows)
     jobs = [runner.add(slot, params_for({"regex": "1*"})) for slot in range(rows)]
     context = runner.context_for(dict.fromkeys(range(rows), ()))
-    logits = torch.empty(rows, 49152, device="meta")
+    logits = torch.empty(rows, WIDTH, device="meta")
     runner.slots.apply(logits, context)
     for slot in range(rows):
         runner.append(slot, one := vocabulary_for(config_for()).spell("1"))

@@ -53,18 +53,24 @@ class Checking(EchoEngine):
         await self._checker.check(params)
 
 
-async def test_a_slow_compile_has_a_limit_and_holds_up_no_other_compile(gate, monkeypatch):
-    def check(answer):
-        return checker.check(SamplingParams(constraint=Constraint(answer=answer)))
+def params_for(answer):
+    return SamplingParams(constraint=Constraint(answer=answer))
 
-    monkeypatch.setattr(checks, "COMPILE_TIMEOUT", 1)
+
+async def test_slow_compiles_hold_up_no_other_compile(gate):
     checker = checks.ParamsChecker(config_for(), [])
-    slow = [asyncio.create_task(check(REGEX)) for _ in range(20)]
+    slow = [asyncio.create_task(checker.check(params_for(REGEX))) for _ in range(20)]
     await asyncio.sleep(0)
-    await check(OBJECT)
+    await checker.check(params_for(OBJECT))
     assert not any(task.done() for task in slow)
-    for failure in await asyncio.gather(*slow, return_exceptions=True):
-        assert isinstance(failure, JobFailure) and "to compile" in str(failure)
+    gate.is_open.set()
+    await asyncio.gather(*slow)
+
+
+async def test_a_compile_that_takes_too_long_fails_its_job(gate, monkeypatch):
+    monkeypatch.setattr(checks, "COMPILE_TIMEOUT", 0.05)
+    with pytest.raises(JobFailure, match="to compile"):
+        await checks.ParamsChecker(config_for(), []).check(params_for(REGEX))
 
 
 async def test_a_generator_runs_other_jobs_during_a_long_compile(gate, deployment, client):

@@ -53,15 +53,16 @@ async def driver(request):
 
 def only_on(driver, *names):
     if driver.name not in names:
-        pytest.skip(f"not the {driver.name} engine's business")
+        pytest.skip(f"does not apply to the {driver.name} engine")
 
 
-def has_a_model(driver):
+def needs_a_model(driver):
     if driver.name == "echo":
         pytest.skip("the echo engine has no model")
 
 
 def is_refused(driver, reply, words, by=("echo", "openai")):
+    """Check that the engines in `by` refuse with these words, and that no other engine fails."""
     if driver.name not in by:
         assert reply.failure is None
         return False
@@ -104,15 +105,15 @@ async def test_an_aborted_request_falls_silent_and_frees_its_slot(driver):
 
 
 async def test_a_seed_repeats_a_sample_and_another_changes_it(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     first, again, other = await driver.run(
         *(driver.request(temperature=1.9, seed=seed, max_tokens=3) for seed in (-2, -2, 2))
     )
     assert first.ids == again.ids != other.ids
 
 
-async def test_each_cut_of_the_tail_can_leave_only_the_likeliest_token(driver):
-    has_a_model(driver)
+async def test_top_k_top_p_and_min_p_can_each_leave_only_the_likeliest_token(driver):
+    needs_a_model(driver)
     cuts = {"temperature": 0}, {"top_k": 1}, {"top_p": 1e-4}, {"min_p": 1.0}
     greedy, *cut = await driver.run(
         *(driver.request(**{"temperature": 1.9, "max_tokens": 2, **each}) for each in cuts)
@@ -121,7 +122,7 @@ async def test_each_cut_of_the_tail_can_leave_only_the_likeliest_token(driver):
 
 
 async def test_a_temperature_beyond_vllms_range_works_or_is_refused(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     greedy, hot = await driver.run(
         driver.request(max_tokens=2), driver.request(temperature=50, seed=1, max_tokens=2)
     )
@@ -133,7 +134,8 @@ async def test_a_temperature_beyond_vllms_range_works_or_is_refused(driver):
 async def test_a_bias_of_any_size_decides_the_token(driver, others):
     bias = dict.fromkeys(range(others if driver.name != "echo" else 0), -1) | {100: 100}
     reply = await driver.reply(logit_bias=bias, max_tokens=2)
-    if not is_refused(driver, reply, "`logit_bias`", by=["echo", *(["openai"] * others)]):
+    refusing = ["echo", "openai"] if others else ["echo"]
+    if not is_refused(driver, reply, "`logit_bias`", by=refusing):
         assert reply.ids == [100, 100]
 
 
@@ -146,7 +148,7 @@ async def test_extra_args_are_refused_without_a_processor_to_read_them(driver):
 
 
 async def test_min_tokens_counts_the_tokens_from_before_a_takeover(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     end = driver.model.stop_token_ids[0]
     fields = {"logit_bias": {end: 100}, "min_tokens": 3}
     replies = await driver.run(
@@ -156,7 +158,7 @@ async def test_min_tokens_counts_the_tokens_from_before_a_takeover(driver):
 
 
 async def test_a_frequency_penalty_remembers_the_tokens_from_before_a_takeover(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     fields = {"logit_bias": {3426: 25}, "published": [3426] * 40, "max_tokens": 41}
     plain, penalised = await driver.run(
         driver.request(**fields), driver.request(frequency_penalty=2, **fields)
@@ -183,7 +185,7 @@ async def test_a_grammar_holds_beside_other_jobs_and_across_a_takeover(driver):
 
 
 async def test_a_grammar_goes_on_from_tokens_that_the_model_would_not_choose_or_fails(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     spelt_out = [driver.model.tokenizer.convert_tokens_to_ids(letter) for letter in "Zur"]
     form = {"choice": ["Zurich", "Paris"]}
     reply = await driver.reply("Say Paris.", spelt_out, structured_outputs=form, max_tokens=9)
@@ -201,7 +203,7 @@ async def test_min_tokens_yields_to_a_grammar_that_has_ended(driver):
 
 
 async def test_a_schema_that_cannot_be_enforced_fails_only_its_job(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     bad, good = await driver.run(
         driver.request(structured_outputs={"regex": "(a"}), driver.request(max_tokens=1)
     )
@@ -210,7 +212,7 @@ async def test_a_schema_that_cannot_be_enforced_fails_only_its_job(driver):
 
 
 async def test_a_thinking_budget_counts_the_tokens_from_before_a_takeover(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     fields = {"reasoning_parser": "deepseek_r1", "thinking_token_budget": 3, "max_tokens": 6}
     reply = await driver.reply(published=[104, 105], **fields)
     if not is_refused(driver, reply, "`thinking_token_budget`"):
@@ -218,7 +220,7 @@ async def test_a_thinking_budget_counts_the_tokens_from_before_a_takeover(driver
 
 
 async def test_a_forced_call_is_well_formed(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     tools = [{"type": "function", "function": {"name": "go", "parameters": CITY, "strict": True}}]
     begun = driver.model.tokenizer.encode('<tool_call>[{"name": "go", "arguments": {"city": "')
     choice = {"type": "function", "function": {"name": "go"}}
@@ -229,7 +231,7 @@ async def test_a_forced_call_is_well_formed(driver):
 
 
 async def test_explain_gives_the_models_own_probabilities_as_on_torch(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     fields = {"structured_outputs": {"choice": ["zebra", "quay"]}, "repetition_penalty": 1.3}
     reply = await driver.reply(explain=True, **fields)
     if not is_refused(driver, reply, "`explain`"):
@@ -244,7 +246,7 @@ async def test_explain_gives_the_models_own_probabilities_as_on_torch(driver):
 
 
 async def test_a_prompt_that_was_seen_before_counts_as_cached(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     first, second = (driver.request("The tide turns. " * 30, max_tokens=1) for _ in range(2))
     (cold,), (warm,) = await driver.run(first), await driver.run(second)
     assert cold.cached_tokens < 128 <= warm.cached_tokens <= len(second.prompt.ids)
@@ -335,7 +337,7 @@ def assert_scores_are_raw(scores, ids, expected, count):
     ids=["sampled", "masked"],
 )
 async def test_logprobs_are_the_models_raw_ones(driver, shaping):
-    has_a_model(driver)
+    needs_a_model(driver)
     request = driver.request(logprobs=3, max_tokens=4, **shaping)
     reply, plain = await driver.run(request, driver.request(max_tokens=2))
     if request.params.constraint and is_refused(driver, reply, "`logprobs` under a constraint"):
@@ -346,7 +348,7 @@ async def test_logprobs_are_the_models_raw_ones(driver, shaping):
 
 
 async def test_a_prompt_is_scored_whole_even_if_it_is_cached(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     text = " ".join(f"tide {number}" for number in range(70))  # longer than one piece of a prefill
     first = await driver.reply(text, max_tokens=1)
     request = driver.request(text, prompt_logprobs=2, max_tokens=0)
@@ -360,7 +362,7 @@ async def test_a_prompt_is_scored_whole_even_if_it_is_cached(driver):
 
 
 async def test_ignore_eos_goes_past_the_end_token_without_forbidding_it(driver):
-    has_a_model(driver)
+    needs_a_model(driver)
     (end,) = driver.model.stop_token_ids
     bias = {"logit_bias": {end: 100}, "max_tokens": 3}
     ended, going_on, stopped = await driver.run(

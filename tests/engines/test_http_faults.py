@@ -56,7 +56,7 @@ class Scripted:
 
 
 @pytest.fixture(autouse=True)
-def quickly(monkeypatch):
+def fast_polls_and_a_loaded_model(monkeypatch):
     monkeypatch.setattr(upstream_engine, "_POLL", 0.01)
     monkeypatch.setattr(startup, "HfModel", lambda *given, **named: copy(small_model()))
 
@@ -159,7 +159,7 @@ async def test_an_outage_stalls_its_jobs_and_leaves_no_room_until_it_ends(monkey
         assert engine.room(3) == 3
 
 
-async def test_a_server_that_comes_back_with_another_model_is_the_engines_death():
+async def test_a_server_that_comes_back_with_another_model_stops_the_engine():
     server = Scripted([10])
     async with driving(server) as driver:
         server.cards = [{"id": "other", "max_model_len": 300}]

@@ -7,6 +7,7 @@ import click
 import pytest
 
 from unspool_workers.cli import main
+from unspool_workers.cli.generator_options import read_generator_options
 from unspool_workers.engines import loading
 from unspool_workers.engines.options import EngineOptions
 from unspool_workers.runtime.errors import SetupError
@@ -84,3 +85,20 @@ def test_help_needs_no_torch():
 async def test_an_option_that_cannot_apply_is_refused(engine, options, cure):
     with pytest.raises(SetupError, match=cure):
         await loading.load_engine(EngineOptions(model="name", engine=engine, **options))
+
+
+def options_from(line):
+    return read_generator_options("name", parsed("generator", f"name {line}")).engine
+
+
+def test_the_cache_size_is_read_as_vllm_reads_it_and_still_reaches_vllm():
+    for text, size in (("4096", 4096), ("2k", 2000), ("1.5G", 3 << 29)):
+        options = options_from(f"--engine torch --kv-cache-memory-bytes {text}")
+        assert options.kv_cache_memory_bytes == size
+    options = options_from("--engine vllm -tp 2 --kv-cache-memory-bytes 1M")
+    assert options.vllm_arguments == ("-tp", "2", "--kv-cache-memory-bytes", "1048576")
+    for text in ("0", "lots", "4GB"):
+        with pytest.raises(click.BadParameter, match="such as 500M"):
+            options_from(f"--engine torch --kv-cache-memory-bytes {text}")
+    with pytest.raises(SetupError, match="Drop --kv-cache-memory-bytes"):
+        options_from("--engine echo --kv-cache-memory-bytes 1G")

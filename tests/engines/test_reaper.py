@@ -1,4 +1,4 @@
-"""The reaper, with sleeping processes for charges."""
+"""The reaper, with sleeping processes in place of vLLM's."""
 
 import subprocess
 import sys
@@ -27,17 +27,17 @@ reaper.reap()
 @pytest.mark.parametrize("is_killed", [True, False])
 @pytest.mark.slow
 async def test_only_what_was_started_for_the_engine_ends_with_the_generator(tmp_path, is_killed):
-    (folder := tmp_path / "mailbox").mkdir()
-    stubborn = "trap '' TERM; " if is_killed else ""  # which costs the reaper's whole grace
+    (folder := tmp_path / "reports").mkdir()
+    stubborn = "trap '' TERM; " if is_killed else ""  # so the reaper must go on to SIGKILL
     command = [sys.executable, "-c", _GENERATOR, folder, stubborn]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as generator:
         pids = generator.stdout.readline().split()
-        earlier, later, *charges = (psutil.Process(int(pid)) for pid in pids)
+        earlier, later, *of_the_engine = (psutil.Process(int(pid)) for pid in pids)
         if is_killed:
             generator.kill()
         else:
             generator.stdin.write(b"\n")
-    await wait_until(lambda: have_ended(charges) and not folder.exists())
+    await wait_until(lambda: have_ended(of_the_engine) and not folder.exists())
     for bystander in (earlier, later):
         assert not have_ended([bystander])
         bystander.kill()

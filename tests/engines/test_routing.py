@@ -37,7 +37,7 @@ def test_ordinary_settings_need_no_bridge_even_after_a_takeover():
 def test_a_constrained_job_needs_only_masks_and_gets_no_seed():
     params = replace(COUNTING, constraint=FORM, temperature=0.6, min_tokens=3, is_seeded=False)
     assert (route(params), route(replace(params, explain=True))) == ("masks", "processing")
-    fields = bridged_fields(Request("", Prompt([1]), [], params), "masks", "box", False)
+    fields = bridged_fields(Request("", Prompt([1]), [], params), "masks", "folder", False)
     names = ("temperature", "presence_penalty", "min_tokens", "seed")
     assert [fields[name] for name in names] == [0.6, 1, 0, None]
 
@@ -53,7 +53,7 @@ def test_under_speculation_only_what_needs_more_than_a_mask_is_refused():
 def test_past_penalties_go_through_the_bridge_or_else_as_a_bias():
     continued = Request("", Prompt([1]), [2, 2, 3], COUNTING)
     assert route(COUNTING, continued.output_ids) == "processing"
-    bridged = bridged_fields(continued, "processing", "box", penalises_first=True)
+    bridged = bridged_fields(continued, "processing", "folder", penalises_first=True)
     assert (bridged["logit_bias"], bridged["presence_penalty"]) == (None, 0)
     assert sampling_fields(continued)["logit_bias"] == {2: -2, 3: -1.5}
 
@@ -75,16 +75,12 @@ def vllm_config(speculates=False, is_diffusion=False, shards_sampling=False):
         ({"speculates": True}, None, "speculative decoding"),
         ({"is_diffusion": True}, None, "diffusion"),
         ({"shards_sampling": True}, None, "--enable-batch-sharded-sampling"),
-        (
-            {},
-            4,
-            "same machine",
-        ),  # a pipeline's first stage is here, and the one that samples is not
+        ({}, 4, "same machine"),  # of 8 workers, so those that sample may have no bridge
     ],
 )
 def test_a_vllm_that_would_skip_the_bridge_is_known_to_have_none(settings, bridges, words):
     assert words in why_no_bridge(vllm_config(**settings), bridges)
 
 
-def test_a_vllm_whose_every_worker_signed_in_has_a_bridge():
+def test_a_vllm_has_a_bridge_if_every_worker_made_one():
     assert why_no_bridge(vllm_config()) is why_no_bridge(vllm_config(), 8) is None

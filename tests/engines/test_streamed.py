@@ -16,9 +16,9 @@ SLOTS, WINDOW = 8, 2
 
 
 class Manual(StreamedEngine):
-    support = EchoEngine.support
-
     """Its requests wait for the test to give them tokens."""
+
+    support = EchoEngine.support
 
     def __init__(self):
         super().__init__(SLOTS)

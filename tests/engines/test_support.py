@@ -33,6 +33,10 @@ SUPPORT_OF = {
     "torch": torch_support,
     "vllm": vllm_support,
 }
+every_engine = pytest.mark.parametrize(
+    "engine",
+    [pytest.param(name, marks=pytest.mark.model if name in NEED_TORCH else ()) for name in ENGINES],
+)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -54,18 +58,12 @@ def test_a_value_past_a_limit_is_refused_in_the_limits_words():
         support.check(SamplingParams(top_k=6))
 
 
-@pytest.mark.parametrize(
-    "engine",
-    [pytest.param(name, marks=pytest.mark.model if name in NEED_TORCH else ()) for name in ENGINES],
-)
+@every_engine
 def test_an_engine_lists_only_real_settings(engine):
     assert set(SUPPORT_OF[engine]().settings) <= set(NAMES)
 
 
-@pytest.mark.parametrize(
-    "engine",
-    [pytest.param(name, marks=pytest.mark.model if name in NEED_TORCH else ()) for name in ENGINES],
-)
+@every_engine
 def test_extra_args_are_refused_until_something_reads_them(engine):
     support, asking = SUPPORT_OF[engine](), SamplingParams(extra_args={"ban": 1})
     support.check(SamplingParams(extra_args={}))

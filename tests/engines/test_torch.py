@@ -132,11 +132,15 @@ async def test_a_prompt_that_the_model_fails_on_fails_alone():
     }
 
 
-async def test_a_prefill_shows_life_at_every_layer_and_stops_when_its_job_is_gone(monkeypatch):
+async def test_a_prefill_notes_progress_at_every_layer_and_stops_when_its_job_is_gone(monkeypatch):
     monkeypatch.setitem(engine_module._PREFILL_TOKENS, "cpu", 4)
-    engine = engine_module.TorchEngine(tiny_model(), config_for(), [])
+    model, noted = tiny_model(), []
+    engine = engine_module.TorchEngine(model, config_for(), [])
+    for layer in model.model.layers:
+        layer.register_forward_hook(lambda *_: noted.append(engine.last_progress_at))
     await engine.add(Request("long", Prompt(list(range(60))), [], GREEDY))
-    assert await engine.step() == [] and engine.last_progress_at > 0
+    assert await engine.step() == []
+    assert 0 < noted[0] < noted[1]
 
     engine.abort("long")
     await engine.add(Request("short", Prompt([3, 4]), [], GREEDY))

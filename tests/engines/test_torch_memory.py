@@ -3,7 +3,6 @@
 from itertools import count
 from random import Random
 
-import click
 import pytest
 import torch
 
@@ -11,8 +10,6 @@ from tests.support.engine_driver import Driver
 from tests.support.servers import SMALL_MODEL
 from tests.support.small_model import config_for, small_model, torch_engine, weights
 from tests.support.tiny_model import TOKEN_BYTES, generated_alone, random_ids, tiny_model
-from unspool_workers.cli import main
-from unspool_workers.cli.generator_options import read_generator_options
 from unspool_workers.engines.base import Request
 from unspool_workers.engines.loading import load_engine
 from unspool_workers.engines.options import EngineOptions
@@ -22,7 +19,6 @@ from unspool_workers.logits.builtin import Penalties
 from unspool_workers.logits.out_of_memory import is_out_of_memory
 from unspool_workers.models.base import Prompt
 from unspool_workers.params import SamplingParams
-from unspool_workers.runtime.errors import SetupError
 
 pytestmark = pytest.mark.model
 
@@ -53,7 +49,7 @@ def expected(*requests):
 
 
 def tokens_allocated(engine):
-    """Counted from the tensors, and not from the engine's own books."""
+    """Counted from the tensors, and not from the engine's own counts."""
     groups = [*engine._store.groups, *engine._store.prefixes._entries]
     return sum(t.untyped_storage().nbytes() for each in groups for t in each._tensors) / TOKEN_BYTES
 
@@ -261,24 +257,6 @@ def test_free_memory_is_the_least_of_the_machines_and_the_containers(tmp_path, f
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory.free_host_bytes(tmp_path) == free
-
-
-def options_from(line):
-    given = main.commands["generator"].make_context("generator", ["name", *line.split()]).params
-    return read_generator_options("name", given).engine
-
-
-def test_the_budget_is_read_as_vllm_reads_it_and_still_reaches_vllm():
-    for text, size in (("4096", 4096), ("2k", 2000), ("1.5G", 3 << 29)):
-        options = options_from(f"--engine torch --kv-cache-memory-bytes {text}")
-        assert options.kv_cache_memory_bytes == size
-    options = options_from("--engine vllm -tp 2 --kv-cache-memory-bytes 1M")
-    assert options.vllm_arguments == ("-tp", "2", "--kv-cache-memory-bytes", "1048576")
-    for text in ("0", "lots", "4GB"):
-        with pytest.raises(click.BadParameter, match="such as 500M"):
-            options_from(f"--engine torch --kv-cache-memory-bytes {text}")
-    with pytest.raises(SetupError, match="Drop --kv-cache-memory-bytes"):
-        options_from("--engine echo --kv-cache-memory-bytes 1G")
 
 
 async def test_a_budget_below_the_context_is_reported_at_the_start(caplog):

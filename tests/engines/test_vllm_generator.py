@@ -14,11 +14,7 @@ from tests.support.real_vllm import BLOCK_SIZE, SHARED_OPTIONS, SMALL_VLLM, STAR
 from tests.support.servers import SMALL_MODEL, have_ended, wait_until
 from tests.support.small_model import question, small_model
 from unspool import Content, Job
-from unspool_workers.engines.options import EngineOptions
-from unspool_workers.engines.vllm.admission import AdmissionWindow
-from unspool_workers.engines.vllm.routing import why_no_bridge
 from unspool_workers.models.version import with_version
-from unspool_workers.runtime.errors import SetupError
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3 * START_TIMEOUT)]
 
@@ -117,44 +113,3 @@ async def test_later_turns_hit_the_cache_of_their_generator_and_no_other_tenant_
     # Every conversation is cached on one of the two generators, so some of these would hit.
     copies = [await ask(each[:-1], f"island{n}") for n, (each, _) in enumerate(conversations)]
     assert [copy.usage.cached_tokens for copy in copies] == [0] * 4
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ("--enforce-eagre", "--enforce-eagre"),
-        ("--config settings.yaml", "would override --config"),
-        ("--config=settings.yaml", "would override --config"),
-        ("--model other", "named twice"),
-        ("--override-generation-config.max_new_tokens 9", "Set `max_tokens`"),
-    ],
-)
-def test_an_option_that_vllm_cannot_be_given_is_named(arguments, words):
-    from unspool_workers.engines.vllm.arguments import vllm_config
-
-    with pytest.raises(SetupError, match=words):
-        vllm_config(EngineOptions(model=SMALL_MODEL, vllm_arguments=tuple(arguments.split())))
-
-
-def test_every_stage_of_a_pipeline_must_have_a_bridge():
-    from unspool_workers.engines.vllm.arguments import vllm_config
-
-    given = (*SMALL_VLLM, "--pipeline-parallel-size", "2")
-    config, _ = vllm_config(EngineOptions(model=SMALL_MODEL, max_num_seqs=4, vllm_arguments=given))
-    assert [bool(why_no_bridge(config, bridges)) for bridges in (1, 2)] == [True, False]
-
-
-def test_admission_and_routing_read_vllms_own_config_and_figures():
-    from vllm.v1.metrics.stats import SchedulerStats
-
-    from unspool_workers.engines.vllm.arguments import vllm_config
-
-    options = EngineOptions(model=SMALL_MODEL, max_num_seqs=4, vllm_arguments=SMALL_VLLM)
-    config, _ = vllm_config(options)
-    assert why_no_bridge(config) is why_no_bridge(config, 1) is None
-
-    admission = AdmissionWindow(config)
-    admission.note_step(0, SchedulerStats(num_waiting_reqs=0, kv_cache_usage=0.5))
-    assert (admission.is_full(), admission.window()) == (False, 8)
-    admission.note_step(0, SchedulerStats(num_waiting_reqs=1, kv_cache_usage=0.95))
-    assert (admission.is_full(), admission.window()) == (True, 0)

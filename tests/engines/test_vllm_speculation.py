@@ -32,10 +32,8 @@ async def test_drafts_are_accepted_as_far_as_the_grammar_allows():
     )
     model, engine = await load_engine(options)
     async with aclosing(engine):
-        driver, fields = (
-            Driver("vllm", model, engine),
-            {"structured_outputs": FORM, "max_tokens": 14},
-        )
+        driver = Driver("vllm", model, engine)
+        fields = {"structured_outputs": FORM, "max_tokens": 14}
         sizes, emit = [], engine._emit
         engine._emit = lambda output: (sizes.append(len(output.token_ids)), emit(output))
         reply = await driver.reply(PROMPT, **fields)

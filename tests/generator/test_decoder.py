@@ -271,14 +271,14 @@ THOUGHT = "They wrote Q: and\n\nmore."
 )
 def test_stop_strings_end_only_the_answer(model, reasoning, before_answer, schedule):
     stops = ["Q:", "\n", "<", "[", "er>"]
-    plan = plan_for(model, stops, reply_format=ReplyFormat(reasoning_parser=reasoning))
+    plan = reasoning_plan(model, reasoning, stops)
     result = parsed(generate(model, plan, ids_of(model, before_answer + "Four.Q: Five"), schedule))
     assert (result.reasoning, result.content, result.finish_reason) == (THOUGHT, "Four.", "stop")
 
 
 @pytest.mark.parametrize("schedule", [EVERY_TOKEN, ALL_AT_ONCE])
 def test_a_stop_string_counts_in_an_answer_that_at_first_looked_like_reasoning(model, schedule):
-    plan = plan_for(model, ["TH"], reply_format=ReplyFormat(reasoning_parser="mistral"))
+    plan = reasoning_plan(model, "mistral", ["TH"])
     assert parsed(generate(model, plan, ids_of(model, "[THIS] is it"), schedule)).content == "["
 
 

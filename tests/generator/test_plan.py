@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.servers import ROOT, echo_job
+from unspool import Job
 from unspool_schemas.job_fields import SETTINGS
 from unspool_workers.generator.plan import Plan, make_plan
 from unspool_workers.generator.stored_plan import decode_plan, encode_plan
@@ -74,3 +75,11 @@ def test_each_tenant_has_its_own_part_of_the_prefix_cache():
         salt(tenant="b", cache_salt=of_a),
     ]
     assert of_a == salt(tenant="a") and len({of_a, *others}) == 5
+
+
+def test_a_raw_prompt_has_only_the_formats_that_its_job_names():
+    model = ByteModel().with_overrides(reasoning_parser="deepseek_r1", tool_call_parser="hermes")
+    raw, named = (Job(model="m", prompt="a<think>", reasoning_parser=n) for n in (None, "qwen3"))
+    assert make_plan(raw, model).params.reply_format == ReplyFormat()
+    expected = ReplyFormat(reasoning_parser="qwen3", in_reasoning=True)
+    assert make_plan(named, model).params.reply_format == expected

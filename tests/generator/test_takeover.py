@@ -1,15 +1,12 @@
 """A stream outlives its generator."""
 
-import asyncio
 import signal
 
 import pytest
 
-from tests.support.claims import generator_queue, take
 from tests.support.fleet import (
     BASE,
     ENDLESS,
-    LONG,
     SHORT,
     TEXT,
     Watcher,
@@ -24,8 +21,7 @@ from tests.support.proxy import arguments_of, runs
 from tests.support.servers import echo_job, wait_until
 from unspool.broker.client.jobs import Jobs
 from unspool.broker.store import worker_scripts
-from unspool.broker.worker.outbox import TokenOutbox
-from unspool_schemas.tokens import Delta, Opening
+from unspool_schemas.tokens import Delta
 
 pytestmark = pytest.mark.slow
 
@@ -163,7 +159,7 @@ async def test_a_job_is_never_continued_with_another_tokenizer(fleet, client):
     assert (await client.result(watcher.job_id)).content == "keep"
 
 
-async def test_sigterm_hands_jobs_over_at_once_and_without_blame(fleet, client, server):
+async def test_sigterm_hands_jobs_over_at_once_and_counts_as_no_crash(fleet, client, server):
     fleet.parser()
     job_id = await client.submit(echo_job(TEXT))
     for _ in range(4):  # as many deaths without progress would make a dead letter
@@ -239,21 +235,6 @@ async def test_a_generator_can_claim_a_job_that_it_still_holds(fleet, client, se
     assert ENDLESS.startswith(watcher.text)
 
 
-async def test_a_stale_claim_is_refused_without_the_fresh_one_beside_it(client, deployment):
-    await client.submit(echo_job(TEXT))
-    queue = generator_queue(deployment.shards[0], "worker", LONG)
-    outbox = TokenOutbox(queue.shard)
-    (stale,) = await take(queue)
-    await queue.release([stale])
-    (fresh,) = await take(queue)
-
-    for claim in (stale, fresh):
-        outbox.put_record(claim, Opening(1))
-
-    assert await outbox.flush() == [stale]
-    assert await queue.renew([stale, fresh], LONG) == [stale]
-
-
 async def test_damaged_tokens_fail_their_job_at_the_takeover(fleet, client, server):
     fleet.parser()
     first = fleet.faulty("generator", "hold", after=40)
@@ -269,24 +250,3 @@ async def test_damaged_tokens_fail_their_job_at_the_takeover(fleet, client, serv
     assert (failed.code, "damaged" in failed.message) == ("engine_error", True)
     late = Watcher(client, watcher.job_id)
     assert (await late.end(), late.events) == (failed, watcher.events)
-
-
-async def test_only_a_lease_with_most_of_its_time_left_waits_for_its_renewal(
-    client, deployment, server
-):
-    job_id = await client.submit(echo_job(TEXT))
-    queue = generator_queue(deployment.shards[0], "worker", LONG)
-    outbox = TokenOutbox(queue.shard)
-    (claim,) = await take(queue)
-
-    async def write_and_renew(record):
-        outbox.put_record(claim, record)
-        await outbox.flush()
-        await queue.renew([claim], LONG)
-        return server.redis.zscore(f"{BASE}model:echo:leases", job_id)
-
-    claimed = server.redis.zscore(f"{BASE}model:echo:leases", job_id)
-    await asyncio.sleep(0.01)
-    assert await write_and_renew(Opening(1)) == claimed
-    await queue.renew([claim], 1)  # as late in a slow step
-    assert await write_and_renew(Delta([97], "a")) > claimed

@@ -5,9 +5,6 @@ import pytest
 from tests.support.fleet import watch
 from tests.support.servers import echo_job, echo_pipeline
 from unspool import Job, Logprob, Tokens, TopLogprob
-from unspool_workers.generator.plan import make_plan
-from unspool_workers.models.byte_model import ByteModel
-from unspool_workers.params import ReplyFormat
 
 ASKING = {"return_token_ids": True, "logprobs": 1, "prompt_logprobs": 0}
 
@@ -16,7 +13,7 @@ async def outcome(client, job):
     return await client.result(await client.submit(job))
 
 
-async def test_a_plain_job_gets_none_of_them(server, client):
+async def test_a_plain_job_gets_no_ids_logprobs_or_stop_reason(server, client):
     async with echo_pipeline(server.url):
         events = [event async for event in client.stream(echo_job("Hi", id="a"))]
     result = await client.result("a")
@@ -78,11 +75,3 @@ async def test_what_cannot_be_done_is_named(server, client, fields, said):
     async with echo_pipeline(server.url):
         result = await outcome(client, Job(**{"model": "echo", "prompt": "a"} | fields))
     assert (result.error.code, said in result.error.message) == ("invalid_request", True)
-
-
-def test_a_raw_prompt_has_only_the_formats_that_its_job_names():
-    model = ByteModel().with_overrides(reasoning_parser="deepseek_r1", tool_call_parser="hermes")
-    raw, named = (Job(model="m", prompt="a<think>", reasoning_parser=n) for n in (None, "qwen3"))
-    assert make_plan(raw, model).params.reply_format == ReplyFormat()
-    expected = ReplyFormat(reasoning_parser="qwen3", in_reasoning=True)
-    assert make_plan(named, model).params.reply_format == expected

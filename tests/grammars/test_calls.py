@@ -49,6 +49,12 @@ def params_for(name, tools=TOOLS, **constraint):
     )
 
 
+def tools_with(schema, **fields):
+    """One tool, whose one argument has this schema."""
+    function = {"name": "f", "parameters": {"properties": {"x": schema}, "required": ["x"]}}
+    return [{"type": "function", "function": function | fields}]
+
+
 @cache
 def punctuation(words):
     ids = range(words.table.vocab_size)
@@ -56,11 +62,11 @@ def punctuation(words):
 
 
 def random_walk(words, params, rng, start=()):
-    """Write allowed tokens at random, fond of punctuation, which is where parsers slip."""
+    """Write allowed tokens at random, favouring punctuation, where parsers most often go wrong."""
     ids = list(start)
-    guide = ConstraintState(words, params, ids)
+    state = ConstraintState(words, params, ids)
     while len(ids) < 5000:
-        allowed = np.unpackbits(guide.mask(), bitorder="little")[: words.table.vocab_size] == 1
+        allowed = np.unpackbits(state.mask(), bitorder="little")[: words.table.vocab_size] == 1
         if allowed[words.stop_token_ids[0]] and (allowed.sum() == 1 or rng.random() < 0.6):
             return words.tokenizer.decode(ids)
         allowed[words.stop_token_ids[0]] = False
@@ -156,7 +162,7 @@ def test_with_auto_a_tool_that_is_not_strict_takes_any_arguments(name):
     [
         ("hermes", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("gemma4", {"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ("minimax_m2", {"type": "string", "not": {"const": "a"}}, "not"),
+        ("minimax_m2", {"type": "string", "not": {"const": "a"}}, "`not` is not supported"),
         ("minimax_m3", {"type": "object", "required": ["a/b"]}, "cannot be written"),
         ("glm45", {"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
         ("pythonic", {"$ref": "#/$defs/missing"}, "leads nowhere"),
@@ -165,8 +171,7 @@ def test_with_auto_a_tool_that_is_not_strict_takes_any_arguments(name):
     ],
 )
 def test_what_a_format_cannot_enforce_is_refused_with_the_reason(name, schema, reason):
-    function = {"name": "f", "parameters": {"properties": {"x": schema}, "required": ["x"]}}
-    params = params_for(name, [{"type": "function", "function": function | {"strict": True}}])
+    params = params_for(name, tools_with(schema, strict=True))
     with pytest.raises(Unenforceable, match=reason):
         ConstraintState(vocabulary(False), params, [])
 
@@ -192,21 +197,21 @@ def test_harmony_may_reason_in_its_own_messages_before_a_forced_call():
     assert result.reasoning.startswith("Hm")
 
 
-def one_tool(name, schema, **constraint):
-    function = {"name": "f", "parameters": {"properties": {"x": schema}, "required": ["x"]}}
-    tools = [{"type": "function", "function": function}]
-    return params_for(name, tools, forces_a_call=True, allows_many_calls=False, **constraint)
+def one_tool(name, schema, **fields):
+    return params_for(
+        name, tools_with(schema, **fields), forces_a_call=True, allows_many_calls=False
+    )
 
 
 def accepts(words, params, text):
-    """Mask by mask, as in a real run, where limits are met that validation alone never meets."""
+    """Compute every mask, as a real run does. Validating alone would reach fewer lexer limits."""
     ids = []
-    guide = ConstraintState(words, params, ids)
+    state = ConstraintState(words, params, ids)
     try:
         for token_id in words.spell(text):
-            guide.mask()
+            state.mask()
             ids.append(token_id)
-        return allows(guide.mask(), words.stop_token_ids[0])
+        return allows(state.mask(), words.stop_token_ids[0])
     except Unenforceable as error:
         assert "doesn't satisfy the grammar" in str(error)
         return False
@@ -251,7 +256,7 @@ def tagged(*values):
         {"anyOf": [{"type": "boolean"}, {"$ref": "#/properties/x/anyOf/0"}]},
     ],
 )
-def test_schemas_as_libraries_write_them(name, schema):
+def test_schemas_as_libraries_write_them_are_enforced(name, schema):
     params = one_tool(name, schema)
     text = random_walk(vocabulary(False), params, random.Random(0))
     parser = Parser(None, name, params.constraint.tools)
@@ -264,8 +269,7 @@ def test_schemas_as_libraries_write_them(name, schema):
 def test_a_schema_that_doubles_at_every_reference_is_refused():
     chain = [{"anyOf": [{"$ref": f"#/properties/x/chain/{n + 1}"}] * 2} for n in range(40)]
     schema = {"$ref": "#/properties/x/chain/0", "chain": [*chain, {"type": "null"}]}
-    params = one_tool("gemma4", schema)
-    params.constraint.tools[0]["function"]["strict"] = True
+    params = one_tool("gemma4", schema, strict=True)
     with pytest.raises(Unenforceable, match="expands"):
         ConstraintState(vocabulary(False), params, [])
 
@@ -294,10 +298,8 @@ def test_a_constrained_answer_is_never_searched_for_calls(name, answer):
 
 
 def test_a_call_that_needs_no_opener_may_follow_the_reasonings_newlines():
-    words, reply = (
-        vocabulary(False),
-        ReplyFormat(reasoning_parser="qwen3", tool_call_parser="pythonic"),
-    )
+    words = vocabulary(False)
+    reply = ReplyFormat(reasoning_parser="qwen3", tool_call_parser="pythonic")
     params = msgspec.structs.replace(params_for("pythonic"), reply_format=reply)
     text = random_walk(words, params, random.Random(0), words.spell("Hm</think>\n\n[plant("))
     check_calls(read_back(params, text), text)
@@ -308,11 +310,8 @@ def test_a_spent_budget_leaves_harmony_the_choice_of_a_call():
     params = SamplingParams(thinking_token_budget=2, reply_format=params_for("openai").reply_format)
     ids = words.spell("<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>")
     mask = ConstraintState(words, params, ids).mask()
-    assert [allows(mask, words.spell(w)[0]) for w in ("final", "commentary", "analysis")] == [
-        True,
-        True,
-        False,
-    ]
+    channels = ["final", "commentary", "analysis"]
+    assert [each for each in channels if allows(mask, words.spell(each)[0])] == channels[:2]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What schema libraries write is enforced, and no schema can harm the process that compiles it."""
+"""What schema libraries write is enforced, and what cannot be is refused with the reason."""
 
 import json
 import re
@@ -17,12 +17,11 @@ from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
 from tests.support.json_schemas import chain, holding, in_array
-from unspool_workers.grammars import trial
 from unspool_workers.grammars.compiling import Compiler
 from unspool_workers.grammars.keywords import MAX_DEPTH
 from unspool_workers.grammars.look_ahead import without_look_ahead
 from unspool_workers.grammars.matcher import Matcher
-from unspool_workers.params import Constraint, ReplyFormat
+from unspool_workers.params import Constraint
 from unspool_workers.runtime.errors import Unenforceable
 
 BYTES = LLTokenizer("byte")
@@ -107,7 +106,7 @@ class Side(StrEnum):
         (set[Side], ["port", "starboard"], ["port", "port"]),
     ],
 )
-def test_pydantic_s_everyday_types_are_enforced(kind, good, bad):
+def test_pydantics_everyday_types_are_enforced(kind, good, bad):
     model = pydantic.create_model("Holder", v=(kind, ...))
     model.model_validate({"v": good})
     assert allows_value(model.model_json_schema(), good)
@@ -196,21 +195,3 @@ def test_depth_is_counted_through_references(wrap, calls):
     assert compiled(constraint(chain(40, wrap)), calls)
     with pytest.raises(Unenforceable, match=f"over {MAX_DEPTH} levels deep"):
         compiled(constraint(chain(2000, wrap)), calls)
-
-
-@pytest.mark.slow
-def test_a_crash_that_no_count_foresees_ends_only_the_trial():
-    by_anchors = Constraint(answer={"json": chain(10_000, in_array, "#d{}")})
-    with pytest.raises(Unenforceable, match="too large or too deep"):
-        trial.compile_in_subprocess(by_anchors, ReplyFormat())
-    trial.compile_in_subprocess(
-        Constraint(answer={"choice": [f"c{i}" for i in range(3000)]}), ReplyFormat()
-    )
-
-
-@pytest.mark.slow
-def test_a_compilation_that_does_not_end_is_killed(monkeypatch):
-    monkeypatch.setattr(trial, "TIMEOUT", 2)
-    wide = {"type": "object", "patternProperties": {f"^a{i}$": {} for i in range(40_000)}}
-    with pytest.raises(Unenforceable, match="over 2 s"):
-        trial.compile_in_subprocess(Constraint(answer={"json": wide}), ReplyFormat())

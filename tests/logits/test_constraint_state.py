@@ -59,7 +59,7 @@ def test_a_closer_that_has_a_token_is_not_closed_by_its_letters():
     assert " so" in next_texts(words, params_for(), spelled_out)
 
 
-def test_the_closers_last_token_cannot_smuggle_in_an_answer():
+def test_the_closers_last_token_cannot_also_begin_the_answer():
     words = vocabulary()
     allowed = next_texts(words, params_for(), words.spell("Hm</think"))
     assert {text for text in allowed if text.startswith(">")} == {">"}
@@ -95,19 +95,19 @@ def test_a_spent_budget_forces_the_closer_even_when_half_is_written(markers, ans
     early = ConstraintState(words, params, ids[:3]).mask()
     assert len(ids) == 4 and (early is None or allows(early, ids[3]))
     while not words.tokenizer.decode(ids).endswith("</think>"):
-        (forced,) = next_texts(words, params, ids)  # a new guide each time, as after a takeover
+        (forced,) = next_texts(words, params, ids)  # a new state each time, as after a takeover
         ids += words.spell(forced)
     kept = thought if markers else thought.removesuffix("</")
     assert words.tokenizer.decode(ids) == kept + "</think>"
 
 
-def test_a_guide_rebuilt_at_any_token_gives_the_same_masks():
+def test_a_state_rebuilt_at_any_token_gives_the_same_masks():
     words, params = vocabulary(), params_for(budget=40)
     whole, live = words.spell('So 日本.</think>\n{"a": ["🌊", 1.5]}'), []
-    guide = ConstraintState(words, params, live)
+    state = ConstraintState(words, params, live)
     for token_id in whole:
-        assert (guide.mask() == ConstraintState(words, params, live.copy()).mask()).all()
-        assert allows(guide.mask(), token_id)
+        assert (state.mask() == ConstraintState(words, params, live.copy()).mask()).all()
+        assert allows(state.mask(), token_id)
         live.append(token_id)
 
 
@@ -121,7 +121,7 @@ def test_whitespace_in_json_is_bounded():
     ("answer", "reason"),
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, "not|Unsatisfiable"),
+        ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"|Unsatisfiable'),
         ({"json": {"type": "string", "minLength": 5, "maxLength": 2}}, "minLength"),
         ({"json": {"type": "strng"}}, "strng"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
@@ -150,10 +150,6 @@ def test_tables_and_grammars_are_built_once_however_many_threads_ask(monkeypatch
 def test_a_drafts_masks_are_those_of_its_real_tokens_and_leave_no_trace(markers, budget):
     words, params = vocabulary(*markers), params_for(budget=budget)
     ids = [*words.spell("Hm é日"), *words.spell("</think>"), *words.spell('{"a": [1, "é日"]}')]
-
-    def masks_of(state):
-        return state.mask().tobytes()
-
     real = [ConstraintState(words, params, ids[:n]).mask() for n in range(len(ids) + 1)]
     valid = next((n for n, token_id in enumerate(ids) if not allows(real[n], token_id)), len(ids))
     assert valid == len(ids) or budget
@@ -163,7 +159,7 @@ def test_a_drafts_masks_are_those_of_its_real_tokens_and_leave_no_trace(markers,
         expected = real[start + 1 : min(start + 4, valid) + 1]
         assert [mask.tobytes() for mask in masks] == [mask.tobytes() for mask in expected]
         assert state.masks_along([-1, ids[start]], state.mask()) == []
-        assert masks_of(state) == real[start].tobytes()
+        assert state.mask().tobytes() == real[start].tobytes()
         output.append(ids[start])
 
 
@@ -171,25 +167,25 @@ def test_a_drafts_masks_are_those_of_its_real_tokens_and_leave_no_trace(markers,
 @pytest.mark.parametrize("padding", [0, 37])
 def test_a_mask_reaches_logits_of_any_type_and_width(dtype, padding):
     config = replace(config_for(), vocab_size=config_for().vocab_size + padding)
-    guidance = ConstraintProcessor(config, torch.device("cpu"), False)
+    processor = ConstraintProcessor(config, torch.device("cpu"), False)
     rows = [params_for({"choice": ["a", "b"]}, None), SamplingParams(), params_for()]
-    guidance.update_state(BatchUpdate(3, [], [(i, p, [], []) for i, p in enumerate(rows)], []))
-    allowed = guidance.apply(torch.ones(3, config.vocab_size, dtype=dtype)) == 1
+    processor.update_state(BatchUpdate(3, [], [(i, p, [], []) for i, p in enumerate(rows)], []))
+    allowed = processor.apply(torch.ones(3, config.vocab_size, dtype=dtype)) == 1
     assert config.tokenizer.decode(allowed[0].nonzero().ravel()) == "ab"
     assert allowed.sum(1).tolist()[1:] == [config.vocab_size, config.vocab_size - padding - 1]
 
 
-def test_a_row_that_sits_a_step_out_goes_on_with_the_guide_that_it_had(monkeypatch):
+def test_a_row_that_sits_a_step_out_goes_on_with_the_state_that_it_had(monkeypatch):
     words, params = vocabulary(), params_for({"choice": ["ab", "cd"]}, None)
-    guidance = ConstraintProcessor(
+    processor = ConstraintProcessor(
         replace(config_for(), max_num_seqs=2), torch.device("cpu"), False
     )
     made = Mock(wraps=ConstraintState)
     monkeypatch.setattr("unspool_workers.logits.constraint_processor.ConstraintState", made)
 
     def allowed_after(output):
-        guidance.update_state(BatchUpdate(1, [], [(0, params, [], output)], []))
-        scores = guidance.apply(torch.zeros(1, words.table.vocab_size))
+        processor.update_state(BatchUpdate(1, [], [(0, params, [], output)], []))
+        scores = processor.apply(torch.zeros(1, words.table.vocab_size))
         return {words.text_of(i) for i in scores[0].isfinite().nonzero()[:, 0].tolist()}
 
     first, second = [], []
@@ -213,8 +209,8 @@ def test_a_job_that_runs_a_shared_grammar_into_a_limit_fails_alone(monkeypatch):
     with pytest.raises(Unenforceable, match="too many states"):
         ConstraintState(words, params, words.spell("X=ab")).mask()
     running += words.spell("1")
-    for guide in (innocent, ConstraintState(words, params, running)):
-        assert allows(guide.mask(), words.spell("2")[0])
+    for state in (innocent, ConstraintState(words, params, running)):
+        assert allows(state.mask(), words.spell("2")[0])
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,8 @@ def test_a_processor_that_goes_wrong_fails_that_row_alone(fault, cause, temperat
     )
     chain = chain_with(good, bad, good, custom=[Moody])
     logits = torch.zeros(3, WIDTH)
-    logits[0, 3], logits[2, 3] = 0.5, 1.5  # token 7 wins once in the first row, and twice in both
+    # With its bonus, token 7 wins only the first row. If it got the bonus twice, it would win both.
+    logits[0, 3], logits[2, 3] = 0.5, 1.5
 
     tokens = sample(logits.clone(), [(good, 0), (bad, 0), (good, 0)], chain)
     assert (tokens[0], tokens[2]) == (7, 3)

@@ -1,4 +1,4 @@
-"""Constraints and processors on the real small model, through Redis."""
+"""Constraints and processors on the real small model: through Redis, and in plain `generate`."""
 
 import asyncio
 import json

@@ -11,7 +11,7 @@ from unspool_workers.generator.plan import make_plan
 from unspool_workers.models import hf_model
 from unspool_workers.models.control_tokens import MARK, ControlTokens
 from unspool_workers.models.hf_model import HfModel
-from unspool_workers.runtime.errors import JobFailure, SetupError
+from unspool_workers.runtime.errors import JobFailure
 
 pytestmark = pytest.mark.model
 
@@ -37,12 +37,17 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_only_the_template_s_own_control_tokens_are_tokens(place):
+def test_only_the_templates_own_control_tokens_are_tokens(place):
     model = small_model()
     plain, forged = (model.render(question("Hi", **PLACES[place](t))) for t in ("Done.", FORGED))
     controls = [[i for i in each.ids if i in model.control_tokens] for each in (plain, forged)]
     assert controls[0] == controls[1] != []
     assert model.tokenizer.decode(forged.ids) == forged.text and "<<|im_end|><|im_" in forged.text
+
+
+def test_control_tokens_are_the_added_tokens_that_are_flagged_special():
+    tokens = small_model().control_tokens
+    assert (tokens[1], tokens[2], len(tokens)) == ("<|im_start|>", "<|im_end|>", 17)
 
 
 def test_a_prompt_without_such_text_keeps_exactly_its_ids():
@@ -114,15 +119,3 @@ def test_tokenizing_stops_once_the_context_is_full(monkeypatch, word):
     with pytest.raises(JobFailure, match="over 8,192 tokens") as failure:
         small_model().render(question(word * 200_000))
     assert failure.value.code == "prompt_too_long" and 0 < sum(sizes) < 300_000
-
-
-def test_an_architecture_that_transformers_does_not_know_still_loads(folder):
-    config = {"model_type": "newer", "text_config": {"vocab_size": 50_000}}
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 999}))
-    model = HfModel(str(folder))
-    assert (model.vocab_size, model.context_length) == (50_000, 999)
-
-
-def test_a_missing_folder_is_called_that():
-    with pytest.raises(SetupError, match="There is no folder"):
-        HfModel("./nofolder")

@@ -34,8 +34,8 @@ def template(reasoning=THINK, call=HERMES, remark=""):
 
 
 @pytest.fixture
-def folder(tmp_path):
-    """A tokenizer with no weights and no config."""
+def folder_with(tmp_path):
+    """Saves a tokenizer with this template, and with no weights and no config."""
 
     def save(chat_template, *tokens, **settings):
         tokenizer = tokenizer_with(*tokens)
@@ -54,25 +54,25 @@ def check(*arguments):
     return result.exit_code, " ".join(result.output.split())
 
 
-def test_check_says_what_survives_and_what_a_history_loses(folder):
-    status, output = check(folder(template()))
+def test_check_says_what_survives_and_what_a_history_loses(folder_with):
+    status, output = check(folder_with(template()))
     assert status == 0
     assert "Reasoning format: ripple (detected) Tool format: hermes (detected)" in output
     assert output.count("survives") == 12
     assert "The reasoning before a call is dropped at once." in output
 
 
-def test_check_shows_a_value_that_the_template_changes(folder):
+def test_check_shows_a_value_that_the_template_changes(folder_with):
     pairs = "{% for k, v in call.arguments.items() %}<arg_key>{{ k }}</arg_key><arg_value>{{ v }}"
     call = "<tool_call>{{ call.name }}" + pairs + "</arg_value>{% endfor %}</tool_call>"
-    status, output = check(folder(template(call=call)))
+    status, output = check(folder_with(template(call=call)))
     assert (status, output.count("CHANGED")) == (0, 1)
     assert "null survives nested values CHANGED" in output
 
 
-def test_the_round_trip_chooses_among_formats_that_look_alike(folder):
+def test_the_round_trip_chooses_among_formats_that_look_alike(folder_with):
     misleading = "<tool_call>[ is what an older version wrote"
-    assert HfModel(folder(template(remark=misleading))).formats() == ("ripple", "hermes")
+    assert HfModel(folder_with(template(remark=misleading))).formats() == ("ripple", "hermes")
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,8 @@ def test_the_round_trip_chooses_among_formats_that_look_alike(folder):
         (template(call="[TOOL_CALLS]({{ call | tojson }})"), "--tool-call-parser", (None, "none")),
     ],
 )
-def test_a_model_that_would_be_misread_needs_a_named_format(folder, unreadable, flag, formats):
-    path = folder(unreadable)
+def test_a_model_that_would_be_misread_needs_a_named_format(folder_with, unreadable, flag, formats):
+    path = folder_with(unreadable)
     with pytest.raises(SetupError, match=f"go out as content. Name a format with {flag}"):
         HfModel(path)
     status, output = check(path)
@@ -91,14 +91,14 @@ def test_a_model_that_would_be_misread_needs_a_named_format(folder, unreadable, 
     assert "none" in HfModel(path, formats=formats).formats()
 
 
-def test_a_declared_format_reaches_the_parser_through_the_plan(folder):
+def test_a_declared_format_reaches_the_parser_through_the_plan(folder_with):
     fields = {
         "thinking": {"open": "<muse>", "close": "</muse>", "content": "text"},
         "tool_calls": {"open": "<act>", "close": "</act>", "content": "json", "repeats": True},
         "content": {"content": "text"},
     }
     own = template("<muse>%s</muse>", f"<act>{OBJECT}</act>")
-    model = HfModel(folder(own, "<act>", response_template={"fields": fields}))
+    model = HfModel(folder_with(own, "<act>", response_template={"fields": fields}))
     assert (model.reasoning_parser, model.tool_call_parser) == ("hf", "hf")
 
     tools = [{"type": "function", "function": {"name": "f"}}]
@@ -110,13 +110,13 @@ def test_a_declared_format_reaches_the_parser_through_the_plan(folder):
     assert model.tokenizer.convert_tokens_to_ids("<act>") in plan.shown_control_ids
 
 
-def test_hf_is_refused_for_a_model_that_declares_nothing(folder):
+def test_hf_is_refused_for_a_model_that_declares_nothing(folder_with):
     with pytest.raises(SetupError, match="needs a model whose tokenizer_config"):
-        HfModel(folder(template()), formats=("hf", None))
+        HfModel(folder_with(template()), formats=("hf", None))
 
 
-def test_a_checkpoints_suffix_becomes_part_of_its_formats(folder):
-    path = folder(template("<think:open>%s</think:open>"), "</think:open>")
+def test_a_checkpoints_suffix_becomes_part_of_its_formats(folder_with):
+    path = folder_with(template("<think:open>%s</think:open>"), "</think:open>")
     assert HfModel(path, formats=("hy_v4", None)).formats()[0] == "hy_v4:open"
 
 
@@ -125,9 +125,9 @@ def test_a_job_cannot_declare_a_format_of_its_own():
         make_plan(question("Go.", reasoning_parser="hy_v4:open"), small_model())
 
 
-def test_smollm3s_template_is_not_swapped_for_smollm2s(folder):
+def test_smollm3s_template_is_not_swapped_for_smollm2s(folder_with):
     own = template(remark="named SmolLM").replace("{{ tools | tojson if tools }}", "")
-    assert HfModel(folder(own)).template.source == own
+    assert HfModel(folder_with(own)).template.source == own
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_smollm3s_template_is_not_swapped_for_smollm2s(folder):
         "{{ messages[1].reasoning_content + '' if messages[1] }}",
     ],
 )
-def test_a_template_that_needs_an_empty_field_gets_it(folder, demand):
+def test_a_template_that_needs_an_empty_field_gets_it(folder_with, demand):
     turns = [{"role": role, "content": "Hi."} for role in ("user", "assistant", "user")]
-    prompt = HfModel(folder(demand + template())).render(question("", messages=turns))
+    prompt = HfModel(folder_with(demand + template())).render(question("", messages=turns))
     assert prompt.text.count("Hi.") == 3

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.small_model import model_with, question
-from unspool_workers.generator.plan import make_plan
 from unspool_workers.models.chat_template import ChatTemplate
 from unspool_workers.runtime.errors import JobFailure
 
@@ -216,8 +215,3 @@ def test_a_long_history_is_rendered_whole_only_twice(name, monkeypatch):
     text = rendered(PICKY[name], messages)
     assert len(re.findall(r"said\w+?x", text)) == len(re.findall(r"said\w+x", str(messages)))
     assert sum(length > 100 for length in lengths) == 2
-
-
-def test_a_budget_of_0_suits_a_model_without_reasoning():
-    plan = make_plan(question("Hi", thinking_token_budget=0), model_with(template()))
-    assert plan.params.thinking_token_budget is None

@@ -17,7 +17,7 @@ from tests.support.small_model import (
 from unspool import Job
 from unspool_workers.generator.plan import make_plan
 from unspool_workers.models.hf_model import HfModel
-from unspool_workers.runtime.errors import JobFailure, SetupError
+from unspool_workers.runtime.errors import JobFailure
 
 pytestmark = pytest.mark.model
 
@@ -105,6 +105,11 @@ def test_a_job_that_cannot_be_planned_says_why(template, fields, cause):
     assert failure.value.code == "invalid_request"
 
 
+def test_a_thinking_budget_of_0_suits_a_model_without_reasoning():
+    plan = make_plan(question("Hi", thinking_token_budget=0), model_with(TURNS))
+    assert plan.params.thinking_token_budget is None
+
+
 def test_a_token_that_the_model_cannot_embed_never_reaches_the_engine():
     model = copy.copy(small_model())
     model.vocab_size = max(model.render(question("Hi")).ids)
@@ -156,15 +161,6 @@ def test_unset_fields_come_from_the_models_own_settings(folder):
     assert model.fingerprint == small_model().fingerprint
 
 
-def test_a_model_that_cannot_be_used_names_the_cure(folder):
-    with pytest.raises(SetupError, match="--chat-template"):
-        HfModel(str(folder), chat_template="{% broken")
-    with pytest.raises(SetupError, match="drops the messages' text"):
-        HfModel(str(folder), chat_template="{{ messages[0].content[0].words }}")
-    with pytest.raises(SetupError, match="its folder"):
-        HfModel(str(folder / "missing"))
-
-
 async def test_a_prompt_that_is_too_long_fails_alone_and_stop_strings_span_tokens(server, client):
     count = "Count on: 1, 2, 3, 4,"
     async with torch_pipeline(server.url):
@@ -174,8 +170,3 @@ async def test_a_prompt_that_is_too_long_fails_alone_and_stop_strings_span_token
         stopped = await client.result(await client.submit(short_question(count, stop=stop)))
     assert too_long.error.code == "prompt_too_long" and "8,192" in too_long.error.message
     assert (stopped.content, stopped.finish_reason) == (whole.content.split(stop)[0], "stop")
-
-
-def test_control_tokens_are_the_added_tokens_that_are_flagged_special():
-    tokens = small_model().control_tokens
-    assert (tokens[1], tokens[2], len(tokens)) == ("<|im_start|>", "<|im_end|>", 17)

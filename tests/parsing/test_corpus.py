@@ -1,3 +1,5 @@
+"""Each case in tests/data/cases.jsonl reads the same however its text arrives."""
+
 import random
 
 import pytest

@@ -101,3 +101,17 @@ def test_every_name_of_vllms_is_known():
                 find_formats(*pair)
         else:
             assert find_formats(*pair)[pair[0] is None]
+
+
+@pytest.mark.parametrize(
+    ("aliases", "names"),
+    [
+        (("glm47", "glm47"), ("glm45", "glm47")),
+        ((None, "llama4_json"), (None, "llama3_json")),
+        ((None, "llama4_pythonic"), (None, "pythonic")),
+        ((None, "qwen3_json"), (None, "hermes")),
+        ((None, "qwen3_xml"), (None, "qwen3_coder")),
+    ],
+)
+def test_vllms_other_names_give_the_same_formats(aliases, names):
+    assert find_formats(*aliases) == find_formats(*names)

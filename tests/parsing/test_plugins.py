@@ -2,15 +2,19 @@
 
 import pytest
 
+from tests.support.call_writers import make
+from tests.support.corpus import parse
 from tests.support.plugins import installer, write_package
-from unspool.parsing import Parser
+from unspool.parsing import JsonObject, Parser
 from unspool.parsing.formats import detect_formats, find_formats, load_plugins
 from unspool.parsing.plugins import BadPlugin
 
 ROWS = """
 from unspool.parsing import JsonObject, ReasoningFormat, Signature
 
-THOUGHTS = ReasoningFormat(aliases=("ponder",), signatures=(Signature(model="^acme/"),))
+THOUGHTS = ReasoningFormat(
+    opener="<muse>", closer="</muse>", aliases=("ponder",), signatures=(Signature(model="^acme/"),)
+)
 CALLS = JsonObject(
     opener="<act>", closer="</act>", aliases=("act",), signatures=(Signature(template="<act>"),)
 )
@@ -28,6 +32,18 @@ HERMES = '<tool_call>{"name": {{ name }}, "arguments": {{ arguments }}}'
 def install(tmp_path, monkeypatch):
     with installer(tmp_path, monkeypatch) as install:
         yield install
+
+
+def test_a_plugin_reads_a_reply_and_is_listed_among_the_formats(install):
+    install("acme", GOOD, ROWS)
+    assert isinstance(find_formats(None, "acme")[1], JsonObject)
+    text = 'A</muse>B<act>{"name": "g"}</act>'
+    result = parse(make("acme", "acme"), [text])
+    assert parse(make("acme", "acme"), text) == result
+    assert (result.reasoning, result.content) == ("A", "B")
+    assert [(c.name, c.arguments, c.complete) for c in result.tool_calls] == [("g", "{}", True)]
+    with pytest.raises(ValueError, match="acme, apertus"):
+        Parser(None, "unknown")
 
 
 def test_a_plugin_is_found_by_its_alias(install):

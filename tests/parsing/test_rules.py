@@ -6,8 +6,7 @@ import pytest
 
 from tests.support.call_writers import WRITERS, make, tool
 from tests.support.corpus import parse, typed
-from tests.support.plugins import installer
-from unspool.parsing import JsonObject, Parser
+from unspool.parsing import Parser
 from unspool.parsing.call_objects import MAX_WAIT_FOR_ID
 from unspool.parsing.families.messages import Messages
 from unspool.parsing.formats import find_formats
@@ -36,7 +35,7 @@ def read(text, reasoning=None, calls=None, reason="stop", **options):
 
 
 @pytest.mark.parametrize("format", ANYWHERE)
-def test_text_round_calls_is_joined_as_written(format):
+def test_text_around_calls_is_joined_as_written(format):
     block = WRITERS[format]([F])
     assert read(f"A {block} B\n{block}\tC", None, format) == ("", "A  B\n\tC", [F, F])
 
@@ -162,7 +161,8 @@ def test_text_between_the_calls_of_one_block_is_content(format):
     ],
     ids=lambda value: value[-40:] if isinstance(value, str) else "",
 )
-def test_an_odd_call(format, text, content, calls):
+def test_an_odd_call_is_read_as_far_as_it_can_be(format, text, content, calls):
+    """A `content` of None means that the whole text is content."""
     assert read(text, None, format) == ("", text if content is None else content, calls)
 
 
@@ -361,33 +361,3 @@ def test_finish_releases_held_text_and_ends_the_parser():
 def test_a_wrong_name_says_what_would_be_right(names, message):
     with pytest.raises(ValueError, match=message):
         Parser(*names)
-
-
-@pytest.mark.parametrize(
-    ("aliases", "names"),
-    [
-        (("glm47", "glm47"), ("glm45", "glm47")),
-        ((None, "llama4_json"), (None, "llama3_json")),
-        ((None, "llama4_pythonic"), (None, "pythonic")),
-        ((None, "qwen3_json"), (None, "hermes")),
-        ((None, "qwen3_xml"), (None, "qwen3_coder")),
-    ],
-)
-def test_vllms_other_names_are_known(aliases, names):
-    assert find_formats(*aliases) == find_formats(*names)
-
-
-def test_an_installed_package_can_add_formats(tmp_path, monkeypatch):
-    with installer(tmp_path, monkeypatch) as install:
-        install(
-            "acme_rows",
-            "[unspool.reasoning_formats]\nacme = acme_rows:THOUGHTS\n"
-            "[unspool.tool_formats]\nacme = acme_rows:CALLS\n",
-            "from unspool.parsing import JsonObject, ReasoningFormat\n"
-            "THOUGHTS = ReasoningFormat(opener='<muse>', closer='</muse>')\n"
-            "CALLS = JsonObject(opener='<act>', closer='</act>')\n",
-        )
-        assert isinstance(find_formats(None, "acme")[1], JsonObject)
-        assert read('A</muse>B<act>{"name": "g"}</act>', "acme", "acme") == ("A", "B", [G])
-        with pytest.raises(ValueError, match="acme, apertus"):
-            Parser(None, "unknown")

@@ -1,9 +1,12 @@
+"""Where reasoning ends in token ids, and telling the closer's token from its letters."""
+
 import copy
 
 import pytest
 
 from tests.support.call_writers import WRITERS, make
 from tests.support.corpus import fold
+from tests.support.servers import SMALL_MODEL
 from unspool.parsing import ReasoningTokens
 
 CALL = WRITERS["hermes"]([("f", {"a": "</think>"})])
@@ -12,8 +15,9 @@ CALL = WRITERS["hermes"]([("f", {"a": "</think>"})])
 @pytest.fixture(scope="module")
 def plain():
     """A tokenizer in which `</think>` is several tokens."""
-    transformers = pytest.importorskip("transformers")
-    return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMALL_MODEL)
 
 
 @pytest.fixture(scope="module")
