@@ -7,8 +7,7 @@ import pytest
 
 from tests.support.claims import begin, generator_queue, set_age, take, take_ids
 from tests.support.fleet import BASE, results
-from tests.support.servers import echo_job, echo_pipeline, wait_until
-from unspool import QueueFull
+from tests.support.servers import echo_job, wait_until
 from unspool.broker.store.affinity import remember_turns
 from unspool.broker.store.settings import TenantPolicy
 from unspool.broker.store.worker_scripts import Offer
@@ -83,7 +82,7 @@ async def test_an_interrupted_job_goes_before_new_ones_of_any_tenant_or_priority
     assert await take_ids(queue, 2) == ["interrupted", "new"]
 
 
-async def test_a_newcomer_goes_next_and_has_saved_up_nothing(queue, submit):
+async def test_a_new_tenant_goes_next_but_has_no_credit_for_its_idle_time(queue, submit):
     await submit(*numbered("a", 40), tenant="a")
     await take(queue, 20)
     await submit(*numbered("b", 20), tenant="b")
@@ -138,23 +137,6 @@ async def test_a_higher_weight_clears_the_debt_from_a_low_one(deployment, queue,
     assert set(await shares_of_a(queue, submit)) <= {4, 5, 6}
 
 
-async def test_a_tenant_cannot_slow_listing_with_endless_model_names(client, queue):
-    await take(queue)  # so that `echo` has a live generator
-    with pytest.raises(QueueFull, match="No generator serves 'model-200'"):
-        for number in range(300):
-            await client.submit(echo_job("x", model=f"model-{number}", tenant="a"))
-    await take(queue)
-    await client.submit(echo_job("x", tenant="a"))
-
-
-async def test_a_tenants_counters_go_after_a_month_without_jobs(server, deployment, client, shard):
-    async with echo_pipeline(server.url):
-        await results(client, [await client.submit(echo_job("x", tenant=each)) for each in "ab"])
-        server.redis.zincrby(f"{BASE}tenants_seen", -31 * 24 * 3600 * 1000, "a")
-        await wait_until(lambda: server.redis.zcard(f"{BASE}tenants_seen") == 1)
-    assert {field[-1:] for field in server.redis.hkeys(f"{BASE}tenant_counters")} == {b"b"}
-
-
 async def test_priority_orders_one_tenants_jobs_and_gains_it_nothing(queue, submit):
     await submit("a-late", "a-later", tenant="a", priority=1)
     await submit("a-usual", tenant="a")
@@ -168,22 +150,6 @@ async def test_priority_orders_one_tenants_jobs_and_gains_it_nothing(queue, subm
         "a-late",
         "a-later",
     ]
-
-
-async def test_one_tenants_backlog_does_not_get_another_refused(deployment, submit):
-    await deployment.configure(max_queued_interactive=2)
-    await submit("a0", "a1", tenant="a")
-    with pytest.raises(QueueFull, match="at its limit of 2"):
-        await submit("a2", tenant="a")
-    await submit("b0", tenant="b")
-
-
-async def test_one_tenants_memory_does_not_get_a_small_one_refused(server, client):
-    server.redis.config_set("maxmemory", server.redis.info()["used_memory"] + 30_000_000)
-    with pytest.raises(QueueFull, match="maxmemory"):
-        for _ in range(1000):
-            await client.submit(echo_job("x", tenant="large"))
-    await client.submit(echo_job("x", tenant="small"))
 
 
 async def test_only_the_second_death_makes_a_suspect(queue, submit):
@@ -322,7 +288,9 @@ class TestAffinity:
         again = await client.submit(job)
         assert await take_ids(pair[1]) == [again]
 
-    async def test_a_cancelled_turn_leaves_none_of_its_queues(self, pair, client, server):
+    async def test_a_cancelled_turn_leaves_no_queue_behind(self, pair, client, server):
         await client.submit(self.next_turn("turn"))
+        queues = f"{BASE}model:echo:interactive:new*"
+        assert server.redis.keys(queues)
         await client.cancel("turn")
-        assert server.redis.keys(f"{BASE}model:echo:interactive:new*") == []
+        assert server.redis.keys(queues) == []

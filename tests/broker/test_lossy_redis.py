@@ -1,13 +1,12 @@
 """A Redis that can lose jobs is refused unless the operator accepts it, and loss is reported."""
 
 import asyncio
-from contextlib import aclosing
 
 import pytest
 
-from tests.support.fleet import BASE, field, logged, watch
-from tests.support.servers import echo_job, echo_pipeline, wait_until
-from unspool import Client, JobNotFound, StreamLost, Unavailable
+from tests.support.fleet import BASE, logged
+from tests.support.servers import echo_job, echo_pipeline
+from unspool import Client, StreamLost, Unavailable
 
 RISKS = [
     ("appendonly", "no"),
@@ -18,7 +17,9 @@ RISKS = [
 
 @pytest.mark.parametrize(("setting", "value"), RISKS)
 @pytest.mark.slow
-async def test_nothing_runs_on_it_and_nothing_is_stored(server, processes, client, setting, value):
+async def test_nothing_runs_or_is_stored_on_a_lossy_redis(
+    server, processes, client, setting, value
+):
     server.redis.config_set(setting, value)
     echo = ("echo", "--engine", "echo")
     for command in [
@@ -37,7 +38,9 @@ async def test_nothing_runs_on_it_and_nothing_is_stored(server, processes, clien
 
 
 @pytest.mark.slow
-async def test_the_workers_flag_speaks_for_producers_too(server, processes, client):
+async def test_a_workers_flag_lets_producers_submit_but_no_other_worker_start(
+    server, processes, client
+):
     server.redis.config_set("appendonly", "no")
     await logged(processes.start("parser", "--allow-lossy-redis"), "is ready")
     processes.start("generator", "echo", "--engine", "echo", UNSPOOL_ALLOW_LOSSY_REDIS="1")
@@ -61,27 +64,3 @@ async def test_a_reader_is_told_when_a_result_has_outlived_its_events(server, cl
     server.redis.delete(f"{BASE}events:{job_id}")
     with pytest.raises(StreamLost):
         await asyncio.wait_for(anext(client.events(job_id)), 20)
-
-
-@pytest.mark.parametrize("lane", ["interactive", "batch"])
-async def test_a_job_without_a_timeout_waits_for_seven_days(server, client, lane):
-    job_id = await client.submit(echo_job("patient", lane=lane))
-    deadline = server.redis.zscore(f"{BASE}timeouts", job_id)
-    assert deadline - int(field(server, job_id, "submitted")) == 7 * 24 * 3600 * 1000
-
-
-async def test_expired_results_are_named(server, client):
-    async with echo_pipeline(server.url) as deployment:
-        await deployment.configure(retention_interactive=1, retention_unread=1)
-        async with aclosing(client.subscribe("group")) as deliveries:
-            await (await watch(client, echo_job("a", id="old"))).end()
-            await anext(deliveries)
-        await wait_until(lambda: server.redis.exists(f"{BASE}expired"))
-    with pytest.raises(StreamLost, match=r"\(old\)") as lost:
-        await anext(client.subscribe("group"))
-    assert lost.value.job_ids == ["old"]
-    for read in (client.result, client.status, lambda job_id: anext(client.events(job_id))):
-        with pytest.raises(JobNotFound, match="its result has expired"):
-            await read("old")
-        with pytest.raises(JobNotFound, match="never submitted"):
-            await read("typo")

@@ -1,4 +1,4 @@
-"""Too much work is refused at the door, and nobody waits for a slow reader."""
+"""Too much work is refused when it is submitted, and nobody waits for a slow reader."""
 
 import asyncio
 import random
@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 import pytest
 
+from tests.support.claims import generator_queue, take
 from tests.support.fleet import ENDLESS, Watcher, logged, results, watch
 from tests.support.proxy import runs
 from tests.support.servers import echo_job, wait_until
@@ -22,10 +23,6 @@ async def fill(client, job):
         for _ in range(10_000):
             accepted.append(await client.submit(job))
     return accepted
-
-
-def leave_room(server, size):
-    server.redis.config_set("maxmemory", server.redis.info()["used_memory"] + size)
 
 
 async def test_each_model_and_lane_has_its_own_queue_limit(fleet, client, processes):
@@ -47,7 +44,7 @@ async def test_each_model_and_lane_has_its_own_queue_limit(fleet, client, proces
 
 
 async def test_accepted_jobs_finish_in_a_full_redis(fleet, client, server, deployment):
-    leave_room(server, 1_500_000)
+    server.leave_room(1_500_000)
     accepted = await fill(client, echo_job(ENDLESS[:10_000]))
     server.redis.config_set("maxmemory", 1)
     fleet.parser()
@@ -62,7 +59,7 @@ async def test_accepted_jobs_finish_in_a_full_redis(fleet, client, server, deplo
 
 
 async def test_a_batch_cannot_get_chat_refused_even_once_it_is_written(fleet, client, server):
-    leave_room(server, 12_000_000)
+    server.leave_room(12_000_000)
     batch = await fill(client, echo_job(ENDLESS[:4000], lane="batch"))
     chat = await client.submit(echo_job("while it waits"))
     fleet.parser()
@@ -102,11 +99,10 @@ async def test_a_stalled_reader_asks_redis_for_nothing(fleet, proxy, client):
     fleet.parser()
     fleet.generator(rate=100)
     eager = await (await watch(client, echo_job(ENDLESS))).sees()
-    commands = []
     async with Client(proxy.url) as other, aclosing(other.events(eager.job_id)) as stalled:
         for _ in range(len(eager.events) + 5):
             await anext(stalled)
-        proxy.loses_reply = commands.append
+        commands = proxy.record_commands()
 
         await eager.sees(len(eager.text) + 50)
 
@@ -120,19 +116,15 @@ async def test_one_call_carries_a_flush_however_many_jobs_there_are(fleet, clien
     fleet.parser(url=proxy.url)
     fleet.generator(rate=20, url=proxy.url)
     watchers = [await Watcher(client, job_id).sees(2) for job_id in job_ids]
-    commands = []
-    proxy.loses_reply = commands.append
+    commands = proxy.record_commands()
 
-    def entries_in_each(script, first, width):
-        return [(len(each) - first) / width for each in commands if runs(each, script)]
+    def calls_of(script):
+        return [each for each in commands if runs(each, script)]
 
-    await wait_until(lambda: len(entries_in_each(worker_scripts.PUBLISH, 4, 7)) >= 10)
+    await wait_until(lambda: len(calls_of(worker_scripts.PUBLISH)) >= 10)
 
-    flushes, emits = (
-        entries_in_each(worker_scripts.PUBLISH, 4, 7),
-        entries_in_each(worker_scripts.EMIT, 6, 7),
-    )
-    assert set(flushes) == {100}
+    flushes, emits = calls_of(worker_scripts.PUBLISH), calls_of(worker_scripts.EMIT)
+    assert {len(each) for each in flushes} == {4 + 7 * 100}  # 4 arguments, then 7 for each job
     # Redis 7.0 wakes a blocked read with the first stream alone, and the next read gets the rest.
     assert 0 < len(emits) <= 2 * len(flushes) + 2
     assert {each[0] for each in commands} <= {b"EVALSHA", b"EVAL", b"XREAD", b"BLPOP", b"CLIENT"}
@@ -141,7 +133,7 @@ async def test_one_call_carries_a_flush_however_many_jobs_there_are(fleet, clien
 
 
 async def test_chat_reserves_room_for_its_answers(fleet, client, server):
-    leave_room(server, 12_000_000)
+    server.leave_room(12_000_000)
     accepted = await fill(client, echo_job(ENDLESS[:4000], max_tokens=4000))
     fleet.parser()
     fleet.generator()
@@ -175,3 +167,30 @@ async def test_status_shows_a_closed_lane(client, server, processes):
     server.redis.config_set("maxmemory", int(server.redis.info("memory")["used_memory"] / 0.78))
     shown = processes.run("status").stdout
     assert "The batch lane is closed" in shown and "interactive lane" not in shown
+
+
+async def test_one_tenants_backlog_does_not_get_another_refused(deployment, client):
+    await deployment.configure(max_queued_interactive=2)
+    for _ in range(2):
+        await client.submit(echo_job("x", tenant="a"))
+    with pytest.raises(QueueFull, match="at its limit of 2"):
+        await client.submit(echo_job("x", tenant="a"))
+    await client.submit(echo_job("x", tenant="b"))
+
+
+async def test_one_tenants_memory_does_not_get_a_small_one_refused(server, client):
+    server.leave_room(30_000_000)
+    with pytest.raises(QueueFull, match="maxmemory"):
+        for _ in range(1000):
+            await client.submit(echo_job("x", tenant="large"))
+    await client.submit(echo_job("x", tenant="small"))
+
+
+async def test_a_tenant_cannot_slow_listing_with_endless_model_names(deployment, client):
+    queue = generator_queue(deployment.shards[0])
+    await take(queue)  # so that `echo` has a live generator
+    with pytest.raises(QueueFull, match="No generator serves 'model-200'"):
+        for number in range(300):
+            await client.submit(echo_job("x", model=f"model-{number}", tenant="a"))
+    await take(queue)
+    await client.submit(echo_job("x", tenant="a"))

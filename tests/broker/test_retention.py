@@ -1,11 +1,12 @@
 """Everything that has ended expires, and leaves nothing behind."""
 
 import json
+from contextlib import aclosing
 
 import httpx2
 import pytest
 
-from tests.support.fleet import BASE, ENDLESS, Watcher, exited, results, watch
+from tests.support.fleet import BASE, ENDLESS, Watcher, exited, field, results, watch
 from tests.support.gateway import ask, job_ids, running_gateway
 from tests.support.groups import make_group, take
 from tests.support.servers import echo_job, echo_pipeline, wait_until
@@ -52,27 +53,11 @@ async def test_no_key_outlives_its_job(fleet, client, server, deployment):
     permanent = ("config", "counters", "models", "last_generators")
     expected = {"unspool:layout", *(BASE + name for name in permanent)}
     await wait_until(lambda: lasting_keys(server) == expected)
-    await wait_until(
-        lambda: (
-            not any(server.redis.keys(f"{BASE}{kind}:*") for kind in ("job", "tokens", "events"))
-        )
-    )
-    assert (
-        sum(
-            map(
-                int,
-                server.redis.hmget(
-                    f"{BASE}counters",
-                    [
-                        "jobs|interactive:failed|echo",
-                        "jobs|batch:cancelled|echo",
-                        "jobs|batch:finished|echo",
-                    ],
-                ),
-            )
-        )
-        == 4
-    )
+    patterns = [f"{BASE}{kind}:*" for kind in ("job", "tokens", "events")]
+    await wait_until(lambda: not any(map(server.redis.keys, patterns)))
+    endings = ("interactive:failed", "batch:cancelled", "batch:finished")
+    counts = server.redis.hmget(f"{BASE}counters", [f"jobs|{each}|echo" for each in endings])
+    assert counts == [b"2", b"1", b"1"]
 
 
 @pytest.mark.parametrize("how", ["expired", "deleted"])
@@ -125,7 +110,9 @@ async def test_an_unread_result_outlives_its_streams_until_it_is_read(client, se
             await client.result("a")
 
 
-async def test_each_way_of_reading_a_result_ends_its_keeping(client, server, deployment):
+async def test_a_result_that_is_read_in_any_way_is_no_longer_kept_as_unread(
+    client, server, deployment
+):
     async with (
         echo_pipeline(server.url, rate=200),
         running_gateway(server.url) as gateway,
@@ -173,3 +160,35 @@ async def test_any_ended_job_can_be_retried_and_names_its_retry(client, server):
     assert (result.content, result.tenant) == ("again", "a")
     assert result.metadata == {"n": 1, "retry_of": job_id}
     assert [job.retried_as async for job in client.jobs()] == [None, new_id]
+
+
+async def test_a_tenants_counters_go_after_a_month_without_jobs(server, client):
+    async with echo_pipeline(server.url):
+        await results(client, [await client.submit(echo_job("x", tenant=each)) for each in "ab"])
+        server.redis.zincrby(f"{BASE}tenants_seen", -31 * 24 * 3600 * 1000, "a")
+        await wait_until(lambda: server.redis.zcard(f"{BASE}tenants_seen") == 1)
+    assert {field[-1:] for field in server.redis.hkeys(f"{BASE}tenant_counters")} == {b"b"}
+
+
+@pytest.mark.parametrize("lane", ["interactive", "batch"])
+async def test_a_job_without_a_timeout_waits_for_seven_days(server, client, lane):
+    job_id = await client.submit(echo_job("patient", lane=lane))
+    deadline = server.redis.zscore(f"{BASE}timeouts", job_id)
+    assert deadline - int(field(server, job_id, "submitted")) == 7 * 24 * 3600 * 1000
+
+
+async def test_expired_results_are_named(server, client):
+    async with echo_pipeline(server.url) as deployment:
+        await deployment.configure(retention_interactive=1, retention_unread=1)
+        async with aclosing(client.subscribe("group")) as deliveries:
+            await (await watch(client, echo_job("a", id="old"))).end()
+            await anext(deliveries)
+        await wait_until(lambda: server.redis.exists(f"{BASE}expired"))
+    with pytest.raises(StreamLost, match=r"\(old\)") as lost:
+        await anext(client.subscribe("group"))
+    assert lost.value.job_ids == ["old"]
+    for read in (client.result, client.status, lambda job_id: anext(client.events(job_id))):
+        with pytest.raises(JobNotFound, match="its result has expired"):
+            await read("old")
+        with pytest.raises(JobNotFound, match="never submitted"):
+            await read("typo")

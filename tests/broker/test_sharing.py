@@ -7,13 +7,11 @@ from contextlib import aclosing
 import pytest
 
 from tests.support.claims import generator_queue, set_age, take
+from tests.support.fleet import ENDLESS
 from tests.support.servers import echo_generator, echo_job, wait_until
 from tests.support.topologies import job_ids_on
 from unspool.broker.store.deployment import Deployment
 from unspool_workers.runtime.worker import running
-
-ENDLESS = "more " * 10_000
-BASE = "unspool:{0}:"
 
 
 @pytest.fixture

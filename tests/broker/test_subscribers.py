@@ -40,7 +40,15 @@ GROUP = GroupId("", "g")
 
 
 @pytest.fixture
-async def finish(server, client):
+async def workers(server):
+    async with echo_pipeline(server.url):
+        yield
+
+
+@pytest.fixture
+def finish(workers, client):
+    """Runs a job for each text, one after the other, and returns their ids."""
+
     async def finish(*texts, **fields):
         job_ids = []
         for text in texts:
@@ -48,8 +56,7 @@ async def finish(server, client):
             await results(client, job_ids[-1:])
         return job_ids
 
-    async with echo_pipeline(server.url):
-        yield finish
+    return finish
 
 
 def group_data(server):
@@ -148,7 +155,7 @@ async def test_a_deleted_job_is_kept_for_its_groups_and_its_id_is_free(
     assert group_data(server) == []
 
 
-async def test_a_group_gets_every_line_of_a_batch(client, finish, deployment, tmp_path):
+async def test_a_group_gets_every_line_of_a_batch(client, workers, deployment, tmp_path):
     await make_group(deployment, "g")
     rows = {f"q{number}": f"answer {number}" for number in range(300)}
     with write_requests(tmp_path / "in.jsonl", rows).open("rb") as file:
@@ -202,7 +209,7 @@ async def test_a_result_that_crashes_its_subscribers_is_parked_and_can_be_replay
 
 
 async def test_the_deliveries_beside_one_that_crashes_its_process_are_not_parked(
-    server, finish, deployment
+    finish, deployment
 ):
     (poison, *good), stored, lives = await finish("poison", *"abcdefghi"), [], []
     await make_group(deployment, "g")
@@ -271,7 +278,7 @@ async def test_a_tenant_has_few_groups_and_learns_nothing_of_anothers_from_a_ref
         await make_group(deployment, "more", owner="a")
     server.redis.zadd(f"{BASE}groups:bytes", {"a:sink-0": 17_000_000})
     await deployment.configure(max_memory_percent_interactive=1)
-    server.redis.config_set("maxmemory", server.redis.info()["used_memory"] + 1000)
+    server.leave_room(1000)
 
     for tenant, words in (("a", r"'sink-0' \(--owner a\) keeps about 17"), ("b", "tells the oper")):
         with pytest.raises(QueueFull, match=words) as refusal:
@@ -328,7 +335,7 @@ async def test_a_group_outlasts_retention_and_is_then_told_what_it_missed(
     await finish("kept by its lane's retention", lane="batch")
 
     await deployment.configure(retention_unread=1)
-    await asyncio.sleep(2)
+    await asyncio.sleep(2)  # so that the batch job's delivery is older than that too
     await until_figures(deployment, "g", 1, 0, 0, 2)
     with pytest.raises(StreamLost, match="2 deliveries expired") as error:
         await take(client, "g", 1)
@@ -387,7 +394,7 @@ async def test_a_rewound_group_gets_each_stored_result_once_more(client, finish,
 
 
 async def test_a_removed_group_keeps_nothing_and_its_subscribers_are_told(
-    client, finish, deployment, server
+    client, workers, deployment, server
 ):
     await make_group(deployment, "g")
     job_ids = [await client.submit(echo_job("x")) for _ in range(600)]
@@ -407,7 +414,7 @@ async def test_an_abandoned_group_that_fills_redis_is_named(
     client, finish, deployment, server, processes
 ):
     await make_group(deployment, "forgotten")
-    server.redis.config_set("maxmemory", server.redis.info()["used_memory"] + 10_000_000)
+    server.leave_room(10_000_000)
     with pytest.raises(QueueFull, match=r"group 'forgotten' keeps about \d\.\d MB"):
         for _ in range(1000):
             await client.delete(*await finish("x" * 100_000, max_tokens=1))

@@ -64,20 +64,20 @@ async def test_the_wrong_topology_is_refused_with_the_right_one(tmp_path):
         sentinels_of(tmp_path, server, 1) as sentinels,
     ):
         login = {"sentinel_password": SENTINEL_PASSWORD}
-        cures = {
+        advice_for = {
             node.url: "Use a redis+cluster:// URL",
             f"{sentinels[0].url}?password={SENTINEL_PASSWORD}": "Use a redis+sentinel:// URL",
             url_of("+cluster", [server]): "use redis://",
             url_of("+sentinel", [node], path="/main"): "List the sentinels",
             url_of("+sentinel", sentinels, path="/other", **login): "no primary named 'other'",
         }
-        for url, cure in cures.items():
-            assert cure in await refusal(url)
+        for url, advice in advice_for.items():
+            assert advice in await refusal(url)
         assert "no slots yet" in await refusal(node.url.replace(":", "+cluster:", 1), retry_for=0)
 
 
 @pytest.mark.parametrize(
-    ("url", "cure"),
+    ("url", "advice"),
     [
         (":s3cret@{}", "must start with"),
         ("redis+ring://:s3cret@{}", "must start with"),
@@ -95,8 +95,8 @@ async def test_the_wrong_topology_is_refused_with_the_right_one(tmp_path):
         ("redis+sentinel://{}?sentinel_password=s3cret", "Name the primary"),
     ],
 )
-async def test_a_malformed_url_names_its_cure_and_not_its_password(server, url, cure):
-    assert cure in await refusal(url.format(f"127.0.0.1:{server.port}"))
+async def test_a_malformed_url_gets_advice_that_does_not_show_its_password(server, url, advice):
+    assert advice in await refusal(url.format(f"127.0.0.1:{server.port}"))
 
 
 def test_each_host_has_its_own_port_or_the_default():

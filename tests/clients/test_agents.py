@@ -117,7 +117,7 @@ async def test_an_agent_finishes_a_task_of_two_calls(server, run, run_agent, too
     assert [m["reasoning"] for m in third if m["role"] == "assistant"] == ["Step 0.", "Step 1."]
 
 
-async def test_codex_knows_an_overflow_for_what_it_is(server, run):
+async def test_codex_recognises_a_prompt_that_overflows_the_context(server, run):
     async with (
         scripted_pipeline(server.url, ScriptedModel(lambda job: "a" * 99, context_length=50)),
         running_gateway(server.url, api_keys=[KEY]) as gateway,

@@ -127,25 +127,9 @@ async def test_vllms_load_test_counts_every_token(program, processes, server, cl
     processes.start("parser")
     await wait_until(lambda: "serves" in generator.log.read_text(), 120)
     async with running_gateway(server.url) as gateway:
-        options = (
-            "--base-url",
-            gateway.url,
-            "--num-prompts",
-            50,
-            "--save-result",
-            "--result-filename",
-            "r.json",
-        )
-        await succeeded(
-            program(
-                ".venv-vllm/bin/python",
-                "-m",
-                "vllm.entrypoints.cli.main",
-                "bench",
-                "serve",
-                *options,
-            )
-        )
+        bench = (".venv-vllm/bin/python", "-m", "vllm.entrypoints.cli.main", "bench", "serve")
+        saving = ("--save-result", "--result-filename", "r.json")
+        await succeeded(program(*bench, "--base-url", gateway.url, "--num-prompts", 50, *saving))
     counted = json.loads((tmp_path / "r.json").read_text())
     usages = [(await client.result(job.job_id)).usage async for job in client.jobs()]
     assert (counted["completed"], counted["total_output_tokens"]) == (50, 50 * 128)

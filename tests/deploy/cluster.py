@@ -18,6 +18,7 @@ import yaml
 from tests.support.servers import ROOT, wait_until
 
 CHART = ROOT / "deploy/chart"
+ALERTS = CHART / "monitoring/alerts.yaml"
 _CONTROLLERS = "deployment,replicaset,statefulset,serviceaccount,garbagecollector,disruption"
 # The operators are not installed, so these stand-ins for their definitions accept any fields.
 _CUSTOM_KINDS = [
@@ -29,7 +30,7 @@ _PORTS = iter(random.sample(range(20000, 30000), 10000))
 
 
 def spare_port():
-    """One below those that Linux gives to outgoing connections, of which there are many here."""
+    """A free port below the range that Linux gives to the cluster's many outgoing connections."""
     for port in _PORTS:
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))

@@ -5,11 +5,10 @@ import json
 import pytest
 import yaml
 
-from tests.deploy.cluster import CHART, run
+from tests.deploy.cluster import ALERTS, run
 
 pytestmark = pytest.mark.helm
 
-ALERTS = CHART / "monitoring/alerts.yaml"
 RULES = [rule["alert"] for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]]
 
 # A value a minute, in promtool's notation, for an hour. The rules are judged at its end.
@@ -135,7 +134,7 @@ def scenario(alert, series, fires):
 
 @pytest.mark.parametrize("fires", [True, False], ids=["fires", "stays quiet"])
 @pytest.mark.parametrize("alert", RULES)
-def test_an_alert(tmp_path, alert, fires):
+def test_an_alert_fires_when_it_should_and_only_then(tmp_path, alert, fires):
     tests = [scenario(alert, series, fires) for series in CASES[alert][not fires]]
     file = tmp_path / "test.yaml"
     file.write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": tests}))

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.deploy.cluster import CHART, eventually, http, render, spare_port, started
+from tests.deploy.cluster import ALERTS, CHART, eventually, http, render, spare_port, started
 from tests.support.fleet import ENDLESS, results, watch
 from tests.support.gateway import ask, url_of
 from tests.support.servers import SMALL_MODEL, echo_job
@@ -18,7 +18,6 @@ pytestmark = [pytest.mark.helm, pytest.mark.timeout(600)]
 
 KEY = "a-key-for-tests"
 LEASE = 5
-ALERTS = CHART / "monitoring/alerts.yaml"
 DASHBOARD = json.loads((CHART / "monitoring/dashboard.json").read_text())
 QUERIES = {
     (panel["title"], target["refId"]): target["expr"]

@@ -25,8 +25,6 @@ from unspool import (
     InvalidJob,
     InvalidOutput,
     Job,
-    Result,
-    Timings,
     ToolCall,
     ToolCallEnd,
     ToolCallStart,
@@ -297,7 +295,7 @@ def starred(*ports: str):
         ({"structured_outputs": PortModel}, 'write {"json": PortModel}'),
     ],
 )
-def test_what_cannot_become_a_schema_is_refused_with_its_cure(make, fields, said):
+def test_what_cannot_become_a_schema_is_refused_with_advice(make, fields, said):
     with pytest.raises(InvalidJob) as caught:
         make(**fields)
     assert said in str(caught.value)
@@ -305,7 +303,7 @@ def test_what_cannot_become_a_schema_is_refused_with_its_cure(make, fields, said
 
 @pytest.mark.parametrize("make", [built, requested])
 @pytest.mark.parametrize("kind", [PortModel, PortStruct, PortData])
-def test_an_instance_is_refused_with_its_cure(kind, make):
+def test_an_instance_is_refused_with_advice(kind, make):
     port, name = kind(**CORK), kind.__name__
     for place, fields in {
         "response_format": {"response_format": port},
@@ -404,17 +402,6 @@ def test_an_output_that_is_not_whole_or_does_not_fit_raises_one_error(output, sa
 def test_parse_tells_the_caller_s_mistake_from_the_model_s():
     with pytest.raises(TypeError, match="not an instance of `PortStruct`"):
         answer("{}").parse(PortStruct(**CORK))
-
-
-def test_to_dict_is_the_result_s_json():
-    events = [ToolCallStart(0, "c", "f"), Failed("Late.", "timeout")]
-    result = msgspec.json.decode(msgspec.json.encode(fold(events)), type=Result)
-    result.timings, result.metadata = Timings(1.0, 2.5), {"ids": (1, 2)}
-    plain = result.to_dict()
-    assert plain == json.loads(msgspec.json.encode(result))
-    assert plain["error"] == {"type": "failed", "message": "Late.", "code": "timeout"}
-    assert plain["tool_calls"] == [{"id": "c", "name": "f", "arguments": "", "complete": False}]
-    assert (plain["metadata"], plain["timings"]["ended_at"]) == ({"ids": [1, 2]}, 2.5)
 
 
 TYPED_PROGRAM = """

@@ -93,7 +93,7 @@ def test_the_response_format_that_parse_sends_becomes_the_answers_form(sdk):
     assert (list(job.answer_form["json"]["properties"]), job.top_k) == (["port"], 5)
 
 
-def test_every_field_that_the_openai_package_knows_has_a_ruling():
+def test_every_field_that_the_openai_package_knows_is_accounted_for():
     translated = {"max_completion_tokens", "reasoning_effort", "top_logprobs"}
     ruled = {*Job.__struct_fields__, *_IGNORED, *_HARMLESS_VALUES, *translated}
     assert set(CompletionCreateParamsStreaming.__annotations__) - ruled == set()
@@ -165,7 +165,8 @@ WITH_OWN_JSON = {"tools": [{**TIDE, "function": {"name": "tide", "parameters": O
         ),
     ],
 )
-def test_other_spellings_are_translated(sent, meant):
+def test_openais_and_vllms_fields_are_kept_or_translated(sent, meant):
+    """`meant` is None where the job has exactly what was sent."""
     request = copy.deepcopy(BASE | sent)
     assert Job.from_openai(request) == Job(**BASE | (sent if meant is None else meant))
     assert request == BASE | sent

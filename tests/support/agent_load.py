@@ -27,6 +27,12 @@ async def executor_group(url):
     return next((each for each in groups if each.group == "tool-executor"), None)
 
 
+async def idle_executor_group(url):
+    """The group's status, if it has no delivery left to handle."""
+    group = await executor_group(url)
+    return None if group.waiting or group.pending else group
+
+
 async def check_conversations(url, count, seconds):
     """Start `count` conversations over `seconds`, on a deployment that has had no other jobs.
 
@@ -48,12 +54,7 @@ async def check_conversations(url, count, seconds):
                 ended[delivery.job_id] = delivery.result
                 await delivery.ack()
         await starting
-
-        async def is_idle():
-            group = await executor_group(url)
-            return not (group.waiting or group.pending) and group
-
-        group = await wait_until(is_idle, 120)
+        group = await wait_until(lambda: idle_executor_group(url), 120)
         assert (group.parked, group.missed) == (0, 0)
         assert sorted([job.job_id async for job in client.jobs()]) == sorted(ended)
         totals = await Monitor(connection.deployment).totals()

@@ -9,9 +9,9 @@ from unspool import Content, Reasoning
 SHORT = 0.8  # a lease that a test waits out
 LONG = 600  # a lease that no test could wait out
 FAULTY = [sys.executable, "-m", "tests.support.faulty_workers"]
-BASE = "unspool:{0}:"
+BASE = "unspool:{0}:"  # the prefix of the keys of a deployment with one shard
 TEXT = "".join(f"{number} é日🌊 " for number in range(20))
-ENDLESS = "more " * 20_000  # at 100 tokens a second
+ENDLESS = "more " * 20_000  # at 100 tokens a second, its echo outlasts any test
 
 
 class Fleet:

@@ -60,6 +60,7 @@ def in_array(schema):
 
 
 def chain(length, wrap, reference="#/$defs/d{}"):
+    """A schema of `length` definitions, each of which is `wrap` of a reference to the next."""
     links = {
         f"d{i}": {"$anchor": f"d{i}"} | wrap({"$ref": reference.format(i + 1)})
         for i in range(length)

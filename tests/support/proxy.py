@@ -26,6 +26,12 @@ class Proxy:
         while self._connections:
             await asyncio.sleep(0.01)
 
+    def record_commands(self):
+        """Return a list that gets every later command. From now on, no reply is lost."""
+        commands = []
+        self.loses_reply = commands.append
+        return commands
+
     def drop_connections(self):
         for writer in self._connections:
             writer.transport.abort()
@@ -42,11 +48,11 @@ class Proxy:
 
     async def _relay(self, from_client, to_client):
         from_redis, to_redis = await asyncio.open_connection("127.0.0.1", self.port)
-        is_doomed = False
+        is_losing = False
 
         async def relay_replies():
             with suppress(OSError):
-                while (data := await from_redis.read(1 << 16)) and not is_doomed:
+                while (data := await from_redis.read(1 << 16)) and not is_losing:
                     if not to_client.is_closing():
                         to_client.write(data)
             to_client.transport.abort()
@@ -56,7 +62,7 @@ class Proxy:
             while data := await from_client.read(1 << 16):
                 commands.feed(data)
                 while command := commands.gets():
-                    is_doomed |= bool(self.loses_reply(command))
+                    is_losing |= bool(self.loses_reply(command))
                     if not self.withholds(command) and not to_redis.is_closing():
                         to_redis.write(hiredis.pack_command(tuple(command)))
         finally:

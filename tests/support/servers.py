@@ -65,6 +65,10 @@ class RedisServer:
                 assert self.process.poll() is None and time.monotonic() < give_up_at
                 time.sleep(0.01)
 
+    def leave_room(self, size):
+        """Set `maxmemory` to this many bytes more than are in use."""
+        self.redis.config_set("maxmemory", self.redis.info()["used_memory"] + size)
+
     def kill(self):
         self.process.kill()
         self.process.wait()

@@ -24,6 +24,5 @@ def random_ids(count, seed=0):
 def generated_alone(model, prompt, length):
     ids = torch.tensor([prompt])
     options = {"do_sample": False, "max_new_tokens": length, "eos_token_id": None}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
-        0, len(prompt) :
-    ].tolist()
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    return output[0, len(prompt) :].tolist()

@@ -79,5 +79,7 @@ class Recital:
 
 
 class Nosy(Pinned):
+    """Reads a part of vLLM's config that unspool does not provide."""
+
     def __init__(self, vllm_config, device, is_pin_memory):
         self.block_size = vllm_config.cache_config.block_size

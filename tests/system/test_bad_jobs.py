@@ -49,7 +49,7 @@ async def test_a_job_that_kills_generators_is_a_dead_letter_and_can_be_retried(
 
 
 @pytest.mark.slow
-async def test_a_stream_of_killers_does_not_condemn_the_job_beside_them(fleet, client):
+async def test_a_job_finishes_though_the_jobs_beside_it_keep_killing_generators(fleet, client):
     fleet.parser()
     innocent = await client.submit(echo_job("innocent"))
     for _ in range(3):  # each time, a new killer shares its batch

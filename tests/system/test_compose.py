@@ -13,8 +13,8 @@ import pytest
 from tests.soak.load import Load
 from tests.support.agent_load import check_conversations, executor_group
 from tests.support.compose_project import BUILT, Project, crash, docker, inspect
-from tests.support.servers import SMALL_MODEL, free_port, wait_until
-from unspool import Client, Job, Unavailable
+from tests.support.servers import SMALL_MODEL, echo_job, free_port, wait_until
+from unspool import Client, Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
 
@@ -43,13 +43,9 @@ def echo(tmp_path_factory):
         asyncio.run(project.remove_images())
 
 
-def job(text, **fields):
-    return Job(model="echo", messages=[{"role": "user", "content": text}], **fields)
-
-
 async def answer(url, text):
     async with Client(url) as client, asyncio.timeout(120):
-        return await client.result(await client.submit(job(text)))
+        return await client.result(await client.submit(echo_job(text)))
 
 
 async def workers_of(deployment):
@@ -69,9 +65,8 @@ async def host_address():
     """This machine's address on Docker's default bridge, which every container reaches."""
     container = await docker("run", "--detach", os.environ["TEST_BASE_IMAGE"], "sleep", 60)
     try:
-        return (await inspect(container.strip()))["NetworkSettings"]["Networks"]["bridge"][
-            "Gateway"
-        ]
+        networks = (await inspect(container.strip()))["NetworkSettings"]["Networks"]
+        return networks["bridge"]["Gateway"]
     finally:
         await docker("rm", "--force", container.strip())
 
@@ -276,7 +271,7 @@ async def test_a_drained_worker_stays_away_while_a_crashed_or_stopped_one_return
         assert "Usage:" in await project.compose("run", "--rm", "-T", "parser", "parser", "--help")
 
         # The rollout of docs/deployment.md, while the old generator has a job of 20 s.
-        long_job = await client.submit(job("x" * 1200, max_tokens=2000))
+        long_job = await client.submit(echo_job("x" * 1200, max_tokens=2000))
         await until_workers(deployment, lambda workers: workers[old].jobs)
         project.set(UNSPOOL_GENERATOR_MODEL_VERSION="new")
         await project.scale(generator=2)
@@ -425,6 +420,8 @@ async def test_images_with_a_plugin_are_pushed_pulled_and_run(tmp_path, echo):
 
 
 class Faults:
+    """Scales, kills, cuts off and restarts containers while they hold jobs."""
+
     def __init__(self, project, deployment):
         self._project, self._deployment = project, deployment
 

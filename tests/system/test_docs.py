@@ -1,8 +1,12 @@
+"""The docs' links lead somewhere, and their lists are complete."""
+
 import re
 
 import pytest
 
 from tests.support.servers import ROOT
+from unspool import Job
+from unspool_schemas.openai import _HARMLESS_VALUES, _IGNORED
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
@@ -21,3 +25,9 @@ def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
     pages = [str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")]
     assert [page for page in pages if page not in readme] == []
+
+
+def test_the_job_docs_name_every_field_of_a_request():
+    text = (ROOT / "docs/jobs.md").read_text("utf-8")
+    names = (*Job.__struct_fields__, *_IGNORED, *_HARMLESS_VALUES)
+    assert [name for name in names if f"`{name}`" not in text] == []

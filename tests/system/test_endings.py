@@ -80,3 +80,18 @@ async def test_cancelling_a_job_that_is_generated_but_not_parsed_is_too_late(fle
     fleet.parser()
     watcher = Watcher(client, job_id)
     assert ((await watcher.end()).type, watcher.text) == ("finished", "all there")
+
+
+@pytest.mark.slow
+async def test_cancel_all_asks_first_and_keeps_to_its_filters(client, processes):
+    for lane in ["batch"] * 250 + ["interactive"]:
+        last = await client.submit(echo_job("Hi", lane=lane))
+    refused = processes.run("cancel", "--all", "--lane", "batch", stdin="n\n")
+    assert (refused.returncode, "Cancel 250 " in refused.stderr) == (1, True)
+    assert processes.run("cancel", "--all", "--yes", "--model", "").returncode == 2
+    done = processes.run("cancel", "--all", "--lane", "batch", stdin="y\n")
+    assert done.stdout.strip().endswith("Cancelled 250 jobs.")
+    assert [job.job_id async for job in client.jobs(state="queued")] == [last]
+    assert processes.run("cancel", last, "--lane", "batch").returncode == 2
+    assert await client.cancel_all(reason="Closing.") == 1
+    assert (await client.inspect(last)).attempts == []

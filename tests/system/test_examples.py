@@ -1,6 +1,5 @@
 """The Python client's examples, and those in its docs, run as they stand on the echo engine."""
 
-import asyncio
 import re
 import sqlite3
 import sys
@@ -9,9 +8,10 @@ from contextlib import closing
 import pytest
 
 from tests.support.fleet import exited
+from tests.support.groups import make_group, take
 from tests.support.servers import ROOT, Processes, RedisServer, echo_job, wait_until
-from unspool import Client, Job
-from unspool_schemas.openai import _HARMLESS_VALUES, _IGNORED
+from unspool import Client
+from unspool.broker.client.connection import connected
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +49,12 @@ def test_the_tool_loop_runs_calls_until_it_gets_an_answer(shell):
 
 async def test_the_tool_loop_runs_no_call_of_a_cancelled_job(shell):
     call = '<tool_call>{"name": "high_tide", "arguments": {"port": "Cork"}}</tool_call>'
-    async with Client(shell.env["UNSPOOL_REDIS_URL"]) as client:
-        calls = asyncio.ensure_future(anext(client.subscribe("moderator", on="tool_call_end")))
-        await wait_until(lambda: "moderator" in shell.run("groups").stdout or asyncio.sleep(0.1))
+    url = shell.env["UNSPOOL_REDIS_URL"]
+    async with Client(url) as client, connected(url, None) as connection:
+        await make_group(connection.deployment, "moderator", on="tool_call_end")
         loop = start(shell, "tool_loop.py", "echo", call + " and on" * 5000)
-        await client.cancel((await calls).job_id)
+        (delivery,) = await take(client, "moderator", 1, on="tool_call_end")
+        await client.cancel(delivery.job_id)
         assert await exited(loop) == 1
     assert loop.log.read_text() == "The job was cancelled.\n"
 
@@ -87,9 +88,3 @@ def test_the_first_program_in_the_python_docs_runs(shell):
     source = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.S)
     process = shell.start(source[1], program=[sys.executable, "-c"])
     assert (process.wait(60), process.log.read_text()) == (0, "Name one colour.")
-
-
-def test_the_job_docs_name_every_field_of_a_request():
-    text = (ROOT / "docs/jobs.md").read_text("utf-8")
-    names = (*Job.__struct_fields__, *_IGNORED, *_HARMLESS_VALUES)
-    assert [name for name in names if f"`{name}`" not in text] == []

@@ -1,7 +1,6 @@
 """Whole workers in a shared fleet: versions, draining, affinity, and outages that stay local."""
 
 import asyncio
-import json
 import re
 from contextlib import aclosing
 from functools import partial
@@ -12,7 +11,6 @@ import pytest
 from tests.support.batch_files import request_line, rows_in
 from tests.support.fleet import BASE, ENDLESS, TEXT, exited, results, watch
 from tests.support.servers import echo_generator, echo_job, wait_until
-from unspool import Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.store.deployment import Deployment
 from unspool_workers.batch.lines import BatchError
@@ -202,22 +200,3 @@ async def test_a_dead_generators_jobs_without_a_token_restart_together(fleet, cl
         return {server.redis.hget(f"{BASE}job:{job_id}", "attempts") for job_id in job_ids}
 
     await wait_until(lambda: attempts() == {b"2"})
-
-
-async def test_workers_restore_a_lost_layout_and_exit_for_another(server, client):
-    async with aclosing(await Deployment.connect(server.url, None, shards=4)) as deployment:
-        layout = server.redis.get("unspool:layout")
-        with pytest.raises(Unavailable, match="had 4 shards, and now has 1"):
-            async with running(ParserWorker(deployment)):
-                server.redis.flushall()
-                assert await wait_until(lambda: server.redis.get("unspool:layout")) == layout
-                server.redis.set("unspool:layout", json.dumps({"version": 2, "tags": ["0"]}))
-                await asyncio.sleep(30)
-
-
-async def test_every_script_refuses_data_of_a_later_format(server, client):
-    job_id = await client.submit(echo_job("x"))
-    server.redis.set(f"{BASE}format", 3)
-    for call in (client.submit(echo_job("y")), client.cancel(job_id), client.delete(job_id)):
-        with pytest.raises(Unavailable, match="format 3"):
-            await call

@@ -95,10 +95,10 @@ async def test_the_chat_page_shows_the_whole_answer_after_a_reload(tmp_path):
     async with following("chat-page.md") as ports:
         with chromium(tmp_path / "profile") as page:
 
-            def is_open():
+            async def is_open():
                 if not (ready := page.evaluate("!!document.forms[0]?.onsubmit")):
                     page.open(f"http://127.0.0.1:{ports['8080']}")
-                    return asyncio.sleep(1)
+                    await asyncio.sleep(1)
                 return ready
 
             await wait_until(is_open, 60)

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.support.corpus import CASES, fold, summary, typed
+from tests.support.fleet import logged
 from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
 from unspool.parsing.reasoning import ReasoningFormat
 from unspool.parsing.reasoning_formats import REASONING_FORMATS
@@ -64,10 +65,10 @@ async def test_two_generators_and_two_parsers_get_a_thousand_jobs_exact(
     await wait_until(all_are_up)
     await asyncio.gather(*map(check, range(1000)))
 
-    redis = deployment.shards[0]
+    (shard,) = deployment.shards
     for role in ("generator", "parser"):
-        keys = (redis.job_key(f"job-{number}") for number in range(1000))
-        assert len({await redis.call("HGET", key, f"{role}_owner") for key in keys}) == 2
+        keys = (shard.job_key(f"job-{number}") for number in range(1000))
+        assert len({await shard.call("HGET", key, f"{role}_owner") for key in keys}) == 2
 
 
 async def test_a_job_that_is_slow_to_prepare_holds_up_no_other(deployment, client):
@@ -96,7 +97,7 @@ async def test_a_parser_leaves_a_format_that_it_lacks_to_one_that_has_it(
     older = processes.start("parser")
     async with running(echo_generator(deployment)):
         job_id = await client.submit(echo_job("So.</think>Yes.", reasoning_parser="newer"))
-        await wait_until(lambda: "Left for a newer parser" in older.log.read_text())
+        await logged(older, "Left for a newer parser")
     older.kill()
     async with running(ParserWorker(deployment)):
         result = await client.result(job_id)

@@ -24,19 +24,10 @@ from unspool import Client, StreamLost, Unavailable
 from unspool.broker.client.monitoring import Monitor
 from unspool.broker.driver import link
 from unspool.broker.store import group_scripts, job_scripts, worker_scripts
-from unspool.broker.worker.outages import Outages
 
 LEASE = 2.0
-DURABLE = ("--appendonly", "yes", "--appendfsync", "no")
 
 
-@pytest.fixture
-def server(tmp_path, request):
-    with RedisServer(tmp_path, *getattr(request, "param", ())) as server:
-        yield server
-
-
-@pytest.mark.parametrize("server", [DURABLE], ids=["aof"], indirect=True)
 @pytest.mark.parametrize("outage", ["restart", "stall"])
 @pytest.mark.slow
 async def test_an_outage_longer_than_the_lease_moves_no_jobs(fleet, client, server, outage):
@@ -45,10 +36,16 @@ async def test_an_outage_longer_than_the_lease_moves_no_jobs(fleet, client, serv
     watchers = [await (await watch(client, echo_job(TEXT))).sees() for _ in range(3)]
     endless = await (await watch(client, echo_job(ENDLESS))).sees()
 
-    server.kill() if outage == "restart" else server.process.send_signal(signal.SIGSTOP)
+    if outage == "restart":
+        server.kill()
+    else:
+        server.process.send_signal(signal.SIGSTOP)
     submitted_meanwhile = asyncio.create_task(client.submit(echo_job("patient")))
     await asyncio.sleep(1.25 * LEASE)
-    server.start() if outage == "restart" else server.process.send_signal(signal.SIGCONT)
+    if outage == "restart":
+        server.start()
+    else:
+        server.process.send_signal(signal.SIGCONT)
 
     assert (await client.result(await submitted_meanwhile)).content == "patient"
     for watcher in watchers:
@@ -116,22 +113,6 @@ async def test_connections_that_keep_dropping_do_not_put_a_takeover_off(fleet, c
     assert (await results(client, [job_id]))[0].content == TEXT
 
 
-def test_only_leases_that_ran_out_during_a_gap_are_spared():
-    outages = Outages(lease=1000)
-    outages.update(10_000)
-    assert outages.requeue_up_to() == 10_500  # even if the claim reaches Redis much later
-
-    for now in range(15_000, 16_001, 250):
-        outages.update(now)
-        assert outages.requeue_up_to() == 10_000
-    outages.update(16_250)
-    assert outages.requeue_up_to() == 16_750
-
-    for now in range(17_000, 30_000, 600):  # nothing but gaps
-        outages.update(now)
-        assert outages.requeue_up_to() > now - 2500
-
-
 async def test_a_command_whose_reply_is_lost_has_no_double_effect(fleet, proxy, server):
     names = ("SUBMIT", "CLAIM", "PUBLISH", "EMIT", "CANCEL", "RELEASE", "DELETE")
     known = vars(job_scripts) | vars(worker_scripts)
@@ -187,7 +168,7 @@ async def replica(server, tmp_path):
 
 
 async def cut_off(replica, job_id):
-    """From now on, the primary's writes are doomed."""
+    """Stop replicating once the job has begun, so that a failover loses every later write."""
     await wait_until(lambda: replica.redis.xlen(f"{BASE}events:{job_id}") > 1)
     replica.redis.replicaof("NO", "ONE")
 
@@ -211,8 +192,7 @@ async def test_a_failover_that_lost_writes_never_splices_two_histories(
         await wait_until(lambda: len(live.events) > kept + 3)
         first.kill()
         forgotten = await client.submit(echo_job("accepted too late"))
-        commands, key = [], f"{BASE}events:{forgotten}".encode()
-        proxy.loses_reply = commands.append  # which only listens
+        commands, key = proxy.record_commands(), f"{BASE}events:{forgotten}".encode()
         waiting = asyncio.create_task(client.result(forgotten))
         await wait_until(lambda: any(each[0] == b"XREAD" and key in each for each in commands))
 

@@ -13,6 +13,7 @@ from tests.support.agent_load import (
     WITH_TOOLS,
     check_conversations,
     executor_group,
+    idle_executor_group,
     job_with_two_calls,
 )
 from tests.support.fleet import ENDLESS, SHORT, watch
@@ -67,9 +68,5 @@ async def test_it_leaves_cancelled_jobs_and_other_callers_tools_alone(
     await client.cancel(stopped.job_id)
     assert (await client.result(stopped.job_id)).tool_calls[1].complete
 
-    async def is_idle():
-        group = await executor_group(server.url)
-        return not (group.waiting or group.pending)
-
-    await wait_until(is_idle)
+    await wait_until(lambda: idle_executor_group(server.url))
     assert executor.log.read_text() == "" and len([each async for each in client.jobs()]) == 2

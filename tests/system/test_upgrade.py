@@ -62,9 +62,8 @@ class OldRelease:
         return self._client.stdout.readline().strip()
 
     def submit(self, job_id, text, **fields):
-        assert self.ask(f"client.submit(job({text!r}, id={job_id!r}, **{fields!r}))") == repr(
-            job_id
-        )
+        reply = self.ask(f"client.submit(job({text!r}, id={job_id!r}, **{fields!r}))")
+        assert reply == repr(job_id)
 
     def close(self):
         if self._client:
@@ -81,7 +80,7 @@ def length(server, stream, job_id):
     return sum(map(server.redis.xlen, server.redis.keys(f"*:{stream}:{job_id}")))
 
 
-def version_of(server):
+def layout_of(server):
     return json.loads(server.redis.get("unspool:layout"))
 
 
@@ -127,9 +126,8 @@ async def test_everything_that_the_old_release_stored_goes_on(
     old.submit("queued", "waiting", lane="batch")
 
     new = [processes.start("parser"), processes.start(*ECHO), processes.start(*ECHO)]
-    await wait_until(
-        lambda: version_of(server) == {"version": 2, "tags": version_of(server)["tags"]}
-    )
+    upgraded = {"version": 2, "tags": layout_of(server)["tags"]}  # and no `is_upgrading`
+    await wait_until(lambda: layout_of(server) == upgraded)
     generator.send_signal(signal.SIGCONT)
 
     begun, call, unparsed, queued = await results(client, ["begun", "call", "unparsed", "queued"])
@@ -177,16 +175,16 @@ async def test_the_upgrade_waits_for_old_workers_and_survives_a_kill(
     old.ask(f"len([client.submit(job('x', id=f'job-{{n}}')) for n in range({count})])")
     first = processes.start("parser")
     await logged(first, "earlier release are still running")
-    assert version_of(server)["version"] == 1
+    assert layout_of(server)["version"] == 1
 
     def upgraded():
         return server.redis.zcard("unspool:{0}:index::interactive|queued|echo")
 
     parser.terminate()
-    while not upgraded():
+    while not upgraded():  # with no pause, so that the kill comes before the upgrade's end
         pass
     first.kill()
-    assert upgraded() < count and version_of(server)["is_upgrading"]
+    assert upgraded() < count and layout_of(server)["is_upgrading"]
 
     processes.start("parser")
     assert len([job async for job in client.jobs(state="queued")]) == count

@@ -93,9 +93,8 @@ async def test_it_names_colours_and_goes_on_after_a_kill(
             messages = [user(plain("red"), image_part(file[:999]))]
             await openai.chat.completions.create(model="seer", messages=messages)
         body = {"messages": [user(plain("red"), QUESTION)]}
-        assert (await openai.post(gateway.url + "/tokenize", body=body, cast_to=object))[
-            "count"
-        ] == 86
+        tokenized = await openai.post(gateway.url + "/tokenize", body=body, cast_to=object)
+        assert tokenized["count"] == 86
 
     messages = [user(plain("blue"), QUESTION), {"role": "assistant", "content": "Blue."}]
     messages.append(user(text("Describe it in detail.")))

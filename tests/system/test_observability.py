@@ -1,4 +1,4 @@
-"""An operator can see why: `inspect`, the log, the metrics and a trace tell the same story."""
+"""What `inspect`, the log, the metrics and a trace say of a job, and that they agree."""
 
 import json
 import re
@@ -171,7 +171,9 @@ def test_a_message_is_cut_before_what_it_quotes(message, kept):
     assert without_quotation(message) == kept
 
 
-async def test_an_engines_last_words_reach_neither_other_jobs_nor_the_next_log(fleet, client):
+async def test_a_crashed_engines_error_is_passed_on_by_its_type_and_without_its_message(
+    fleet, client
+):
     fleet.parser()
     first = fleet.faulty("generator", "raise", after=3)
     job_id = await client.submit(echo_job("A bystander"))
@@ -207,20 +209,6 @@ async def test_a_preemption_and_a_clean_stop_are_no_takeovers(fleet, client, dep
     assert sum(each.tokens for each in await attempts()) == result.usage.completion_tokens
     assert "WARNING" not in second.log.read_text()
     assert (await Monitor(deployment).totals())["num_preemptions", "batch", "echo"] == 1
-
-
-async def test_cancel_all_asks_first_and_keeps_to_its_filters(client, processes):
-    for lane in ["batch"] * 250 + ["interactive"]:
-        last = await client.submit(echo_job("Hi", lane=lane))
-    refused = processes.run("cancel", "--all", "--lane", "batch", stdin="n\n")
-    assert (refused.returncode, "Cancel 250 " in refused.stderr) == (1, True)
-    assert processes.run("cancel", "--all", "--yes", "--model", "").returncode == 2
-    done = processes.run("cancel", "--all", "--lane", "batch", stdin="y\n")
-    assert done.stdout.strip().endswith("Cancelled 250 jobs.")
-    assert [job.job_id async for job in client.jobs(state="queued")] == [last]
-    assert processes.run("cancel", last, "--lane", "batch").returncode == 2
-    assert await client.cancel_all(reason="Closing.") == 1
-    assert (await client.inspect(last)).attempts == []
 
 
 def test_the_scripts_buckets_are_those_that_the_gateway_reports():

@@ -1,4 +1,4 @@
-"""What a job may hold of images and raw prompts."""
+"""What a job may hold of images."""
 
 from base64 import encodebytes, urlsafe_b64encode
 from io import BytesIO, StringIO
@@ -41,7 +41,7 @@ def test_base64_is_read_as_encoders_write_it(digits):
         ("data:image/png;base64,AAAAA", "not valid base64"),
     ],
 )
-def test_any_other_url_is_refused_with_the_cure(url, said):
+def test_any_other_url_is_refused_with_advice(url, said):
     with pytest.raises(InvalidJob, match=rf"{said}.*messages\[0\]"):
         checked_job(with_url(url))
 
@@ -92,7 +92,7 @@ def test_a_part_is_made_of_any_buffer_or_binary_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "cure"),
+    ("file", "said"),
     [
         (Image.new("RGB", (1, 1)), "not `Image`. Save"),
         (None, "a path, bytes or a binary file"),
@@ -102,8 +102,8 @@ def test_a_part_is_made_of_any_buffer_or_binary_file(tmp_path):
     ],
     ids=["pillow", "none", "text", "url", "data url"],
 )
-def test_whatever_else_is_given_for_a_part_gets_its_cure(file, cure):
-    with pytest.raises(InvalidJob, match=cure):
+def test_whatever_else_is_given_for_a_part_is_refused_with_advice(file, said):
+    with pytest.raises(InvalidJob, match=said):
         image_part(file)
 
 
@@ -111,35 +111,3 @@ def test_whatever_else_is_given_for_a_part_gets_its_cure(file, cure):
 def test_a_bare_url_is_translated(kind):
     part = {"type": kind, "image_url": noise(0)["image_url"]["url"]}
     assert Job.from_openai({"model": "m", "messages": [user(part)]}).messages == [user(noise(0))]
-
-
-@pytest.mark.parametrize(
-    ("sent", "count"),
-    [
-        ({"logprobs": False}, None),
-        ({"logprobs": True}, 0),
-        ({"logprobs": 0}, 0),
-        ({"logprobs": True, "top_logprobs": 3}, 3),
-    ],
-)
-def test_both_spellings_of_logprobs_give_a_count(sent, count):
-    assert Job.from_openai({"model": "m", "prompt": "a"} | sent).logprobs == count
-
-
-@pytest.mark.parametrize(
-    ("fields", "said"),
-    [
-        ({"prompt": ""}, "must not be empty"),
-        ({"prompt": []}, "must not be empty"),
-        ({"prompt": [-1]}, "prompt"),
-        ({"messages": [user(text("a"))]}, "not both"),
-        ({"continue_final_message": True}, "chat template"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "`tools` is for"),
-        ({"max_tokens": 0}, "prompt_logprobs"),
-        ({"max_tokens": 0, "prompt_logprobs": 0, "min_tokens": 1}, "min_tokens"),
-        ({"logprobs": 21}, "logprobs"),
-    ],
-)
-def test_a_bad_raw_prompt_is_refused(fields, said):
-    with pytest.raises(InvalidJob, match=said):
-        checked_job(Job(**{"model": "m", "prompt": "a"} | fields))
