@@ -171,10 +171,10 @@ def batch_lines(source):
         data[start : start + source.ConsumeIntInRange(0, 24)] = new
     with closing(InputFile()) as requests, suppress(BatchError):
         requests.load(io.BufferedReader(io.BytesIO(data)))
-        for request in requests.without_rows():
+        for line in requests.without_rows():
             with suppress(InvalidJob):
-                encode_job(requests.job_of(request)[0])
-            assert requests.mark_done(request.row_id)
+                encode_job(requests.request_of(line).request.job)
+            assert requests.mark_done(line.row_id)
 
 
 if __name__ == "__main__":
