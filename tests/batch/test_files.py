@@ -1,4 +1,4 @@
-"""What goes in and what comes out."""
+"""How a batch reads its options and input, and what its rows and progress say."""
 
 import asyncio
 import json
@@ -6,10 +6,18 @@ import json
 import pytest
 from openai.types.chat import ChatCompletion
 
-from tests.support.batch_files import answers_in, request_line, rows_in, write_requests
+from tests.support.batch_files import (
+    answers_in,
+    generated,
+    jobs_in,
+    request_line,
+    rows_in,
+    write_requests,
+)
 from tests.support.servers import ROOT, SMALL_MODEL
 from unspool_workers.batch import lines as batch_lines
 from unspool_workers.batch.lines import BatchError
+from unspool_workers.batch.progress import time_left
 
 TEXTS = {"a": "plain", "潮": "日本語 🌊 עברית", "c": "one\u2028line\x85still"}
 FILE = "".join(request_line(*item) for item in TEXTS.items())
@@ -34,7 +42,9 @@ async def test_a_file_is_read_as_people_save_it(echo, run, source, out, data):
     assert answers_in(out) == TEXTS
 
 
-async def test_a_row_holds_a_chat_completion_and_nothing_is_left(echo, run, source, out, server):
+async def test_a_row_holds_a_chat_completion_and_nothing_is_left(
+    echo, run, source, out, server, deployment
+):
     text = 'Hm.</think><tool_call>{"name": "f"}</tool_call>'
     formats = {"reasoning_parser": "deepseek_r1", "tool_call_parser": "hermes"}
     tools = [{"type": "function", "function": {"name": "f"}}]
@@ -45,7 +55,7 @@ async def test_a_row_holds_a_chat_completion_and_nothing_is_left(echo, run, sour
     completion = ChatCompletion.model_validate(row["response"]["body"])
     assert (row["error"], row["response"]["status_code"]) == (None, 200)
     assert [c.message.tool_calls[0].function.name for c in completion.choices] == ["f", "f"]
-    assert server.redis.hget("unspool:{0}:counters", "jobs|batch:finished|echo") == b"2"
+    assert await generated(deployment) == 2
     assert server.redis.keys("*batch_*") == []
     assert sorted(path.name for path in out.parent.glob("out*")) == ["out.jsonl"]
 
@@ -99,11 +109,11 @@ async def test_duplicates_are_named_before_anything_starts(run, source, out, ser
     source.write_text("".join(request_line(name, "x") for name in "abacb"))
     with pytest.raises(BatchError, match="'a' on lines 1, 3\n  'b' on lines 2, 5"):
         await run()
-    assert not out.exists() and server.redis.keys("*:job:*") == []
+    assert not out.exists() and jobs_in(server) == []
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-async def test_a_json_array_is_refused_with_the_cure(run, source, out, indent):
+async def test_a_json_array_is_refused_with_the_fix(run, source, out, indent):
     source.write_text(json.dumps([json.loads(request_line("a", "x"))], indent=indent))
     with pytest.raises(BatchError, match="one request a line"):
         await run()
@@ -183,3 +193,29 @@ async def test_bare_requests_and_completions_run_with_the_commands_model(
     assert choices["request-1"][0]["logprobs"]["content"][0]["token"] == "a"
     assert [choice["text"] for choice in choices["mine"]] == ["bb", "cc"]
     assert choices["d"][0]["token_ids"] == [100]
+
+
+@pytest.mark.parametrize(
+    ("url", "failures"),
+    [
+        ("/chat/completions", 0),
+        ("/openai/deployments/d/chat/completions?api-version=1", 0),
+        ("https://llm.test/api/v4/chat/completions/", 0),
+        ("/v1/completions", 1),
+        ("/v1/embeddings", 1),
+        (5, 1),
+    ],
+)
+async def test_any_providers_path_to_the_chat_route_is_taken(echo, run, source, url, failures):
+    source.write_text(json.dumps(json.loads(request_line("a", "hi")) | {"url": url}))
+    assert await run() == failures
+
+
+def test_vllms_options_are_taken(processes, source, out):
+    source.touch()
+    assert processes.run("batch", "-i", source, "--output-file", out).returncode == 0
+
+
+def test_the_time_left_is_shown_only_once_it_is_known():
+    assert time_left(4, 296, 60) == time_left(50, 250, 1) == ""
+    assert time_left(50, 250, 61) == ", 0:05:05 left"

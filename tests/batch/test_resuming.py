@@ -4,7 +4,6 @@ import asyncio
 import random
 import signal
 import threading
-from contextlib import suppress
 
 import pytest
 
@@ -131,20 +130,6 @@ async def test_runs_share_no_jobs_and_no_output(run, source, out, tmp_path, serv
         await runs
     assert answers_in(out) == answers_in(tmp_path / "twin") == {"a": "first"}
     assert answers_in(tmp_path / "other") == {"a": "second"}
-
-
-async def test_a_line_changed_since_the_kill_gets_a_new_answer(run, source, out, server):
-    write_requests(source, {"a": "before"})
-    first = asyncio.create_task(run())
-    await wait_until(lambda: jobs_in(server))
-    first.cancel()
-    with suppress(asyncio.CancelledError):
-        await first
-
-    write_requests(source, {"a": "after"})
-    async with echo_pipeline(server.url):
-        await run()
-    assert answers_in(out) == {"a": "after"}
 
 
 @pytest.mark.slow

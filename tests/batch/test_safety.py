@@ -1,4 +1,4 @@
-"""A batch touches only its own files, notices other hands in them, and never waits for ever."""
+"""A batch touches only its own files, notices when others change them, and never waits for ever."""
 
 import asyncio
 import json
@@ -19,16 +19,15 @@ from tests.support.batch_files import (
 from tests.support.servers import echo_job, echo_pipeline, wait_until
 from unspool_workers.batch.lines import BatchError
 from unspool_workers.batch.output_file import OutputFile
-from unspool_workers.batch.progress import time_left
 
 
 def files_beside(out):
     return {path.name: path.read_bytes() for path in out.parent.glob(out.name + "*")}
 
 
-async def stopped_once_submitted(run, server, jobs=1):
+async def stop_once_submitted(run, server):
     task = asyncio.create_task(run())
-    await wait_until(lambda: len(jobs_in(server)) == jobs)
+    await wait_until(lambda: jobs_in(server))
     task.cancel()
     with suppress(asyncio.CancelledError):
         await task
@@ -46,7 +45,7 @@ async def stopped_once_submitted(run, server, jobs=1):
         ("", b'{"id": "mine", "custom_id": "a", "response": null, "error": null}\n'),
     ],
 )
-async def test_a_file_of_the_user_s_is_left_as_it_is(run, source, out, suffix, content):
+async def test_a_file_of_the_users_is_left_as_it_is(run, source, out, suffix, content):
     write_requests(source, TEXTS)
     out.with_name(out.name + suffix).write_bytes(content)
     with pytest.raises(BatchError, match="that `unspool batch` wrote"):
@@ -99,16 +98,28 @@ async def test_the_output_itself_is_locked(run, source, out, server):
         assert await first == 0
 
 
-def shaped(*keys):
+async def test_a_line_changed_since_the_kill_gets_a_new_answer(run, source, out, server):
+    write_requests(source, {"a": "before"})
+    await stop_once_submitted(run, server)
+
+    write_requests(source, {"a": "after"})
+    async with echo_pipeline(server.url):
+        await run()
+    assert answers_in(out) == {"a": "after"}
+
+
+def line_with_schema(*keys):
     return request_line("a", "text", guided_json={"properties": {key: {} for key in keys}})
 
 
-@pytest.mark.parametrize("edited", [request_line("a", "other"), "", shaped("answer", "reason")])
-async def test_an_edited_line_s_old_job_is_cancelled_and_deleted(
+@pytest.mark.parametrize(
+    "edited", [request_line("a", "other"), "", line_with_schema("answer", "reason")]
+)
+async def test_an_edited_lines_old_job_is_cancelled_and_deleted(
     run, source, out, server, deployment, edited
 ):
-    source.write_text(shaped("reason", "answer"))
-    await stopped_once_submitted(run, server)
+    source.write_text(line_with_schema("reason", "answer"))
+    await stop_once_submitted(run, server)
     (old,) = jobs_in(server)
     source.write_text(edited)
     second = asyncio.create_task(run())
@@ -129,9 +140,9 @@ async def test_a_choice_that_ends_early_stops_the_others(run, source, server, cl
 
 
 async def test_an_answer_does_not_pass_for_a_schema_in_another_order(echo, run, source):
-    source.write_text(shaped("answer", "reason"))
+    source.write_text(line_with_schema("answer", "reason"))
     await run()
-    source.write_text(shaped("reason", "answer"))
+    source.write_text(line_with_schema("reason", "answer"))
     with pytest.raises(BatchError, match="words differently"):
         await run()
 
@@ -142,7 +153,7 @@ async def test_files_and_jobs_of_format_1_resume(run, source, out, server, clien
         return "batch_req_" + blake2b(identity, digest_size=16).hexdigest()
 
     name = b"0123456789abcdef" * 2
-    source.write_text(shaped("reason", "answer") + request_line("b", "running"))
+    source.write_text(line_with_schema("reason", "answer") + request_line("b", "running"))
     done, running = map(row_id, rows_in(source))
     row = {"id": done, "custom_id": "a", "error": None}
     row["response"] = {"status_code": 200, "request_id": "x", "body": {}}
@@ -166,29 +177,3 @@ async def test_under_maxmemory_every_line_ends(echo, run, source, out, server):
     (error,) = [row["error"] for row in rows_in(out) if row["error"]]
     assert error["message"].startswith("Line 13: This request can never fit")
     assert len(answers_in(out)) == 12
-
-
-@pytest.mark.parametrize(
-    ("url", "failures"),
-    [
-        ("/chat/completions", 0),
-        ("/openai/deployments/d/chat/completions?api-version=1", 0),
-        ("https://llm.test/api/v4/chat/completions/", 0),
-        ("/v1/completions", 1),
-        ("/v1/embeddings", 1),
-        (5, 1),
-    ],
-)
-async def test_any_provider_s_path_to_the_chat_route_is_taken(echo, run, source, url, failures):
-    source.write_text(json.dumps(json.loads(request_line("a", "hi")) | {"url": url}))
-    assert await run() == failures
-
-
-def test_vllm_s_options_are_taken(processes, source, out):
-    source.touch()
-    assert processes.run("batch", "-i", source, "--output-file", out).returncode == 0
-
-
-def test_the_time_left_is_shown_only_once_it_is_known():
-    assert time_left(4, 296, 60) == time_left(50, 250, 1) == ""
-    assert time_left(50, 250, 61) == ", 0:05:05 left"

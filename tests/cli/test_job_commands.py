@@ -17,6 +17,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
+from tests.support.gateway import ask
 from tests.support.servers import UNSPOOL, Processes, RedisServer, free_port
 from unspool import Content, Enforcement, Finished, TokenChoice
 from unspool_workers.cli import main
@@ -54,8 +55,7 @@ def file(tmp_path):
 
 
 def request(text, **fields):
-    body = {"model": "echo", "messages": [{"role": "user", "content": text}], **fields}
-    return json.dumps(body, ensure_ascii=False)
+    return json.dumps(ask(text, **fields), ensure_ascii=False)
 
 
 def invoke(shell, *arguments, stdin=None, **env):
@@ -158,7 +158,7 @@ def test_run_exits_with_1_and_the_cause_when_its_job_fails(shell, file):
     assert "Failed (invalid_request): The echo engine has no logits" in error_of(done)
 
 
-def test_echo_takes_what_agents_send_and_says_its_script(shell, file):
+def test_echo_takes_what_agents_send_and_still_repeats_the_prompt(shell, file):
     job = request("Hm.</think>Hi", response_format={"type": "json_object"}, thinking_token_budget=1)
     options = "--json-schema", file({"type": "string"}), "--enable-auto-tool-choice"
     assert invoke(shell, "run", "--job", file(job), *ECHO, *FORMATS, *options).stdout == "Hi\n"
@@ -176,12 +176,12 @@ def test_a_schema_file_may_be_wrapped_as_a_response_format_or_a_tool(file, wrapp
         assert read_schema(opened) == schema
 
 
-def test_run_names_the_cure_for_a_missing_redis_server(shell, tmp_path):
+def test_run_names_the_fix_for_a_missing_redis_server(shell, tmp_path):
     done = invoke(shell, "run", "Hi", *ECHO, PATH=str(tmp_path))
     assert "apt-get install redis-server" in error_of(done)
 
 
-def test_run_names_the_cure_for_a_missing_extra(shell):
+def test_run_names_the_fix_for_a_missing_extra(shell):
     hide = "import sys; sys.modules.update(torch=None, transformers=None, tokenizers=None)"
     source = f"{hide}; from unspool_workers.cli import main; main()"
     process = shell.start("run", "Hi", program=[sys.executable, "-c", source])
@@ -351,7 +351,7 @@ def test_parse_reads_a_stored_job_with_its_own_formats_or_with_others(shell):
     assert text_in(raw, "content") == REPLY
 
 
-def test_forced_tokens_are_tabled_beside_the_answer_and_not_in_it(capsys):
+def test_forced_tokens_are_listed_beside_the_answer_and_not_in_it(capsys):
     display = Display(as_json=False)
     forced = Enforcement(0, TokenChoice("{", 1, 0.01), TokenChoice("Sure\x1b", 2, 0.9))
     for event in (forced, Content("{}"), Finished("stop")):

@@ -11,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.claims import generator_queue, parser_queue, take
+from tests.support.fleet import BASE
 from tests.support.gateway import running_gateway
 from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
 from unspool import Client
@@ -154,9 +155,10 @@ def test_log_lines_carry_the_job_id_and_stay_text(capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_look_leaves_the_number_of_shards_open(processes, server):
+def test_commands_that_only_read_do_not_fix_the_number_of_shards(processes, server):
     for command in ("status", "health", "dead", "config"):
-        processes.run(command)
+        done = processes.run(command)
+        assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
 
     assert server.redis.keys() == []
     assert json.loads(processes.run("config", "--shards", 6).stdout)["shards"] == 6
@@ -171,7 +173,7 @@ async def test_unserved_names_leave_nothing_that_grows(server, client, deploymen
             await client.result(job_id)
     metrics = await scrape(server)
     assert metrics["jobs_total", "interactive", "(unserved)", "cancelled"] == 50
-    assert "typo" not in str(metrics) + str(server.redis.hkeys("unspool:{0}:counters"))
+    assert "typo" not in str(metrics) + str(server.redis.hkeys(f"{BASE}counters"))
 
 
 @pytest.mark.slow

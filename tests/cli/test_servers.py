@@ -111,13 +111,13 @@ async def test_it_listens_on_loopback_and_elsewhere_only_with_a_key_or_a_flag(pr
     assert response.headers["access-control-allow-origin"] == "http://a.test"
 
 
-def test_bad_options_stop_it_with_the_cure(processes):
+def test_bad_options_stop_it_with_the_fix(processes):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         outcome = processes.run("serve", "never-loaded", "--port", taken.getsockname()[1])
     assert outcome.returncode == 1 and "another --host or" in outcome.stderr, outcome.stderr
-    for arguments, cure in [
+    for arguments, fix in [
         (["--api-key", ""], "1 to 1,024"),
         (["--allowed-origins", "example.com"], "https://example.com"),
     ]:
-        with pytest.raises(BadParameter, match=cure):
+        with pytest.raises(BadParameter, match=fix):
             main.commands["gateway"].make_context("gateway", arguments)

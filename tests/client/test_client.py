@@ -56,7 +56,7 @@ async def read(client, job_id, after=None):
     return [item async for item in client.events(job_id, after)]
 
 
-def is_blocked(server):
+def blocked_connections(server):
     return server.redis.info("clients")["blocked_clients"]
 
 
@@ -185,7 +185,7 @@ async def test_an_unknown_job_is_not_found(client, job_id):
 
 
 async def test_prefixes_keep_deployments_apart_and_can_come_from_the_environment(
-    server, client, monkeypatch
+    server, monkeypatch
 ):
     monkeypatch.setenv("UNSPOOL_REDIS_URL", server.url)
     monkeypatch.setenv("UNSPOOL_PREFIX", "other")
@@ -212,7 +212,7 @@ async def test_a_served_model_brings_no_warning(pipeline, client, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-async def test_without_redis_calls_fail_with_the_cure_and_no_password():
+async def test_without_redis_calls_fail_with_the_fix_and_no_password():
     url = f"redis://:secret@127.0.0.1:{free_port()}"
     async with Client(url) as client:
         with pytest.raises(Unavailable, match="UNSPOOL_REDIS_URL") as caught:
@@ -227,7 +227,7 @@ async def test_without_redis_calls_fail_with_the_cure_and_no_password():
 async def test_a_reader_gives_up_when_redis_stays_away(server):
     async with Client(server.url, reconnect_for=0.2) as client:
         reader = asyncio.create_task(read(client, await client.submit(echo_job("Hi"))))
-        await wait_until(lambda: is_blocked(server))
+        await wait_until(lambda: blocked_connections(server))
         server.kill()
         with pytest.raises(Unavailable, match="Cannot reach Redis"):
             await reader
@@ -239,7 +239,7 @@ async def test_closing_ends_open_readers_and_leaves_nothing_behind(server):
         job_id = await client.submit(echo_job("Hi"))
         calls = [read(client, job_id), client.result(job_id), anext(client.subscribe("group"))]
         outcomes = asyncio.gather(*calls, return_exceptions=True)
-        await wait_until(lambda: is_blocked(server) == 2)
+        await wait_until(lambda: blocked_connections(server) == 2)
     assert [type(outcome) for outcome in await outcomes] == [Unavailable] * 3
     await wait_until(lambda: len(server.redis.client_list()) == 1 and asyncio.all_tasks() == tasks)
 
@@ -267,6 +267,9 @@ def test_the_two_clients_have_the_same_methods_and_arguments():
         }
 
     assert surface(SyncClient) == surface(Client)
+
+
+def test_every_exported_error_is_an_unspool_error():
     errors = [getattr(unspool, name) for name in unspool.__all__]
     errors = [kind for kind in errors if isinstance(kind, type) and issubclass(kind, Exception)]
     assert len(errors) == 11 and all(issubclass(kind, unspool.UnspoolError) for kind in errors)
@@ -318,7 +321,7 @@ async def test_closing_a_sync_client_ends_every_threads_call(server, caplog):
         unread = sync.events(job_id)
         calls = [pool.submit(poll) for _ in range(4)]
         calls += [pool.submit(sync.result, job_id), pool.submit(next, sync.subscribe("group"))]
-        await wait_until(lambda: is_blocked(server) == 2)
+        await wait_until(lambda: blocked_connections(server) == 2)
         other_closer = pool.submit(sync.close)
     assert other_closer.result() is None
     assert [type(call.exception()) for call in calls] == [Unavailable] * 6
@@ -348,7 +351,7 @@ async def test_ctrl_c_interrupts_a_sync_call_and_the_client_and_job_live_on(serv
             print("It is", client.status("a"))
         """,
     )
-    await wait_until(lambda: is_blocked(server))
+    await wait_until(lambda: blocked_connections(server))
     program.send_signal(signal.SIGINT)
     assert program.wait(30) == 0  # though the client was never closed
     assert program.log.read_text().endswith("It is queued\n")
@@ -390,7 +393,7 @@ async def test_a_reader_is_warned_when_the_last_generator_leaves_in_mid_job(
     reader.cancel()
 
 
-async def test_a_burst_of_submissions_does_not_hold_up_a_read(client, server):
+async def test_a_burst_of_submissions_does_not_hold_up_a_read(client):
     job_id = await client.submit(echo_job("first"))
     burst = [asyncio.create_task(client.submit(echo_job("more"))) for _ in range(500)]
     await asyncio.sleep(0)

@@ -1,3 +1,5 @@
+from contextlib import asynccontextmanager
+
 import httpx2
 import pytest
 from openai import AsyncOpenAI
@@ -6,6 +8,7 @@ from tests.support.gateway import running_gateway
 from tests.support.scripted import ScriptedModel, scripted_pipeline
 from tests.support.servers import echo_pipeline
 from unspool.broker.store.deployment import Announcement
+from unspool_workers.gateway import pending, relay
 
 
 @pytest.fixture
@@ -30,6 +33,28 @@ async def scaled_to_zero(deployment):
 async def http(gateway):
     async with httpx2.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False) as http:
         yield http
+
+
+@pytest.fixture
+def http_with(server):
+    """Runs a gateway with these options until the block ends, and gives an HTTP client of it."""
+
+    @asynccontextmanager
+    async def http_with(**options):
+        async with (
+            running_gateway(server.url, **options) as gateway,
+            httpx2.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False) as http,
+        ):
+            yield http
+
+    return http_with
+
+
+@pytest.fixture
+def quick_pings(monkeypatch):
+    """A stream with nothing to say starts almost at once, and sends keep-alives often."""
+    monkeypatch.setattr(pending, "KEEP_ALIVE_INTERVAL", 0.02)
+    monkeypatch.setattr(relay, "FIRST_TOKEN_WAIT", 0.02)
 
 
 @pytest.fixture

@@ -1,10 +1,9 @@
-"""A key is never split, ignored or silently missing, and without one only this machine gets in."""
+"""Who gets in: keys from flags and the environment, and the allowed hosts and origins."""
 
 import click
-import httpx2
 import pytest
 
-from tests.support.gateway import running_gateway
+from tests.support.gateway import ask, job_ids
 from unspool_workers.cli import main
 
 NAMES = ["UNSPOOL_GATEWAY_API_KEY", "UNSPOOL_SERVE_API_KEY", "VLLM_API_KEY"]
@@ -53,11 +52,8 @@ def test_a_key_under_an_unknown_name_stops_the_start(keys_with, name):
         keys_with(**{name: "secret"})
 
 
-async def test_without_a_key_only_loopback_and_configured_hosts_are_answered(server):
-    async with (
-        running_gateway(server.url, allowed_hosts=["llm.test"]) as gateway,
-        httpx2.AsyncClient(base_url=gateway.url, trust_env=False) as http,
-    ):
+async def test_without_a_key_only_loopback_and_configured_hosts_are_answered(http_with):
+    async with http_with(allowed_hosts=["llm.test"]) as http:
 
         async def status(host, path="/v1/models"):
             return (await http.get(path, headers={"Host": host})).status_code
@@ -68,3 +64,14 @@ async def test_without_a_key_only_loopback_and_configured_hosts_are_answered(ser
             for path in ("/v1/models", "/v1/jobs/a", "/v1/jobs/a/events", "/metrics"):
                 assert await status(host, path) == 403
         assert await status("evil.test", "/health") == 200
+
+
+async def test_pages_from_other_origins_can_start_nothing(http_with, server):
+    async with http_with(allowed_origins=["http://ours.test"]) as http:
+        theirs = await http.post("/v1/jobs", json=ask("hi"), headers={"Origin": "http://not.test"})
+        assert (theirs.status_code, job_ids(server)) == (403, [])
+        assert "access-control-allow-origin" not in theirs.headers
+        for body, status in [(ask("hi"), 202), ({}, 400)]:
+            ours = await http.post("/v1/jobs", json=body, headers={"Origin": "http://ours.test"})
+            assert ours.status_code == status
+            assert ours.headers["access-control-allow-origin"] == "http://ours.test"

@@ -153,7 +153,7 @@ async def test_n_makes_a_job_for_each_choice_with_its_own_seed(echo, openai, dep
     assert [job.seed for job in stored] == [2**63 - 2, 2**63 - 1, -(2**63)]
 
 
-async def test_our_own_fields_are_taken_and_idle_ones_ignored(echo, openai, client):
+async def test_our_own_fields_are_taken_and_harmless_ones_ignored(echo, openai, client):
     ours = {"id": "mine", "lane": "batch", "timeout": 60, "top_k": 3}
     completion = await openai.chat.completions.create(
         **ask("one two", user="u", store=True, metadata={"a": "b"}, stop=" ", extra_body=ours)

@@ -15,18 +15,12 @@ from openai import (
 
 from tests.support.gateway import ask, job_ids, running_gateway, wait_for_state
 from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
-from unspool_workers.gateway import pending, relay
+from unspool_workers.gateway import pending
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
 
 LONG = "0123456789" * 10_000
 KEY = {"Idempotency-Key": "order-17"}
-
-
-@pytest.fixture
-def quick_pings(monkeypatch):
-    monkeypatch.setattr(pending, "KEEP_ALIVE_INTERVAL", 0.02)
-    monkeypatch.setattr(relay, "FIRST_TOKEN_WAIT", 0.05)
 
 
 @pytest.mark.parametrize("stream", [False, True])

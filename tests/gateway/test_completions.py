@@ -1,18 +1,13 @@
-"""Completions, logprobs in chat, and the tokenizer's routes, on the echo engine."""
+"""Completions, and logprobs in chat, on the echo engine."""
 
-import asyncio
 import json
 
 import pytest
-from httpx2 import AsyncClient
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.support.gateway import ask, job_ids, running_gateway, wait_for_state
+from tests.support.gateway import ask, job_ids
 from tests.support.pictures import noise, user
-from tests.support.servers import echo_job, echo_pipeline
-from unspool.broker.store.deployment import Announcement
-from unspool.broker.store.questions import next_question
 from unspool_schemas.limits import MAX_VALUES
 from unspool_workers.dialects.openai_completions.requests import read_request
 
@@ -41,7 +36,7 @@ async def test_the_openai_package_gets_sixteen_tokens_untouched(echo, openai, ht
     assert "".join([chunk.choices[0].text async for chunk in stream]) == text
 
 
-async def test_choices_go_prompt_by_prompt_and_each_prompt_counts_once(echo, http, client):
+async def test_choices_go_prompt_by_prompt_and_each_prompt_counts_once(echo, http):
     reply = await post(http, prompt=["ab", [99, 100, 101]], n=2, seed=5)
     assert [(c["index"], c["text"]) for c in reply["choices"]] == [
         *enumerate(["ab"] * 2 + ["cde"] * 2)
@@ -84,9 +79,8 @@ async def test_a_stream_adds_up_to_the_whole_reply(echo, http, echoes):
 
 async def test_prompt_logprobs_are_keyed_by_token_id(echo, http):
     expected = [None, {"98": {"logprob": 0, "rank": 1, "decoded_token": "b"}}]
-    assert (await post(http, prompt="ab", prompt_logprobs=1))["choices"][0][
-        "prompt_logprobs"
-    ] == expected
+    (choice,) = (await post(http, prompt="ab", prompt_logprobs=1))["choices"]
+    assert choice["prompt_logprobs"] == expected
     assert (await post(http, CHAT, **ask("ab", prompt_logprobs=1)))["prompt_logprobs"] == expected
 
 
@@ -185,7 +179,7 @@ def test_the_largest_batch_of_ids_may_be_scored_as_lm_eval_does_it():
 
 
 @pytest.mark.parametrize(("path", "name"), [(PATH, "prompt"), ("/detokenize", "tokens")])
-async def test_too_many_token_ids_get_their_own_cure(echo, http, path, name):
+async def test_too_many_token_ids_get_the_advice_to_split_them(echo, http, path, name):
     response = await http.post(path, json={"model": "echo", name: [1] * (MAX_VALUES + 1)})
     assert response.status_code == 400 and "split a list of ids" in response.text
 
@@ -194,66 +188,3 @@ async def test_too_many_prompts_are_not_blamed_on_n(echo, deployment, http):
     await deployment.configure(max_queued_interactive=3)
     response = await http.post(PATH, json={"model": "echo", "prompt": ["a"] * 4})
     assert "it has 4 choices" in response.text and "fewer prompts" in response.text
-
-
-@pytest.mark.parametrize("fields", [{"add_generation_prompt": False}, {"return_token_strs": True}])
-async def test_an_option_that_the_tokenizer_lacks_is_refused_by_name(echo, http, fields):
-    response = await http.post("/tokenize", json=ask("a") | fields)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)
-
-
-async def test_the_tokenizer_answers_while_every_slot_is_busy(server, client, http):
-    async with echo_pipeline(server.url, rate=1, slots=1):
-        await wait_for_state(client, await client.submit(echo_job("a" * 999)), "running")
-        text, chat, back = await asyncio.gather(
-            post(http, "/tokenize", model=None, prompt="é"),
-            post(http, "/tokenize", **ask("é", add_generation_prompt=True)),
-            post(http, "/detokenize", tokens=[195, 169]),
-        )
-        assert text == chat == {"tokens": [195, 169], "count": 2, "max_model_len": 2**31 - 1}
-        assert back == {"prompt": "é"}
-        assert (await post(http, "/tokenize", prompt=""))["count"] == 0
-        (card,) = (await http.get("/v1/models")).json()["data"]
-        assert (card["root"], card["max_model_len"]) == ("echo", 2**31 - 1)
-    assert (len(job_ids(server)), server.redis.keys("*question*")) == (1, [])
-
-
-async def test_a_question_outlives_the_generator_that_took_it(server, deployment, http):
-    await deployment.announce(Announcement(name="dying", role="generator", model="echo"), 60)
-    asking = asyncio.create_task(post(http, "/tokenize", prompt="a"))
-    assert await next_question(deployment.shards[0], "echo", with_images=False)
-    async with echo_pipeline(server.url):
-        assert (await asking)["tokens"] == [97]
-
-
-@pytest.mark.parametrize(
-    ("path", "body", "status"),
-    [
-        ("/tokenize", {}, 400),
-        ("/tokenize", {"prompt": ["a"]}, 400),
-        ("/tokenize", {"prompt": "a", "promt": "a"}, 400),
-        ("/tokenize", {"prompt": "a", "model": "ecko"}, 404),
-        ("/detokenize", {"tokens": [256]}, 400),
-        ("/detokenize", {"tokens": [-1]}, 400),
-    ],
-)
-async def test_a_bad_question_is_refused(echo, http, path, body, status):
-    assert (await http.post(path, json=body)).status_code == status
-
-
-async def test_without_a_generator_the_tokenizer_says_so_at_once(scaled_to_zero, http):
-    await asyncio.sleep(0.01)
-    response = await http.post("/tokenize", json={"prompt": "a"})
-    assert (response.status_code, response.json()["error"]["code"]) == (503, "no_generator")
-
-
-async def test_a_tenant_cannot_ask_the_tokenizer_of_a_model_that_it_lacks(echo, server, tmp_path):
-    (file := tmp_path / "tenants.toml").write_text('[a]\nkeys = ["secret-a"]\nmodels = ["other"]')
-    async with (
-        running_gateway(server.url, tenants=file) as gateway,
-        AsyncClient(trust_env=False) as http,
-    ):
-        for body in ({"prompt": "a"}, {"prompt": "a", "model": "echo"}):
-            headers = {"authorization": "Bearer secret-a"}
-            response = await http.post(gateway.url + "/tokenize", json=body, headers=headers)
-            assert response.status_code == 404

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.gateway import running_gateway
 from tests.support.servers import echo_job, echo_pipeline, wait_until
+from unspool_schemas.limits import MAX_REQUEST_BYTES
 from unspool_workers.gateway import http_protocol, wire
 from unspool_workers.gateway.http_protocol import MAX_HEAD_BYTES
 
@@ -30,7 +31,7 @@ async def answer_to(gateway, data):
 
 
 @pytest.mark.parametrize(("extra", "status"), [(0, b" 200 "), (1, b" 431 ")])
-async def test_the_head_s_limit_is_exact(gateway, extra, status):
+async def test_the_limit_on_a_head_is_exact(gateway, extra, status):
     start = HEAD + b"Connection: close\r\nX: "
     head = start.ljust(MAX_HEAD_BYTES - 4 + extra, b"a") + b"\r\n\r\n"
     assert status in await answer_to(gateway, head)
@@ -39,9 +40,12 @@ async def test_the_head_s_limit_is_exact(gateway, extra, status):
 @pytest.mark.parametrize(
     "start", [b"GET /", HEAD, POST + b"Transfer-Encoding: chunked\r\n\r\n0\r\n"], ids=str
 )
-async def test_endless_urls_headers_and_trailers_end_the_connection(gateway, start):
+async def test_endless_urls_headers_and_trailers_end_the_connection(gateway, monkeypatch, start):
+    monkeypatch.setattr(http_protocol, "HEAD_TIMEOUT", 600)  # so that only the size can end it
+    monkeypatch.setattr(wire, "BODY_TIMEOUT", 600)
     filler = b"a" * 6 if start == b"GET /" else b"X: y\r\n"
-    assert b" 200 " not in await answer_to(gateway, start + filler * MAX_HEAD_BYTES)
+    answer = await answer_to(gateway, start + filler * MAX_HEAD_BYTES)
+    assert answer == b"" or answer.startswith(b"HTTP/1.1 431 ")
 
 
 @pytest.mark.parametrize(
@@ -64,3 +68,18 @@ async def test_a_stalled_reader_is_dropped_quietly_at_shutdown(server, client, c
             connections = gateway._server.server_state.connections
             await wait_until(lambda: any(each.flow.write_paused for each in connections))
     assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"Content-Length: %d\r\n\r\n" % (MAX_REQUEST_BYTES + 1),
+        b"Transfer-Encoding: chunked\r\n\r\n%x\r\n" % (1 << 30) + b" " * (MAX_REQUEST_BYTES + 1),
+    ],
+    ids=["declared", "chunked"],
+)
+async def test_a_huge_body_gets_a_413_before_it_ends(gateway, start):
+    reader, writer = await asyncio.open_connection("127.0.0.1", httpx2.URL(gateway.url).port)
+    writer.write(POST + start)
+    assert b" 413 " in await reader.readline()
+    writer.close()

@@ -27,12 +27,9 @@ HTML = '<img src=x onerror="hit=1"><script>hit=1</script></p><b>&amp; 潮</b>'
 MARKUP = "main :is(img, script, b)"
 
 
-async def test_the_files_need_neither_a_key_nor_redis(server):
+async def test_the_files_need_neither_a_key_nor_redis(http_with, server):
     urls = ["/ui", *(f"/ui/{file.name}" for file in FILES if file.suffix != ".html")]
-    async with (
-        running_gateway(server.url, api_keys=["sesame"]) as gateway,
-        httpx2.AsyncClient(base_url=gateway.url, trust_env=False) as http,
-    ):
+    async with http_with(api_keys=["sesame"]) as http:
         server.kill()
         for url in urls:
             reply = await http.get(url)
@@ -262,7 +259,9 @@ async def test_a_key_stays_in_its_tab_and_shows_only_its_tenant(locked, page, pa
 
 
 @needs_chromium
-async def test_the_list_filters_and_pages_and_its_polling_disturbs_nobody(gateway, page, client):
+async def test_the_list_pages_filters_keeps_focus_and_stops_polling_when_hidden(
+    gateway, page, client
+):
     async def submit(name, count, **fields):
         for number in range(count):
             await client.submit(echo_job("Hi", id=f"{name}-{number}", **fields))

@@ -1,31 +1,16 @@
 """Subscriber groups over HTTP."""
 
 import asyncio
-from contextlib import asynccontextmanager
 
 import httpx2
 import pytest
 
 from tests.support.agent_load import job_with_two_calls
 from tests.support.fleet import BASE, results
-from tests.support.gateway import running_gateway
 from tests.support.groups import figures, until_figures
 from tests.support.servers import echo_job
 
-
-@asynccontextmanager
-async def client_of(server):
-    async with (
-        running_gateway(server.url) as gateway,
-        httpx2.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False) as http,
-    ):
-        yield http
-
-
-@pytest.fixture
-async def http(server, echo):
-    async with client_of(server) as http:
-        yield http
+pytestmark = pytest.mark.usefixtures("echo")
 
 
 async def post(http, action, **body):
@@ -34,7 +19,9 @@ async def post(http, action, **body):
     return reply.json()
 
 
-async def test_a_long_poll_gets_a_call_and_any_gateway_settles_it(server, http, client, deployment):
+async def test_a_long_poll_gets_a_call_and_any_gateway_settles_it(
+    http_with, http, client, deployment
+):
     made = await http.post("/v1/groups", json={"group": "g", "on": "tool_call_end"})
     assert (made.json()["start"], made.json()["max_deliveries"]) == ("new", 5)
     assert await post(http, "receive", wait=0.1) == {"data": [], "missed": []}
@@ -44,7 +31,7 @@ async def test_a_long_poll_gets_a_call_and_any_gateway_settles_it(server, http, 
     (first,) = (await poll)["data"]
     assert (first["job_id"], first["metadata"], first["count"]) == (job_id, {"n": 1}, 1)
     assert (first["event"]["type"], first["event"]["index"]) == ("tool_call_end", 0)
-    async with client_of(server) as other:
+    async with http_with() as other:
         job = await other.get("/v1/groups/g/job", params={"receipt": first["receipt"]})
         assert job.json()["tool_call_parser"] == "hermes"
         assert await post(other, "ack", receipts=[first["receipt"]]) == {"lost": []}
@@ -116,11 +103,3 @@ async def test_a_bad_request_names_its_cause(http, path, body, status, words):
     await http.post("/v1/groups", json={"group": "g"})
     reply = await http.post("/v1/groups" + path, json=body)
     assert (reply.status_code, words in reply.text) == (status, True), reply.text
-
-
-async def test_a_cancel_carries_its_reason(http, client):
-    await client.submit(echo_job("x", id="a", model="nobody's"))
-    await http.post("/v1/jobs/a/cancel", json={"reason": "moderation"})
-    assert (
-        '{"type":"cancelled","reason":"moderation"}' in (await http.get("/v1/jobs/a/events")).text
-    )

@@ -3,22 +3,19 @@
 import json
 import re
 
-import httpx2
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.support.gateway import ask, content_of, events_in, running_gateway
+from tests.support.gateway import ask, content_of, events_in
+from tests.support.servers import echo_job
 
 KEY = {"Authorization": "Bearer sesame"}
 
 
 @pytest.fixture
-async def locked(server):
+async def locked(http_with):
     """A second replica, with a key."""
-    async with (
-        running_gateway(server.url, api_keys=["old", "sesame"]) as gateway,
-        httpx2.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False) as http,
-    ):
+    async with http_with(api_keys=["old", "sesame"]) as http:
         yield http
 
 
@@ -153,3 +150,10 @@ async def test_real_traffic_fits_the_openapi_document_and_the_schema(echo, http,
     result = (await http.get(response.headers["location"])).json()["result"]
     assert fits_wire(body, "Job") and fits_wire(result, "Result")
     assert not fits_wire({"type": "content"}, "Event")
+
+
+async def test_a_cancel_carries_its_reason(echo, http, client):
+    await client.submit(echo_job("x", id="a", model="nobody's"))
+    await http.post("/v1/jobs/a/cancel", json={"reason": "moderation"})
+    events = await http.get("/v1/jobs/a/events")
+    assert '{"type":"cancelled","reason":"moderation"}' in events.text

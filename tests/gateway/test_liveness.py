@@ -2,11 +2,10 @@
 
 import asyncio
 
-import httpx2
 import pytest
 
-from tests.support.gateway import ask, running_gateway, wait_for_state
-from tests.support.servers import echo_generator, echo_job, echo_pipeline, wait_until
+from tests.support.gateway import ask, wait_for_state
+from tests.support.servers import echo_generator, echo_job, wait_until
 from unspool_workers.gateway import liveness, pending
 from unspool_workers.parser.worker import ParserWorker
 from unspool_workers.runtime.worker import running
@@ -15,14 +14,11 @@ CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture
-async def http(server, monkeypatch):
+async def http(http_with, monkeypatch):
     monkeypatch.setattr(pending, "KEEP_ALIVE_INTERVAL", 0.05)
     monkeypatch.setattr(liveness, "_INTERVAL", 0.05)
     monkeypatch.setattr(liveness, "_WARN_AFTER", 0.1)
-    async with (
-        running_gateway(server.url, worker_wait=0.7) as gateway,
-        httpx2.AsyncClient(base_url=gateway.url, timeout=60, trust_env=False) as http,
-    ):
+    async with http_with(worker_wait=0.7) as http:
         yield http
 
 
@@ -77,15 +73,15 @@ async def test_only_plain_requests_stop_waiting_for_a_generator(
 
 
 async def test_a_begun_request_waits_for_its_generator_to_come_back(http, deployment, client):
-    async def has_a_token():
+    async def has_begun():
         return [job async for job in client.jobs() if job.started_at]
 
     async with running(ParserWorker(deployment)):
         async with running(echo_generator(deployment, rate=20)):
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.1)  # for the gateway to see the generator
             reply = asyncio.create_task(http.post(CHAT, json=ask("a" * 200)))
-            await wait_until(has_a_token)
-        await asyncio.sleep(1.2)
+            await wait_until(has_begun)
+        await asyncio.sleep(1.2)  # longer than `worker_wait`
         async with running(echo_generator(deployment)):
             assert (await reply).json()["choices"][0]["message"]["content"] == "a" * 200
 
@@ -94,30 +90,3 @@ async def test_a_request_hears_that_no_parser_is_alive(http, deployment):
     async with running(echo_generator(deployment)):
         reply = await http.post(CHAT, json=ask("Hi"))
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "no_parser")
-
-
-async def test_status_shows_a_tenant_only_its_own(server, tmp_path):
-    (file := tmp_path / "tenants.toml").write_text(
-        '[a]\nkeys = "a"\n[b]\nkeys = "b"\n[ops]\nkeys = "ops"\noperator = true'
-    )
-    async with (
-        echo_pipeline(server.url),
-        running_gateway(server.url, tenants=file) as gateway,
-        httpx2.AsyncClient(base_url=gateway.url, trust_env=False) as http,
-    ):
-        for key in "ab":
-            job = await http.post(CHAT, json=ask("Hi"), headers={"x-api-key": key})
-        own, whole = [
-            (await http.get("/v1/status", headers={"x-api-key": k})).json() for k in ("a", "ops")
-        ]
-        anothers = await http.get(
-            f"/v1/jobs/{job.json()['id']}/inspect", headers={"x-api-key": "a"}
-        )
-    assert ([each["name"] for each in own["tenants"]], own["workers"], own["queues"]) == (
-        ["a"],
-        [],
-        [],
-    )
-    assert (own["is_whole"], whole["is_whole"], len(whole["tenants"])) == (False, True, 2)
-    assert all(worker["pid"] and worker["release"] for worker in whole["workers"])
-    assert anothers.status_code == 404

@@ -11,7 +11,6 @@ from tests.support.pictures import data_url_of
 from unspool.broker.store.deployment import Announcement
 from unspool_schemas import Usage
 from unspool_workers.dialects.anthropic_messages.replies import usage_of
-from unspool_workers.gateway import pending, relay
 
 TIDES = {
     "name": "tides",
@@ -176,7 +175,9 @@ def test_cached_tokens_are_not_input_tokens():
     assert (usage.input_tokens, usage.cache_read_input_tokens) == (36, 64)
 
 
-async def test_a_prompt_that_is_too_long_is_counted_and_refused_in_known_words(model, messages):
+async def test_a_prompt_that_is_too_long_is_counted_and_refused_in_anthropics_words(
+    model, messages
+):
     asked = ask("a" * 6000)
     count = await messages.count_tokens(model="echo", messages=asked["messages"])
     assert count.input_tokens == 6000
@@ -227,10 +228,8 @@ async def test_overload_and_an_outage_invite_a_retry(scaled_to_zero, messages, d
 
 
 async def test_a_quiet_stream_pings_and_a_late_error_is_an_event(
-    scaled_to_zero, http, client, processes, monkeypatch
+    quick_pings, scaled_to_zero, http, client, processes
 ):
-    monkeypatch.setattr(pending, "KEEP_ALIVE_INTERVAL", 0.02)
-    monkeypatch.setattr(relay, "FIRST_TOKEN_WAIT", 0.02)
     processes.start("parser")
     async with http.stream("POST", "/v1/messages", json=ask("Hi", stream=True)) as response:
         await client.cancel(response.headers["x-request-id"])
@@ -244,5 +243,5 @@ async def test_a_quiet_stream_pings_and_a_late_error_is_an_event(
 async def test_a_model_that_is_scaled_to_zero_is_still_known_to_reason(deployment, gateway):
     gone = Announcement(name="gone", role="generator", model="echo", reasons=True)
     await deployment.announce(gone, 0.001)
-    await asyncio.sleep(0.01)
+    await asyncio.sleep(0.01)  # for the announcement to expire
     assert (await gateway._backend.models.abilities_of("echo")).reasons

@@ -1,4 +1,4 @@
-"""A refusal names its cause and leaves nothing behind, and a request's choices stand together."""
+"""A refusal names its cause. A request's choices are all taken, refused or cancelled together."""
 
 import pytest
 
@@ -31,11 +31,8 @@ async def test_an_error_names_its_field(echo, http, fields, param):
 
 
 async def test_a_405_lists_every_method_and_a_404_names_the_chat_route(http):
-    assert set((await http.put("/v1/jobs/a")).headers["allow"].split(", ")) == {
-        "GET",
-        "HEAD",
-        "DELETE",
-    }
+    allowed = (await http.put("/v1/jobs/a")).headers["allow"]
+    assert set(allowed.split(", ")) == {"GET", "HEAD", "DELETE"}
     assert CHAT in (await http.post("/v1/embeddings")).json()["error"]["message"]
 
 
@@ -76,9 +73,43 @@ async def test_cancelling_a_request_cancels_its_choices_and_no_other_job(echo, h
 @pytest.mark.parametrize(
     "metadata", [{"n": "mine"}, {"n": "a" * (MAX_METADATA_BYTES - 8)}], ids=len
 )
-async def test_choices_leave_the_caller_s_metadata_alone(echo, http, client, metadata):
+async def test_choices_leave_the_callers_metadata_alone(echo, http, client, metadata):
     body = ask("hi", id="r", metadata=metadata)
     assert (await http.post(CHAT, json=body | {"n": 2})).status_code == 200
     assert (await client.result("r.1")).metadata == metadata
     for count in (1, 3):
         assert (await http.post(CHAT, json=body | {"n": count})).status_code == 409
+
+
+async def test_a_bad_body_gets_a_400_that_names_the_cause(scaled_to_zero, http):
+    causes = {
+        b"": "must be JSON",
+        b'{"model": "caf\xe9"}': "UTF-8",
+        b"[" * 100_000: "must be JSON",
+        b"[1]": "JSON object",
+        b'{"model": "echo"}': "messages",
+        b'{"\\ud800": 1}': "surrogate",
+        b'{"model": "echo", "messages": [{"role": "user", "content": "\\ud800"}]}': "surrogate",
+        b'{"model": "echo", "messages": [], "top_p": NaN}': "top_p",
+    }
+    for path in (CHAT, "/v1/jobs"):
+        for body, cause in causes.items():
+            response = await http.post(path, content=body)
+            assert response.status_code == 400, body
+            assert cause in response.json()["error"]["message"], body
+        long_key = await http.post(path, json=ask("hi"), headers={"Idempotency-Key": "k" * 257})
+        assert "Idempotency-Key" in long_key.json()["error"]["message"]
+
+
+async def test_wrong_paths_and_ids_get_errors_in_the_same_shape(http):
+    for method, path, status in [
+        ("POST", "/v1/embeddings", 404),
+        ("GET", "/v1/chat/completions", 405),
+        ("GET", "/v1/jobs/a%0D%0Ax-set:%201/events", 404),
+        ("GET", "/v1/jobs/%E6%97%A5", 404),
+        ("GET", "/v1/jobs/nobody/events", 404),
+        ("POST", "/v1/jobs/nobody/cancel", 404),
+    ]:
+        response = await http.request(method, path)
+        assert response.status_code == status, path
+        assert response.json()["error"].keys() == {"message", "type", "code", "param"}

@@ -1,6 +1,5 @@
 """/v1/responses, through OpenAI's own clients with strict validation."""
 
-import asyncio
 import json
 import re
 
@@ -10,10 +9,11 @@ from openai import AsyncOpenAI, BadRequestError, NotFoundError, RateLimitError
 from pydantic import BaseModel
 
 from tests.support.call_writers import WRITERS
+from tests.support.fleet import BASE, ENDLESS
 from tests.support.gateway import job_ids, running_gateway, wait_for_state
 from tests.support.pictures import data_url_of
 from tests.support.scripted import ScriptedModel, results_in, scripted_pipeline
-from unspool_workers.gateway import pending, relay
+from unspool_workers.dialects.openai_responses import requests
 
 TIDES = {"type": "function", "name": "tides", "parameters": {"type": "object"}}
 PATCH = {
@@ -24,7 +24,6 @@ PATCH = {
 SEA = {"type": "namespace", "name": "sea__v2", "description": "", "tools": [TIDES]}
 CALL = WRITERS["hermes"]([("tides", {"days": 3})])
 WHOLE_TURN = f"<think>Hm é.</think>Looking.{CALL}Done."
-LONG = "a" * 2400
 
 
 @pytest.fixture
@@ -108,10 +107,8 @@ async def test_namespaced_and_custom_tools_are_functions_only_to_the_model(model
 async def test_a_custom_tool_cannot_store_more_than_a_job_may(scaled_to_zero, http, server):
     tool = PATCH | {"parameters": {"unread": "a" * 2_000_000}}
     asked = {"model": "echo", "input": "Hi", "tools": [tool], "background": True}
-    assert ((await http.post("/v1/responses", json=asked)).status_code, job_ids(server)) == (
-        413,
-        [],
-    )
+    reply = await http.post("/v1/responses", json=asked)
+    assert (reply.status_code, job_ids(server)) == (413, [])
 
 
 async def test_a_chain_has_no_earlier_instructions_and_outlives_its_first_link(model, responses):
@@ -204,8 +201,8 @@ async def test_a_background_response_waits_and_survives_a_hang_up(
             assert (await responses.retrieve(response.id)).output_text == text
 
 
-async def test_cancelling_twice_gives_what_was_written_and_ends_the_stream(model, responses):
-    stream = await responses.create(model="echo", input=LONG, background=True, stream=True)
+async def test_cancelling_twice_gives_what_was_written_and_ends_the_stream(echo, responses):
+    stream = await responses.create(model="echo", input=ENDLESS, background=True, stream=True)
     events = [await anext(stream) for _ in range(7)]
     cancelled = await responses.cancel(events[0].response.id)
     assert await responses.cancel(cancelled.id) == cancelled
@@ -215,15 +212,15 @@ async def test_cancelling_twice_gives_what_was_written_and_ends_the_stream(model
     assert await all_of(responses.retrieve(cancelled.id, stream=True)) == events
 
 
-async def test_a_foreground_caller_that_hangs_up_cancels(model, responses, client):
-    stream = await responses.create(model="echo", input=LONG, stream=True)
+async def test_a_foreground_caller_that_hangs_up_cancels(echo, responses, client):
+    stream = await responses.create(model="echo", input=ENDLESS, stream=True)
     job_id = (await anext(stream)).response.id
     await stream.close()
     await wait_for_state(client, job_id, "cancelled")
 
 
-async def test_deleting_a_running_response_removes_it(model, responses, server):
-    response = await responses.create(model="echo", input=LONG, background=True)
+async def test_deleting_a_running_response_removes_it(echo, responses, server):
+    response = await responses.create(model="echo", input=ENDLESS, background=True)
     await responses.delete(response.id)
     assert job_ids(server) == []
 
@@ -232,19 +229,19 @@ async def test_a_stored_response_is_kept_for_the_time_set(model, responses, depl
     await deployment.configure(retention_responses=50_000)
     stored = await responses.create(model="echo", input="Hi")
     unstored = await responses.create(model="echo", input="Hi", store=False)
-    kept = [server.redis.ttl(f"unspool:{{0}}:events:{each.id}") for each in (stored, unstored)]
+    kept = [server.redis.ttl(f"{BASE}events:{each.id}") for each in (stored, unstored)]
     assert kept == [pytest.approx(50_000, abs=60), pytest.approx(3600, abs=60)]
     with pytest.raises(NotFoundError, match="`store` false"):
         await responses.retrieve(unstored.id)
 
-    server.redis.delete(f"unspool:{{0}}:events:{stored.id}")  # as if unread for too long
+    server.redis.delete(f"{BASE}events:{stored.id}")  # as if unread for too long
     assert await responses.retrieve(stored.id) == stored
 
 
-async def test_an_idempotency_key_gives_the_same_response(model, responses):
+async def test_an_idempotency_key_gives_the_same_response(model, responses, monkeypatch):
     asked = {"model": "echo", "input": "Hi", "extra_headers": {"Idempotency-Key": "a"}}
     first = await responses.create(**asked)
-    await asyncio.sleep(1.1)
+    monkeypatch.setattr(requests, "time", lambda: first.created_at + 5)
     assert (await responses.create(**asked), len(model.jobs)) == (first, 1)
 
 
@@ -299,9 +296,7 @@ async def test_overflow_and_overload_have_the_codes_that_clients_act_on(
         await responses.create(model="echo", input="Hi")
 
 
-async def test_a_quiet_unstored_stream_repeats_an_event(scaled_to_zero, responses, monkeypatch):
-    monkeypatch.setattr(pending, "KEEP_ALIVE_INTERVAL", 0.02)
-    monkeypatch.setattr(relay, "FIRST_TOKEN_WAIT", 0.02)
+async def test_a_quiet_unstored_stream_repeats_an_event(quick_pings, scaled_to_zero, responses):
     async with await responses.create(model="echo", input="Hi", store=False, stream=True) as stream:
         events = [await anext(stream) for _ in range(4)]
     assert [event.type for event in events] == ["response.created", *["response.in_progress"] * 3]

@@ -17,9 +17,11 @@ TEXT = "".join(f"{number} é " for number in range(40))
 
 
 def messages_in(text):
-    """Each one's id, or None, and its data without the time."""
+    """Each one's id, or None, and its data with the time set to 0."""
     found = re.findall(r"^(?:id: (.*)\n)?data: (.*)\n\n", text, re.MULTILINE)
-    return [(its_id or None, re.sub(r'"created":\d+', "", data)) for its_id, data in found]
+    return [
+        (its_id or None, re.sub(r'"created":\d+', '"created":0', data)) for its_id, data in found
+    ]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,7 @@ async def test_each_of_several_choices_goes_on_from_its_own_place(echo, http):
     for place in (3, len(whole) // 2):
         reply = await http.post(CHAT, json=asked, headers=KEY | {"Last-Event-ID": whole[place][0]})
         received = whole[: place + 1] + messages_in(reply.text)
-        choices = [json.loads(d.replace(",,", ","))["choices"][0] for _, d in received[:-1]]
+        choices = [json.loads(data)["choices"][0] for _, data in received[:-1]]
         for index in range(3):
             deltas = [choice["delta"] for choice in choices if choice["index"] == index]
             assert "".join(delta.get("content", "") for delta in deltas) == TEXT

@@ -1,21 +1,13 @@
 """A tenant can neither read, change nor learn of another's jobs."""
 
 import re
-import signal
-from contextlib import asynccontextmanager
 from hashlib import sha256
 from itertools import product
 
-import httpx2
 import pytest
 
-from tests.support.claims import generator_queue, take_ids
-from tests.support.fleet import BASE, logged
-from tests.support.gateway import ask, running_gateway, url_of
-from tests.support.servers import echo_job, free_port, wait_until
-from unspool.broker.store.settings import TenantPolicy
-from unspool_workers.gateway.tenants_file import read_tenants
-from unspool_workers.runtime.errors import SetupError
+from tests.support.gateway import ask
+from tests.support.servers import echo_job
 
 TENANTS = f"""
 [harbour]
@@ -35,24 +27,10 @@ def key(name, **headers):
     return {"authorization": f"Bearer {name}-key", **headers}
 
 
-@asynccontextmanager
-async def client_of(url):
-    async with httpx2.AsyncClient(base_url=url, timeout=60, trust_env=False) as http:
-        yield http
-
-
 @pytest.fixture
-def file(tmp_path):
-    (path := tmp_path / "tenants.toml").write_text(TENANTS)
-    return path
-
-
-@pytest.fixture
-async def http(server, file):
-    async with (
-        running_gateway(server.url, api_keys=["one-key", "two-key"], tenants=file) as gateway,
-        client_of(gateway.url) as http,
-    ):
+async def http(http_with, tmp_path):
+    (file := tmp_path / "tenants.toml").write_text(TENANTS)
+    async with http_with(api_keys=["one-key", "two-key"], tenants=file) as http:
         yield http
 
 
@@ -132,9 +110,9 @@ async def test_idempotency_keys_are_each_tenants_own(echo, http):
     assert len({first, await id_for("island", "y"), await id_for("one", "x")}) == 3
 
 
-async def test_only_a_key_from_a_flag_reaches_jobs_without_a_tenant(server, http, client):
+async def test_only_a_key_from_a_flag_reaches_jobs_without_a_tenant(http_with, http):
     repeatable = {"idempotency-key": "1"}
-    async with running_gateway(server.url) as keyless, client_of(keyless.url) as anonymous:
+    async with http_with() as anonymous:
         job_id = (await anonymous.post("/v1/jobs", json=ask("x"), headers=repeatable)).json()["id"]
 
     again = await http.post("/v1/jobs", json=ask("x"), headers=key("one", **repeatable))
@@ -176,6 +154,20 @@ async def test_only_an_operator_sees_the_figures_of_others(echo, http):
     assert await tokens_seen_by("one") == {}
 
 
+async def test_status_shows_a_tenant_only_its_own(echo, http):
+    for name in ("harbour", "island"):
+        islands = (await http.post(CHAT, json=ask("Hi"), headers=key(name))).json()
+    own = (await http.get("/v1/status", headers=key("harbour"))).json()
+    whole = (await http.get("/v1/status", headers=key("admin"))).json()
+
+    assert [each["name"] for each in own["tenants"]] == ["harbour"]
+    assert (own["is_whole"], own["workers"], own["queues"]) == (False, [], [])
+    assert (whole["is_whole"], len(whole["tenants"])) == (True, 2)
+    assert whole["workers"] and all(each["pid"] and each["release"] for each in whole["workers"])
+    inspected = await http.get(f"/v1/jobs/{islands['id']}/inspect", headers=key("harbour"))
+    assert inspected.status_code == 404
+
+
 async def test_a_jobs_token_reads_and_cancels_that_job_alone(http, client):
     mine, other = [
         (await http.post("/v1/jobs", json=ask("x"), headers=key("harbour"))).json() for _ in "12"
@@ -197,80 +189,3 @@ async def test_a_list_comes_in_pages(http, client):
     assert (await http.get("/v1/jobs?tenant=harbour", headers=key("island"))).json()["data"] == []
     for query in ("limit=0", "limit=x", "state=done", "status=queued"):
         assert (await http.get("/v1/jobs?" + query, headers=key("admin"))).status_code == 400
-
-
-async def test_sighup_reads_the_file_again_and_a_bad_one_changes_nothing(
-    processes, deployment, file
-):
-    file.write_text('[a]\nkeys = ["a-key"]\nmax_running = 1\n')
-    gateway = processes.start("gateway", "--port", 0, "--tenants", file)
-    queue = generator_queue(deployment.shards[0])
-    async with client_of(await url_of(gateway)) as http:
-        for job_id in "12":
-            await http.post("/v1/jobs", json=ask("x", id=job_id), headers=key("a"))
-        assert await take_ids(queue, 2) == ["1"]
-
-        file.write_text('[a]\nkeys = ["new-key"]\nweight = 0\n')
-        gateway.send_signal(signal.SIGHUP)
-        await logged(gateway, "line 3")
-        assert (await http.get("/v1/jobs", headers=key("a"))).status_code == 200
-
-        file.write_text('[a]\nkeys = ["new-key"]\n')
-        gateway.send_signal(signal.SIGHUP)
-        assert await wait_until(lambda: take_ids(queue, 2)) == ["2"]
-        statuses = [(await http.get("/v1/jobs", headers=key(k))).status_code for k in ("a", "new")]
-        assert statuses == [401, 200]
-
-
-def test_a_file_with_a_bom_and_crlf_reads_like_a_clean_one(file):
-    clean = read_tenants(file)
-    file.write_bytes(b"\xef\xbb\xbf" + TENANTS.replace("\n", "\r\n\r\n").encode())
-    assert read_tenants(file) == clean
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("", "has no tenants"),
-        ('keys = ["s3cret"]', "line 1.*under a tenant's name"),
-        ('[a]\nkeys = ["s3cret"\n[b]', "line 3"),
-        ('[a]\nkeys = []\nweight = 1\n[b]\nkeys = []\nweight = "2"', r"line 6, \[b\].*weight"),
-        ('[a]\nkeys = ["s3cret"]\n\nmax_queue = 5', "line 4.*`max_queue` is none of"),
-        ("[a]\nweight = 2", "line 1.*`keys`"),
-        ('[a]\nkeys = ["s3cret key"]', "line 2.*no spaces"),
-        ('[a]\nkeys = ["sha256:s3cret"]', "line 2.*64 hexadecimal"),
-        ('[a]\nkeys = ["s3cret"]\n[b]\nkeys = "s3cret"', r"line 4.*also \[a\]'s"),
-        ('["a b"]\nkeys = []', "line 1.*name must be"),
-        ("[acme.com]\nkeys = []", "in quotes"),
-        ("[a]\nkeys = []\nweight = nan", "line 3"),
-    ],
-)
-def test_a_bad_file_names_its_line_and_no_key(file, text, words):
-    file.write_text(text)
-    with pytest.raises(SetupError, match=words) as refusal:
-        read_tenants(file)
-    assert "s3cret" not in str(refusal.value)
-
-
-async def test_a_new_gateway_removes_the_quotas_of_a_tenant_that_left_the_file(
-    server, deployment, file
-):
-    await deployment.set_policy("gone", TenantPolicy(max_running=1))
-    async with running_gateway(server.url, tenants=file):
-        await wait_until(lambda: server.redis.hkeys(f"{BASE}tenants") == [b"island"])
-
-
-async def test_sighup_does_not_end_a_gateway_that_waits_for_redis(processes, file):
-    nowhere = f"redis://127.0.0.1:{free_port()}"
-    gateway = processes.start("gateway", "--port", 0, "--tenants", file, UNSPOOL_REDIS_URL=nowhere)
-    await logged(gateway, "Cannot reach Redis")
-    gateway.send_signal(signal.SIGHUP)
-    await logged(gateway, "again")
-    assert gateway.poll() is None
-
-
-@pytest.mark.parametrize("line", ['keys = ["a,b"]', 'keys = "a"\nmodels = "m,n"'])
-def test_a_list_written_as_one_text_is_refused(file, line):
-    file.write_text(f"[a]\n{line}")
-    with pytest.raises(SetupError, match="not with a comma"):
-        read_tenants(file)

@@ -16,8 +16,9 @@ import psutil
 import pytest
 import redis
 
+from tests.support.fleet import logged
 from tests.support.gateway import url_of
-from tests.support.servers import Processes, echo_job, echo_pipeline, wait_until
+from tests.support.servers import Processes, echo_job, echo_pipeline, have_ended, wait_until
 from unspool import Client, Unavailable
 from unspool_workers.local_redis import durable_redis, is_listening
 from unspool_workers.runtime.errors import SetupError
@@ -85,7 +86,7 @@ async def until_first_rewrite_ends(folder):
 
 async def holder(shell):
     process = shell.start(program=[sys.executable, "-c", HOLDS_REDIS])
-    await wait_until(lambda: "ready" in process.log.read_text())
+    await logged(process, "ready")
     return process
 
 
@@ -139,7 +140,7 @@ async def test_a_full_disk_is_reported_and_loses_no_accepted_job(folder, small_d
     (small_disk / "filler").write_bytes(bytes(2 * 2**20 - 100_000))
     await submit_until_refused()
     fill()
-    await wait_until(lambda: "the disk is full" in first.log.read_text())
+    await logged(first, "the disk is full")
     first.terminate()
     assert first.wait(90) == 1
     assert "the disk is full" in first.log.read_text().splitlines()[-1]
@@ -177,7 +178,7 @@ async def test_an_expired_job_leaves_the_disk_under_any_prefixs_retention(folder
 
 
 @pytest.mark.slow
-async def test_an_open_folder_starts_whole_private_and_without_what_has_gone(folder):
+async def test_a_start_makes_the_folder_private_keeps_its_jobs_and_erases_dead_data(folder):
     url = f"unix://{folder}/redis.sock"
     with await plain_server(folder) as server:
         async with echo_pipeline(url), Client(url) as client:
@@ -226,7 +227,7 @@ def test_a_damaged_file_stops_the_start_with_rediss_own_words(folder):
         pass
 
 
-def test_those_that_start_together_share_one_server(folder):
+def test_users_that_start_together_share_one_server(folder):
     together = Barrier(8, timeout=60)
 
     def use(_):
@@ -249,7 +250,7 @@ def test_those_that_start_together_share_one_server(folder):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["stopped", "killed"])
 @pytest.mark.slow
-async def test_it_stays_until_the_last_one_leaves(folder, shell, number):
+async def test_it_stays_until_its_last_user_leaves(folder, shell, number):
     first, last = await holder(shell), await holder(shell)
     server = server_process(folder)
     first.send_signal(number)
@@ -262,7 +263,7 @@ async def test_it_stays_until_the_last_one_leaves(folder, shell, number):
 
 
 @pytest.mark.slow
-async def test_one_that_starts_while_it_stops_gets_a_working_server(folder, shell):
+async def test_a_user_that_starts_while_it_stops_gets_a_working_server(folder, shell):
     leaving = await holder(shell)
     ask_redis(folder, "SET", "kept", "yes")
     await until_first_rewrite_ends(folder)
@@ -282,6 +283,6 @@ async def test_it_comes_back_after_a_kill(folder, caplog, victim):
         ask_redis(folder, "SET", "kept", "yes")
         server = server_process(folder)
         (server.parent() if "supervisor" in victim else server).kill()
-        await wait_until(lambda: not server.is_running() or server.status() == "zombie")
+        await wait_until(lambda: have_ended([server]))
         assert await wait_until(lambda: ask_redis(folder, "GET", "kept")) == b"yes"
         assert victim in caplog.text

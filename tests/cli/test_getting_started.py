@@ -1,4 +1,4 @@
-"""What a newcomer meets: the help, `serve`'s first words, and `chat`."""
+"""What a newcomer meets: the help, the example that `serve` prints, and `chat`."""
 
 import asyncio
 import json

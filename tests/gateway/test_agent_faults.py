@@ -110,7 +110,8 @@ async def test_five_turns_end_although_the_generator_is_killed_in_the_third(tmp_
                 attempts = []
                 while len(attempts) < 5:
                     result = (await anext(subscription)).result
-                    attempts += [result.attempts] * (result.usage.prompt_tokens > 100)
+                    if result.usage.prompt_tokens > 100:  # one of the agent's turns
+                        attempts.append(result.attempts)
                 await subscription.aclose()
             for process in (generator, serve):
                 process.terminate()
@@ -118,4 +119,5 @@ async def test_five_turns_end_although_the_generator_is_killed_in_the_third(tmp_
 
     assert (len(calls), attempts) == (4, [1, 1, 2, 1, 1])
     assert run.final_output and "BANANA" not in run.final_output
-    assert "nanobind" not in generator.log.read_text() and "Loading" in generator.log.read_text()
+    log = generator.log.read_text()
+    assert "Loading" in log and "nanobind" not in log  # nanobind reports leaks at exit
