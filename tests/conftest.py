@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support.fleet import Fleet
+from tests.support.plugins import installer
 from tests.support.proxy import Proxy
 from tests.support.servers import Processes, RedisServer
 from unspool import Client
@@ -56,6 +57,13 @@ def validations(monkeypatch):
     spy = Mock(wraps=validation.typed_job)
     monkeypatch.setattr(validation, "typed_job", spy)
     return spy
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a package with entry points, for this test only."""
+    with installer(tmp_path, monkeypatch) as install:
+        yield install
 
 
 def pytest_collection_modifyitems(items):

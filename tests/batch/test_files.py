@@ -9,11 +9,11 @@ from openai.types.chat import ChatCompletion
 from tests.support.batch_files import (
     answers_in,
     generated,
-    jobs_in,
     request_line,
     rows_in,
     write_requests,
 )
+from tests.support.gateway import job_ids
 from tests.support.servers import ROOT, SMALL_MODEL
 from unspool_workers.batch import lines as batch_lines
 from unspool_workers.batch.lines import BatchError
@@ -109,7 +109,7 @@ async def test_duplicates_are_named_before_anything_starts(run, source, out, ser
     source.write_text("".join(request_line(name, "x") for name in "abacb"))
     with pytest.raises(BatchError, match="'a' on lines 1, 3\n  'b' on lines 2, 5"):
         await run()
-    assert not out.exists() and jobs_in(server) == []
+    assert not out.exists() and job_ids(server) == []
 
 
 @pytest.mark.parametrize("indent", [None, 2])

@@ -12,11 +12,11 @@ from tests.support.batch_files import (
     answer_in,
     answers_in,
     generated,
-    jobs_in,
     request_line,
     rows_in,
     write_requests,
 )
+from tests.support.gateway import job_ids
 from tests.support.servers import echo_generator, echo_pipeline, wait_until
 from unspool_workers.batch.input_file import InputFile
 from unspool_workers.batch.lines import BatchError
@@ -45,11 +45,11 @@ async def test_killed_again_and_again_it_generates_each_request_once(
         batch.send_signal(how)
         assert batch.wait(30) != 0
         assert "Traceback" not in batch.log.read_text()
-        assert len(jobs_in(server)) <= 50
+        assert len(job_ids(server)) <= 50
 
     assert processes.run(*command).returncode == 0
     assert answers_in(out) == texts
-    assert (await generated(deployment), jobs_in(server)) == (len(texts), [])
+    assert (await generated(deployment), job_ids(server)) == (len(texts), [])
 
 
 @pytest.mark.parametrize("lost_bytes", [0, 1, 20], ids=["whole", "no newline", "torn"])
@@ -69,7 +69,7 @@ async def test_a_kill_between_a_row_and_its_deletion_loses_nothing(
 
     assert await run() == 0
     assert answers_in(out) == TEXTS
-    assert (await generated(deployment), jobs_in(server)) == (2 * len(TEXTS), [])
+    assert (await generated(deployment), job_ids(server)) == (2 * len(TEXTS), [])
 
 
 async def test_nothing_is_submitted_while_rows_pile_up_behind_a_slow_disk(
@@ -95,7 +95,7 @@ async def test_nothing_is_submitted_while_rows_pile_up_behind_a_slow_disk(
         for _ in range(1000):  # a bad line needs no I/O, so only the pause can hold one this long
             await asyncio.sleep(0)
         assert "good" not in taken_up
-        assert jobs_in(server) == []
+        assert job_ids(server) == []
     finally:
         is_disk_ready.set()
         error_rows = await batch
@@ -121,7 +121,7 @@ async def test_runs_share_no_jobs_and_no_output(run, source, out, tmp_path, serv
     write_requests(source, {"a": "first"})
     other = write_requests(tmp_path / "other.jsonl", {"a": "second"})
     runs = asyncio.gather(run(), run(out=tmp_path / "twin"), run(other, tmp_path / "other"))
-    await wait_until(lambda: len(jobs_in(server)) == 3)
+    await wait_until(lambda: len(job_ids(server)) == 3)
     await wait_until(lambda: "No generator serves" in caplog.text and "No parser" in caplog.text)
     with pytest.raises(BatchError, match="Another `unspool batch`"):
         await run()

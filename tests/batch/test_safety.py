@@ -11,11 +11,11 @@ from tests.support.batch_files import (
     TEXTS,
     answers_in,
     generated,
-    jobs_in,
     request_line,
     rows_in,
     write_requests,
 )
+from tests.support.gateway import job_ids
 from tests.support.servers import echo_job, echo_pipeline, wait_until
 from unspool_workers.batch.lines import BatchError
 from unspool_workers.batch.output_file import OutputFile
@@ -27,7 +27,7 @@ def files_beside(out):
 
 async def stop_once_submitted(run, server):
     task = asyncio.create_task(run())
-    await wait_until(lambda: jobs_in(server))
+    await wait_until(lambda: job_ids(server))
     task.cancel()
     with suppress(asyncio.CancelledError):
         await task
@@ -90,7 +90,7 @@ async def test_rows_lost_to_another_program_are_noticed(
 async def test_the_output_itself_is_locked(run, source, out, server):
     write_requests(source, {"a": "first"})
     first = asyncio.create_task(run())
-    await wait_until(lambda: jobs_in(server))
+    await wait_until(lambda: job_ids(server))
     out.with_name(out.name + ".run").unlink()
     with pytest.raises(BatchError, match="Another `unspool batch`"):
         await run()
@@ -120,23 +120,24 @@ async def test_an_edited_lines_old_job_is_cancelled_and_deleted(
 ):
     source.write_text(line_with_schema("reason", "answer"))
     await stop_once_submitted(run, server)
-    (old,) = jobs_in(server)
+    (old,) = job_ids(server)
+    old_key = deployment.shard_of(old).job_key(old)
     source.write_text(edited)
     second = asyncio.create_task(run())
-    await wait_until(lambda: server.redis.hget(old, "state") == b"cancelled")
+    await wait_until(lambda: server.redis.hget(old_key, "state") == b"cancelled")
     async with echo_pipeline(server.url):
         assert await second == 0
-    assert (jobs_in(server), await generated(deployment)) == ([], len(rows_in(out)))
+    assert (job_ids(server), await generated(deployment)) == ([], len(rows_in(out)))
 
 
 async def test_a_choice_that_ends_early_stops_the_others(run, source, server, client):
     source.write_text(request_line("a", "x" * 100_000, n=3))
     async with echo_pipeline(server.url, rate=10):
         running = asyncio.create_task(run())
-        await wait_until(lambda: len(jobs_in(server)) == 3)
-        await client.cancel(max(jobs_in(server)).decode().rpartition(":job:")[2])
+        await wait_until(lambda: len(job_ids(server)) == 3)
+        await client.cancel(max(job_ids(server)))
         assert await asyncio.wait_for(running, 30) == 1
-    assert jobs_in(server) == []
+    assert job_ids(server) == []
 
 
 async def test_an_answer_does_not_pass_for_a_schema_in_another_order(echo, run, source):
@@ -165,7 +166,7 @@ async def test_files_and_jobs_of_format_1_resume(run, source, out, server, clien
     async with echo_pipeline(server.url):
         assert await run() == 0
     assert rows_in(out)[0] == row and rows_in(out)[1]["response"]["request_id"] == job_id
-    assert (await generated(deployment), jobs_in(server)) == (1, [])
+    assert (await generated(deployment), job_ids(server)) == (1, [])
 
 
 @pytest.mark.slow

@@ -24,20 +24,18 @@ with atheris.instrument_imports(include=["unspool", "unspool_schemas", "unspool_
     from unspool_workers.batch.input_file import InputFile
     from unspool_workers.batch.lines import BatchError
     from unspool_workers.grammars import keywords
-    from unspool_workers.grammars.compiling import Compiler
     from unspool_workers.grammars.matcher import Matcher
     from unspool_workers.params import Constraint
     from unspool_workers.runtime.errors import Unenforceable
 
 import jsonschema
 import numpy as np
-from llguidance import LLTokenizer
 
 from tests.support.batch_files import request_line
+from tests.support.byte_grammars import compiled
 from tests.support.corpus import parse
 from tests.support.servers import ROOT
 
-BYTES = LLTokenizer("byte")
 TYPES = ["string", "integer", "number", "boolean", "null", "array", "object"]
 REQUEST_WORDS = [
     *Job.__struct_fields__, *openai._HARMLESS_VALUES, *openai._OTHER_NAMES, *openai._NEWER_NAMES,
@@ -118,7 +116,7 @@ def schemas(source):
     try:
         Job.from_openai({"model": "m", "messages": [{"role": "assistant"}], "tools": tools})
         constraint = Constraint(tools=tools, forces_a_call=True, allows_many_calls=False)
-        matcher = Matcher(Compiler(BYTES, {}, None, calls, False).compile(constraint))
+        matcher = Matcher(compiled(constraint, calls))
         while not matcher._state.is_accepting():
             allowed = np.flatnonzero(np.unpackbits(matcher.mask(), bitorder="little")[:128])
             if len(written) > 150 or not len(allowed):

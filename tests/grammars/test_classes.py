@@ -7,14 +7,12 @@ from typing import Annotated, Literal
 import msgspec
 import pydantic
 import pytest
-from llguidance import LLTokenizer
 
+from tests.support.byte_grammars import allows, compiled
 from tests.support.call_writers import WRITERS
 from tests.support.servers import echo_job
 from unspool import ToolCall
 from unspool_schemas.job import checked_job
-from unspool_workers.grammars.compiling import Compiler
-from unspool_workers.grammars.matcher import Matcher
 from unspool_workers.params import Constraint
 
 
@@ -70,9 +68,8 @@ BAD = [
 
 
 def allowed_by(constraint, calls, write):
-    grammar = Compiler(LLTokenizer("byte"), {}, None, calls, False).compile(constraint)
-    ends = [Matcher(grammar).followed_by(list(write(value).encode())) for value in GOOD + BAD]
-    return [v for v, end in zip(GOOD + BAD, ends, strict=True) if end and end._state.is_accepting()]
+    grammar = compiled(constraint, calls)
+    return [value for value in GOOD + BAD if allows(grammar, write(value))]
 
 
 @pytest.mark.parametrize("kind", [TripStruct, TripModel])

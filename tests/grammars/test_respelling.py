@@ -14,31 +14,19 @@ import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLTokenizer
 
+from tests.support.byte_grammars import allows, compiled
 from tests.support.json_schemas import chain, holding, in_array
-from unspool_workers.grammars.compiling import Compiler
 from unspool_workers.grammars.keywords import MAX_DEPTH
 from unspool_workers.grammars.look_ahead import without_look_ahead
-from unspool_workers.grammars.matcher import Matcher
 from unspool_workers.params import Constraint
 from unspool_workers.runtime.errors import Unenforceable
 
-BYTES = LLTokenizer("byte")
 SET = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
 
 
 def tool(name, schema, **fields):
     return {"type": "function", "function": {"name": name, "parameters": schema, **fields}}
-
-
-def compiled(constraint, calls=None):
-    return Compiler(BYTES, {}, None, calls, False).compile(constraint)
-
-
-def allows(grammar, text):
-    end = Matcher(grammar).followed_by(list(text.encode()))
-    return bool(end and end._state.is_accepting())
 
 
 def allows_value(schema, value):

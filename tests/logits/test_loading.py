@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.plugins import installer, write_package
+from tests.support.plugins import write_package
 from unspool_workers.logits import ProcessorConfig
 from unspool_workers.logits.chain import ProcessorChain
 from unspool_workers.logits.loading import check_importable, load_processors
@@ -38,12 +38,6 @@ FAULTS = [
     ("acme:Raising", "'/no/words.txt' (line 6 of acme)"),
     ("acme:NoArguments", "the arguments `config, device, is_pin_memory`"),
 ]
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    with installer(tmp_path, monkeypatch) as install:
-        yield install
 
 
 def refusal(*names):

@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.parsing.test_properties import check_events
 from tests.support.call_writers import WRITERS, make, tool
-from tests.support.corpus import fold
+from tests.support.corpus import check_events, fold
 from unspool_schemas import Content
 from unspool_workers.parser.reconciler import Reconciler
 

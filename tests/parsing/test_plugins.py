@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.call_writers import make
 from tests.support.corpus import parse
-from tests.support.plugins import installer, write_package
+from tests.support.plugins import write_package
 from unspool.parsing import JsonObject, Parser
 from unspool.parsing.formats import detect_formats, find_formats, load_plugins
 from unspool.parsing.plugins import BadPlugin
@@ -26,12 +26,6 @@ BAD_REGEX = JsonObject(signatures=(Signature(template="[ACT"),))
 TOOLS, REASONING = "[unspool.tool_formats]\n", "[unspool.reasoning_formats]\n"
 GOOD = f"{REASONING}acme = acme:THOUGHTS\n{TOOLS}acme = acme:CALLS"
 HERMES = '<tool_call>{"name": {{ name }}, "arguments": {{ arguments }}}'
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    with installer(tmp_path, monkeypatch) as install:
-        yield install
 
 
 def test_a_plugin_reads_a_reply_and_is_listed_among_the_formats(install):

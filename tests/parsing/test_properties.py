@@ -4,19 +4,18 @@ import json
 import random
 import re
 
-import msgspec
 import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support.call_writers import KINDS, WRITERS, make, schema_of, tool
-from tests.support.corpus import cut, fold, parse, typed
+from tests.support.corpus import check_events, cut, fold, parse, typed
 from unspool.parsing import Tagged
 from unspool.parsing.families.messages import Messages
 from unspool.parsing.patterns import usual
 from unspool.parsing.reasoning_formats import REASONING_FORMATS
 from unspool.parsing.tool_formats import TOOL_FORMATS
-from unspool_schemas import Content, Reasoning, ToolCallArguments, ToolCallEnd, ToolCallStart
+from unspool_schemas import ToolCallArguments
 
 quick = settings(
     derandomize=True,
@@ -97,25 +96,6 @@ def parser_for(reasoning, format):
 
 def events_of(parser, pieces, reason="stop"):
     return [event for piece in pieces for event in parser.feed(piece)] + parser.finish(reason)
-
-
-def check_events(events):
-    """What a consumer may rely on, whatever the model wrote."""
-    started, pieces = None, []
-    for event in events:
-        assert msgspec.json.encode(event)  # raises on half a surrogate pair
-        if isinstance(event, Content | Reasoning | ToolCallArguments):
-            assert event.text
-        if isinstance(event, ToolCallStart):
-            assert event.index == (started.index + 1 if started else 0)
-            started, pieces = event, []
-        elif isinstance(event, ToolCallArguments):
-            assert event.index == started.index
-            pieces.append(event.text)
-        elif isinstance(event, ToolCallEnd):
-            assert event == ToolCallEnd(started.index, started.id, started.name, "".join(pieces))
-            assert isinstance(json.loads(event.arguments), dict)
-            pieces = None
 
 
 def can_be_written(format, calls):

@@ -35,7 +35,3 @@ def answers_in(path):
 
 async def generated(deployment):
     return (await Monitor(deployment).totals())["jobs", "batch:finished", "echo"]
-
-
-def jobs_in(server):
-    return server.redis.keys("*:job:*")

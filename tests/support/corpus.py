@@ -4,6 +4,9 @@ import json
 from itertools import pairwise
 from pathlib import Path
 
+import msgspec
+
+from unspool import Content, Reasoning, ToolCallArguments, ToolCallEnd, ToolCallStart
 from unspool.parsing import Parser
 from unspool_schemas import Usage
 from unspool_schemas.results import build_result
@@ -63,3 +66,22 @@ def summary(result):
             "finish_reason": result.finish_reason,
         }
     )
+
+
+def check_events(events):
+    """What a consumer may rely on, whatever the model wrote."""
+    started, pieces = None, []
+    for event in events:
+        assert msgspec.json.encode(event)  # raises on half a surrogate pair
+        if isinstance(event, Content | Reasoning | ToolCallArguments):
+            assert event.text
+        if isinstance(event, ToolCallStart):
+            assert event.index == (started.index + 1 if started else 0)
+            started, pieces = event, []
+        elif isinstance(event, ToolCallArguments):
+            assert event.index == started.index
+            pieces.append(event.text)
+        elif isinstance(event, ToolCallEnd):
+            assert event == ToolCallEnd(started.index, started.id, started.name, "".join(pieces))
+            assert isinstance(json.loads(event.arguments), dict)
+            pieces = None
