@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 import atheris
 
 with atheris.instrument_imports(include=["unspool", "unspool_schemas", "unspool_workers"]):
+    from tests.support.byte_grammars import compiled
     from tests.support.jobs import encode_job
     from unspool import InvalidJob, Job
     from unspool.parsing import Parser
@@ -32,7 +33,6 @@ import jsonschema
 import numpy as np
 
 from tests.support.batch_files import request_line
-from tests.support.byte_grammars import compiled
 from tests.support.corpus import parse
 from tests.support.servers import ROOT
 
