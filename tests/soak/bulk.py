@@ -1,11 +1,14 @@
 """Many short jobs with a light check: `python -m tests.soak.bulk URL SEED JOBS`.
 
-It prints a line for each thousand that have ended, and one for each broken promise.
+It checks every job's result, and every twentieth job's events. It prints how many have ended after
+each thousand, and a line for each broken promise.
 """
 
 import asyncio
+import logging
 import random
 import sys
+from itertools import count
 
 import uvloop
 
@@ -42,7 +45,8 @@ async def violations_of(client, seed, number):
 
 
 async def main(url, seed, jobs):
-    numbers = iter(range(int(jobs)))
+    jobs = int(jobs)
+    numbers, ended = iter(range(jobs)), count(1)
 
     async def keep_working(client):
         for number in numbers:
@@ -52,8 +56,8 @@ async def main(url, seed, jobs):
                         print(violation, flush=True)
             except (UnspoolError, TimeoutError) as error:
                 print(f"Promise 1, bulk-{seed}-{number}: {error!r}.", flush=True)
-            if number % 1000 == 999:
-                print(number + 1, flush=True)
+            if (so_far := next(ended)) % 1000 == 0 or so_far == jobs:
+                print(so_far, flush=True)
 
     async with Client(url) as client:
         await client.delete("none")  # connect now: a first connection is tried only once
@@ -61,4 +65,5 @@ async def main(url, seed, jobs):
 
 
 if __name__ == "__main__":
+    logging.getLogger("unspool").setLevel(logging.ERROR)
     uvloop.run(main(*sys.argv[1:]))

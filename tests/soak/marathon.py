@@ -25,14 +25,21 @@ from tests.soak import bulk, old_release
 from tests.soak.load import Load
 from tests.soak.rig import COMMANDS, rig_on
 from tests.support.servers import ROOT, RedisServer
+from unspool.broker.client.monitoring import Monitor
+from unspool.broker.store.affinity import REMEMBERED_FOR
 
 RETENTION = 150  # seconds: longer than one soak takes, and short enough for memory to level off
 OLD_JOBS, SOAK_JOBS, SHARDS = 2000, 500, 2
 _BULK_GENERATOR = ("generator", bulk.MODEL, "--engine", "echo", "--echo-rate", 1000)
-# The kinds of key that belong to a job, and those that list jobs.
-_JOBS_KEYS = ("job", "tokens", "events", "blob", "kept", "turn")
-_JOBS_KEYS += ("ended", "expiry", "unread", "index", "deliveries", "timeouts", "queue_timeouts")
-_LONGEST_EXPIRY = 600  # seconds, of a `turn` key
+# The kinds of key that belong to the deployment or to its workers. docs/protocol.md has them all.
+_LASTING_KINDS = {
+    *("config", "counters", "http_counters", "tenant_counters", "tenants", "tenants_seen"),
+    *("models", "last_generators", "reserved", "expired", "settings", "results"),
+    *("workers", "worker", "claim", "wake", "draining"),
+}
+# Of these kinds, the queues must be gone. Their other keys expire by themselves.
+_SCHEDULING_KINDS = {"model", "parsers", "tenant"}
+_FEWEST_JOBS = 50_000
 _SOAK_PAUSE = 40  # seconds in which the short jobs have the CPU to themselves
 _GROWTH = 1.15  # the most that memory may grow from the run's second quarter to its last
 
@@ -52,21 +59,35 @@ def leaks_in(samples):
     ]
 
 
-def kinds_of_key_in(server):
-    return Counter(key.decode().split(":")[2] for key in server.redis.scan_iter("*:{*}:*", 1000))
-
-
-def leftovers_in(server):
-    kinds = kinds_of_key_in(server)
+def leftovers_in(server, allowed=()):
+    """Every key that an idle deployment has no use for, once its jobs have expired."""
+    kinds = Counter()
+    for key in server.redis.scan_iter("*:{*}:*", 1000):
+        kind = key.decode().split(":")[2]
+        if kind in _SCHEDULING_KINDS:
+            # Upgrading leaves a `roll:expiries` in each pool, to keep 200020a's workers out.
+            kinds[kind] += server.redis.ttl(key) == -1 and not key.endswith(b":roll:expiries")
+        elif kind not in _LASTING_KINDS and kind not in allowed:
+            kinds[kind] += 1
     return [
-        f"Promise 8: {kinds[k]} `{k}` keys are left after expiry." for k in _JOBS_KEYS if kinds[k]
+        f"Promise 8: {n} `{kind}` keys are left after expiry." for kind, n in kinds.items() if n
     ]
+
+
+async def leftovers_after_expiry(server):
+    print(f"The jobs have ended. Waiting {REMEMBERED_FOR:.0f} s for their keys to expire.")
+    longest_retention = 2 * RETENTION  # a result that is read late is kept twice
+    await asyncio.sleep(longest_retention + 10)
+    early = leftovers_in(server, allowed=["turn"])  # affinity keeps those for longer
+    await asyncio.sleep(REMEMBERED_FOR - longest_retention)
+    print(f"Redis now has {server.redis.info('memory')['used_memory'] / 1e6:.1f} MB.")
+    return early or leftovers_in(server)
 
 
 class Marathon:
     def __init__(self, rig, seed, jobs):
         self.violations, self.samples, self.endings = [], [], Counter()
-        self.bulk_jobs = self.continued = 0
+        self.bulk_jobs = 0
         self._rig, self._seed, self._jobs = rig, seed, jobs
 
     async def run(self, inheritance):
@@ -94,30 +115,25 @@ class Marathon:
         report = await Load(self._rig.url, seed=self._seed, jobs=SOAK_JOBS, at_once=12).run()
         self._note([f"Seed {self._seed}: {each}" for each in report.violations])
         self.endings += report.endings
-        self.continued += report.continued
 
     async def _run_bulk(self):
-        command = [
+        # Its client skips the proxy, which would take much CPU. It still sees Redis being killed.
+        arguments = map(str, (self._rig.server.url, self._seed, self._jobs))
+        process = await asyncio.create_subprocess_exec(
             sys.executable,
             "-m",
             bulk.__name__,
-            self._rig.server.url,
-            self._seed,
-            self._jobs,
-        ]
-        process = await asyncio.create_subprocess_exec(
-            *map(str, command),
+            *arguments,
             cwd=ROOT,
             stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL,
         )
         try:
             async for line in process.stdout:
                 if line.strip().isdigit():
-                    self.bulk_jobs = max(self.bulk_jobs, int(line))
+                    self.bulk_jobs = int(line)
                 else:
                     self._note([line.decode().strip()])
-            assert await process.wait() == 0
+            assert await process.wait() == 0, "bulk.py crashed: see its traceback above."
         finally:
             with suppress(ProcessLookupError):
                 process.kill()
@@ -156,12 +172,16 @@ async def marathon(options, folder):
             await rig.deployment.configure(**{f"retention_{kind}": RETENTION for kind in kinds})
             run = Marathon(rig, options.seed, options.jobs)
             await run.run(inheritance)
-            print(f"The jobs have ended. Waiting {_LONGEST_EXPIRY} s for their keys to expire.")
-            await asyncio.sleep(_LONGEST_EXPIRY + 10)
-            size = server.redis.info("memory")["used_memory"] / 1e6
-            print(f"Redis now has {size:.1f} MB, and these keys: {dict(kinds_of_key_in(server))}")
-            violations = run.violations + leaks_in(run.samples) + leftovers_in(server)
-    print(f"Short: {run.bulk_jobs:,}. Soak jobs: {dict(run.endings)}, {run.continued} continued.")
+            totals = await Monitor(rig.deployment).totals()
+            takeovers = sum(n for (name, *_), n in totals.items() if name == "takeovers")
+            violations = (
+                run.violations + leaks_in(run.samples) + await leftovers_after_expiry(server)
+            )
+    if not (takeovers and all(inheritance.states)):
+        violations.append("The run proves nothing: its faults or its upgrade interrupted no job.")
+    print(
+        f"Short jobs: {run.bulk_jobs:,}. Soak jobs: {dict(run.endings)}. Takeovers: {takeovers:,}."
+    )
     print(f"Faults: {rig.faults.total():,}, {dict(rig.faults)}")
     for name, (early, late) in growths_in(run.samples).items():
         print(f"Memory of {name}: {early:.0f} MB in the second quarter, {late:.0f} MB in the last.")
@@ -174,6 +194,10 @@ def main():
     arguments.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     arguments.add_argument("--jobs", type=int, default=1_000_000)
     options = arguments.parse_args()
+    if options.jobs < _FEWEST_JOBS:
+        arguments.error(
+            f"--jobs must be {_FEWEST_JOBS:,} or more, to give enough samples of memory."
+        )
     logging.getLogger("unspool").setLevel(logging.ERROR)
     print(f"Seed {options.seed}, {options.jobs:,} jobs.", flush=True)
     started_at = time.monotonic()

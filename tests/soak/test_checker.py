@@ -99,4 +99,5 @@ def test_memory_that_grows_is_a_leak_and_memory_that_levels_off_is_none():
 
 async def test_a_job_that_stays_in_redis_is_found(server, client):
     await client.submit(echo_job("Hi"))
-    assert "1 `job` keys" in " ".join(leftovers_in(server))
+    found = " ".join(leftovers_in(server))
+    assert "1 `job` keys" in found and "`model` keys" in found  # the job, and its queue

@@ -28,7 +28,7 @@ from unspool.broker.store.shard import Shard
 from unspool_schemas import Job, Unavailable
 from unspool_schemas.chat import Message, images_of, text_of
 
-_REMEMBERED_FOR = 600.0  # seconds; a busy generator's cache seldom keeps a prompt for longer
+REMEMBERED_FOR = 600.0  # seconds; a busy generator's cache seldom keeps a prompt for longer
 _TURNS_LOOKED_UP = 4
 _SHARD_DIGITS = 4
 _OPENING_LENGTH = 16_384
@@ -75,7 +75,7 @@ async def find_generator(deployment: Deployment, turns: Turns) -> str:
     if (turns.earlier or turns.opening) and await deployment.is_usable(shard):
         with suppress(Unavailable):
             return await worker_scripts.find_generator(
-                shard, turns.earlier, opening=turns.opening, ttl=_REMEMBERED_FOR
+                shard, turns.earlier, opening=turns.opening, ttl=REMEMBERED_FOR
             )
     return ""
 
@@ -89,7 +89,7 @@ async def remember_turns(deployment: Deployment, turns: Iterable[str], generator
         if await deployment.is_usable(shard):
             with suppress(Unavailable):
                 await worker_scripts.remember_turns(
-                    shard, hashes, worker=generator, ttl=_REMEMBERED_FOR
+                    shard, hashes, worker=generator, ttl=REMEMBERED_FOR
                 )
 
 
