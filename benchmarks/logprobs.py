@@ -50,6 +50,7 @@ async def measure(has_logprobs: bool) -> list[float]:
             return cpu * 1e6, memory["used_memory"] - buffers
 
         async with Client(server.url) as client:
+            # A job that comes before the parser's announcement makes the client warn.
             await wait_until(lambda: len(server.redis.keys("*:worker:*")) == 2)
             await until_up(server, client.stream)
             before = figures()

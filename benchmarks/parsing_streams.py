@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tests.support.servers import SMALL_MODEL
+from tests.support.servers import SMALL_MODEL  # importing it also turns the peers' telemetry off
 
 Call = tuple[str, dict[str, Any]]
 Parsed = tuple[str, list[Call]]  # content, without the whitespace round it, and calls

@@ -48,7 +48,7 @@ async def test_a_draining_generator_is_not_ready(http, deployment, client):
         assert (await http.get("/ready")).status_code == 200
         await deployment.drain(generator.name)
         await wait_until(is_draining)
-        assert (await http.get("/ready")).json()["error"]["code"] == "no_generator"
+        assert "Every generator is draining" in (await http.get("/ready")).text
 
 
 async def test_only_plain_requests_stop_waiting_for_a_generator(

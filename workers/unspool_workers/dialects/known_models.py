@@ -8,6 +8,7 @@ from unspool_workers.dialects.base import Abilities
 from unspool_workers.dialects.errors import ApiError
 
 _CACHE_SECONDS = 1.0  # short, so that `unspool forget` soon takes effect in every gateway
+_NONE_IS_SHOWN = "Start `unspool generator` for it, and check that your key may use it."
 
 
 class KnownModels:
@@ -52,7 +53,7 @@ class KnownModels:
         shown = list(filter(is_shown, self._names))
         if model in shown or (unless_none_is_known and not self._names):
             return
-        names = ", ".join(map(repr, shown)) or "none; start `unspool generator`"
-        raise ApiError(
-            404, "model_not_found", f"No generator has served {model!r}. Known models: {names}."
-        )
+        # The message is the same for a hidden model, so that it does not show that one exists.
+        names = ", ".join(map(repr, shown))
+        advice = f"Known models: {names}." if shown else _NONE_IS_SHOWN
+        raise ApiError(404, "model_not_found", f"The model {model!r} is not available. {advice}")

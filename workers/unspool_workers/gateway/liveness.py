@@ -58,7 +58,7 @@ class Liveness:
         for name, since in self._absent_since.items():
             if now - since >= _WARN_AFTER and name not in self._warned_of:
                 self._warned_of.add(name)
-                log.warning("%s for %.0f s, so jobs wait.", _lack_of(name), now - since)
+                log.warning("%s for %.0f s, so any jobs must wait.", _lack_of(name), now - since)
 
 
 def _lack_of(name: str) -> str:

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from unspool.broker.client.monitoring import ParserLag, Status
+from unspool.broker.store.deployment import Announcement
 from unspool_schemas.groups import GroupStatus
 from unspool_workers.dialects.errors import ApiError
 from unspool_workers.gateway.access import caller_of
@@ -27,18 +28,25 @@ async def health(backend: Backend, request: Request) -> Response:
 
 
 async def ready(backend: Backend, request: Request) -> Response:
-    """Say whether Redis, a parser and a generator are alive. `model` asks for one of that model."""
-    model = request.query_params.get("model")
-    # A draining worker takes no new job, so it could not answer a request.
-    workers = [each for each in await backend.deployment.workers() if not each.is_draining]
+    """Say whether a parser and a generator take jobs. `model` asks for a generator of that one."""
+    workers, model = await backend.deployment.workers(), request.query_params.get("model")
+    generators = [w for w in workers if w.role == "generator" and model in (None, "", w.model)]
     lacks = {}
-    if not any(w.role == "generator" and model in (None, "", w.model) for w in workers):
-        lacks["no_generator"] = f"No generator {'of this model ' if model else ''}is alive."
-    if not any(worker.role == "parser" for worker in workers):
-        lacks["no_parser"] = "No parser is alive."
+    if lack := _lack_of("generator of this model" if model else "generator", generators):
+        lacks["no_generator"] = lack
+    if lack := _lack_of("parser", [w for w in workers if w.role == "parser"]):
+        lacks["no_parser"] = lack
     if lacks:
         raise ApiError(503, next(iter(lacks)), " ".join(lacks.values()))
     return json_response({"status": "ready"})
+
+
+def _lack_of(kind: str, live: list[Announcement]) -> str | None:
+    if not live:
+        return f"No {kind} is alive."
+    if all(each.is_draining for each in live):
+        return f"Every {kind} is draining, and takes no new job. Start another."
+    return None
 
 
 async def get_status(backend: Backend, request: Request) -> Response:

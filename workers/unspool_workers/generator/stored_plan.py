@@ -1,7 +1,7 @@
 """A plan as it is stored beside its job, for the generator that continues the job.
 
 That generator uses the plan as it is. Rendering again could give another prompt, since templates
-can hold today's date, and it may have other defaults.
+can hold today's date. The two generators may also have different defaults.
 """
 
 from collections.abc import Sequence

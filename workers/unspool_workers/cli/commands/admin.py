@@ -162,7 +162,7 @@ async def drain(
         for each in chosen:
             await deployment.drain(each.name)
             jobs = sum(each.jobs.values())
-            click.echo(one_line(f"Draining {each.name}, which has {jobs:,} jobs to finish."))
+            click.echo(one_line(f"Draining {each.name}. Jobs left to finish: {jobs:,}."))
         if not chosen:
             # A stop hook also runs while the model is still loading, and has not failed then.
             click.echo("No worker on this host is alive, so there is none to drain.")

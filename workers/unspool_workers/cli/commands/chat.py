@@ -1,6 +1,7 @@
 """`unspool chat`: a conversation in the terminal."""
 
 import asyncio
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -46,7 +47,7 @@ async def chat(
                 continue
             if line in ("/exit", "/quit"):
                 break
-            if line == "/help":
+            if re.fullmatch(r"/\w+", line):  # /help, or a mistyped command
                 click.echo(_HELP, err=True)
                 continue
             asked: list[Message] = [*history, {"role": "user", "content": line}]
