@@ -1,12 +1,15 @@
 """A Redis that can lose jobs is refused unless the operator accepts it, and loss is reported."""
 
 import asyncio
+from contextlib import aclosing, suppress
 
 import pytest
+import redis
 
 from tests.support.fleet import BASE, logged
-from tests.support.servers import echo_job, echo_pipeline
+from tests.support.servers import RedisServer, echo_job, echo_pipeline, wait_until
 from unspool import Client, StreamLost, Unavailable
+from unspool.broker.store.deployment import Deployment
 
 RISKS = [
     ("appendonly", "no"),
@@ -64,3 +67,31 @@ async def test_a_reader_is_told_when_a_result_has_outlived_its_events(server, cl
     server.redis.delete(f"{BASE}events:{job_id}")
     with pytest.raises(StreamLost):
         await asyncio.wait_for(anext(client.events(job_id)), 20)
+
+
+@pytest.mark.parametrize("who", ["producer", "worker"])
+async def test_a_redis_that_is_reading_its_append_only_file_is_not_taken_for_lossy(tmp_path, who):
+    """Until it has read the file, Redis's INFO says that it has none."""
+
+    def is_loading():
+        with suppress(redis.ConnectionError):
+            return server.redis.info("persistence")["loading"]
+
+    with RedisServer(tmp_path, "--key-load-delay", "100") as server:
+        async with (
+            aclosing(await Deployment.connect(server.url, None)) as deployment,
+            Client(server.url) as client,
+        ):
+            await client.delete("none")  # connects
+            server.redis.eval("for n = 1, 8000 do redis.call('SET', n, n) end", 0)
+            server.kill()
+            restart = asyncio.create_task(asyncio.to_thread(server.start))
+            try:
+                await wait_until(is_loading)
+                if who == "worker":
+                    await deployment.loss_check.before_start()
+                    assert is_loading()  # or the check would have been too late to show anything
+                else:
+                    assert await client.status(await client.submit(echo_job("Hi"))) == "queued"
+            finally:
+                await restart

@@ -42,6 +42,11 @@ class ServerInfo:
         """When the server started, on the `monotonic` clock. It can be up to a second early."""
         return monotonic() - float(self.fields.get("uptime_in_seconds", "inf")) - 1
 
+    @property
+    def is_loading(self) -> bool:
+        """While a server reads its append-only file, it reports that it has none."""
+        return self.fields.get("loading") == "1"
+
     def risk_of_loss(self) -> str | None:
         """How this server can lose jobs, and what to change. None if no risk is known."""
         risks = []

@@ -41,7 +41,10 @@ class LossCheck:
         self._checks: dict[Shard, asyncio.Task[None]] = {}
 
     async def before_start(self) -> None:
-        """Check every primary, because in a cluster a shard can move to any of them."""
+        """Check every primary, because in a cluster a shard can move to any of them.
+
+        One that is down or loading is checked by `before_submit`, before it gets a job.
+        """
         if self.allows_loss:
             await self.note_acceptance()
             return
@@ -49,8 +52,8 @@ class LossCheck:
             try:
                 info = await ServerInfo.ask(self._link, key, retry_for=0)
             except Unavailable:
-                continue  # it is down; `before_submit` checks it before it gets a job
-            if info.risk_of_loss():
+                continue
+            if info.risk_of_loss() and not info.is_loading:
                 raise LossyRedis(self._link.address, info)
 
     async def before_submit(self, shard: Shard) -> None:
@@ -62,7 +65,8 @@ class LossCheck:
 
     async def _check(self, shard: Shard) -> None:
         try:
-            info = await ServerInfo.ask(self._link, shard.base)
+            while (info := await ServerInfo.ask(self._link, shard.base)).is_loading:
+                await shard.call("EXISTS", shard.base)  # unlike INFO, this waits for the load
             if info.risk_of_loss() and not await self._link.call(self._key, "EXISTS", self._key):
                 raise LossyRedis(self._link.address, info)
             self._trusted_until[shard] = monotonic() + _RECHECK_AFTER
