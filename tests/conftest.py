@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import aclosing
 from unittest.mock import Mock
 
@@ -14,6 +15,9 @@ from unspool_schemas import validation
 
 for name in [name for name in os.environ if name.startswith("UNSPOOL_")]:
     del os.environ[name]  # so that no test can reach a developer's own deployment
+
+# A shell starts background commands with Ctrl-C ignored, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -89,12 +89,9 @@ def error_of(done, exit_code=1):
 
 @contextmanager
 def started(shell, *arguments, env=None, **streams):
-    """A command that takes Ctrl-C, even if the tests themselves run in the background."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
     command = [*UNSPOOL, *map(str, arguments)]
     with subprocess.Popen(command, env=shell.env | (env or {}), **streams) as process:
-        signal.signal(signal.SIGINT, previous)
         try:
             yield process
         finally:

@@ -335,7 +335,6 @@ async def test_closing_a_sync_client_ends_every_threads_call(server, caplog):
 def start_program(processes, source):
     preamble = (
         "import os, signal; from unspool import *; from tests.support.servers import echo_job\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     )
     return processes.start(preamble + inspect.cleandoc(source), program=[sys.executable, "-c"])
 

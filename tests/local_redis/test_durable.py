@@ -25,9 +25,8 @@ from unspool_workers.runtime.errors import SetupError
 
 SERVE = ("serve", "echo", "--engine", "echo", "--port", 0)
 HOLDS_REDIS = """
-import signal, time
+import time
 from unspool_workers.local_redis import durable_redis
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell has it ignored
 with durable_redis():
     print("ready", flush=True)
     time.sleep(600)
