@@ -2,6 +2,9 @@
 
 Most are bulk.py's short jobs. Beside them the whole soak runs again and again, each time with the
 next seed. One worker of each role is never killed, so that a leak in it would show.
+
+Give it the machine to itself. Redis's memory follows the rate of jobs, so the check for leaks needs
+a steady rate.
 """
 
 import argparse
