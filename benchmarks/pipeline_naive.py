@@ -6,6 +6,7 @@ fences, checksums, leases, validation or results, and a connection of its own fo
 
 import asyncio
 import codecs
+import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -17,7 +18,6 @@ import uvloop
 from redis.asyncio import ConnectionPool, Redis
 
 from unspool import Event, Finished, Job
-from unspool.broker.driver.local import default_url
 from unspool.broker.driver.node import CLIENT_OPTIONS
 from unspool.parsing import Parser
 from unspool_schemas.chat import text_of
@@ -82,10 +82,10 @@ async def stream(url: str, job: Job) -> AsyncIterator[Event]:
 
 async def serve(role: str, rate: float) -> None:
     async def work(job: Job) -> None:
-        async with connect(default_url()) as redis:
+        async with connect(os.environ["UNSPOOL_REDIS_URL"]) as redis:
             await (generate if role == "generator" else parse)(redis.execute_command, job, rate)
 
-    async with connect(default_url()) as queue, asyncio.TaskGroup() as tasks:
+    async with connect(os.environ["UNSPOOL_REDIS_URL"]) as queue, asyncio.TaskGroup() as tasks:
         while True:
             _, body = await queue.execute_command("BRPOP", role, 0)
             tasks.create_task(work(msgspec.json.decode(body, type=Job)))
