@@ -138,7 +138,9 @@ def test_run_pipes_only_the_answer_and_never_touches_the_deployment(shell, file)
     jobs = set(shell.redis.keys("*:job:*"))
     done = shell.run("run", REPLY, *ECHO, *FORMATS, "--tools", file([TIDE]))
     assert (done.returncode, done.stdout) == (0, 'Checking.\ntide({"a": 1})\n')
-    assert done.stderr.endswith("Look.\n") and "serves 'echo' on the echo engine" in done.stderr
+    greeting, *rest = done.stderr.splitlines()
+    assert "serves 'echo' on the echo engine" in greeting
+    assert rest == ["Look."]  # a log line here could land inside the answer on a terminal
     assert set(shell.redis.keys("*:job:*")) == jobs
 
 
@@ -153,6 +155,7 @@ def test_run_takes_a_whole_request_and_options_from_the_environment(shell, file)
 def test_run_exits_with_1_and_the_cause_when_its_job_fails(shell, file):
     done = invoke(shell, "run", "--job", file(request("Hi", logit_bias={"1": 5})), *ECHO)
     assert "Failed (invalid_request): The echo engine has no logits" in error_of(done)
+    assert error_of(done).count("Failed") == 1
 
 
 def test_echo_takes_what_agents_send_and_still_repeats_the_prompt(shell, file):

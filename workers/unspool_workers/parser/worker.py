@@ -40,9 +40,10 @@ class ParserWorker(Worker):
         lease: float = DEFAULT_LEASE,
         max_jobs: int = DEFAULT_MAX_JOBS,
         tracer: "Tracer | None" = None,
+        logs_endings: bool = True,
     ) -> None:
         super().__init__(deployment, lease)
-        self._max_jobs, self._tracer = max_jobs, tracer
+        self._max_jobs, self._tracer, self._logs_endings = max_jobs, tracer, logs_endings
         claimant = Claimant("parser", PARSERS, self.name, lease)
         # For each shard, its jobs by the keys of their token streams.
         self._jobs: dict[ShardQueue, dict[str, HeldJob]] = {
@@ -165,7 +166,8 @@ class ParserWorker(Worker):
         self._drop(queue, await self._outboxes[queue].flush())
         for ending in endings:
             if story := self._outboxes[queue].stories.pop(ending.result.job_id, None):
-                log_ending(ending.result, story)
+                if self._logs_endings:
+                    log_ending(ending.result, story)
                 if self._tracer:
                     trace_ending(self._tracer, ending, story, self.name)
 

@@ -81,7 +81,8 @@ async def run(
         async with (
             aclosing(await connect(url, "run", allows_loss=True)) as deployment,
             loaded_generator(deployment, read_generator_options(work.model, given)) as generator,
-            running(generator, ParserWorker(deployment)),
+            # The parser's log line would be printed while the answer is, and could land inside it.
+            running(generator, ParserWorker(deployment, logs_endings=False)),
             connected(url, "run") as connection,
         ):
             events = connection.events.read(await connection.jobs.submit(work), None)
